@@ -1,0 +1,13 @@
+"""The built-in backends. Each is declared by name here, and its module loads on first use."""
+
+from mmrewrite.backends.base import register_backend
+
+DEFAULT_BACKEND = "onnxruntime"
+
+register_backend("onnxruntime", "onnx", f"{__name__}.onnxruntime.OnnxRuntime")
+register_backend("openvino", "onnx", f"{__name__}.openvino.OpenVino")
+register_backend("tensorrt", "onnx", f"{__name__}.tensorrt.TensorRt")
+register_backend("ncnn", "torchscript", f"{__name__}.ncnn.Ncnn")
+register_backend("torchscript", "torchscript", f"{__name__}.torchscript.TorchScript")
+register_backend("executorch", "program", f"{__name__}.executorch.ExecuTorch")
+register_backend("aotinductor", "program", f"{__name__}.aotinductor.AotInductor")

@@ -1,0 +1,1 @@
+"""Rules, registries, selection and reports. Nothing here imports torch."""

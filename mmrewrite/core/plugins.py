@@ -1,0 +1,98 @@
+"""Load the built-in rules and backends, and those of installed plugins, by the same route."""
+
+from __future__ import annotations
+
+import enum
+import fnmatch
+import functools
+import importlib
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+
+from mmrewrite.errors import RuleError, summarize
+
+GROUP = "mmrewrite.plugins"
+BLOCK_VARIABLE = "MMREWRITE_BLOCK_PLUGINS"
+
+_lock = threading.RLock()
+
+
+class Tier(enum.IntEnum):
+    """Whose rule it is. A higher tier wins."""
+
+    BUILTIN = 0
+    PLUGIN = 1
+    USER = 2
+
+
+@dataclass
+class Plugin:
+    name: str
+    package: str
+    module: str
+    tier: Tier = Tier.PLUGIN
+    tried: bool = False
+    error: str | None = None
+
+    def is_blocked(self, patterns: Sequence[str]) -> bool:
+        blocked = [*patterns, *os.environ.get(BLOCK_VARIABLE, "").replace(",", " ").split()]
+        return self.tier is Tier.PLUGIN and any(
+            fnmatch.fnmatchcase(name, pattern)
+            for name in (self.name, self.package)
+            for pattern in blocked
+        )
+
+
+@functools.cache
+def installed_plugins() -> tuple[Plugin, ...]:
+    built_in = [
+        Plugin(name, "mmrewrite", f"mmrewrite.{name}", Tier.BUILTIN)
+        for name in ("backends", "rules")
+    ]
+    found = [
+        Plugin(point.name, point.dist.name if point.dist else point.name, point.module)
+        for point in metadata.entry_points(group=GROUP)
+    ]
+    return (*built_in, *found)
+
+
+def load_plugins(block: Sequence[str] = (), strict: bool = False) -> None:
+    """Import each plugin that isn't blocked, once. One that fails doesn't stop the others."""
+    with _lock:
+        for plugin in installed_plugins():
+            if plugin.is_blocked(block):
+                continue
+            if not plugin.tried:
+                _load(plugin)
+            if strict and plugin.error:
+                raise RuleError(plugin.error)
+
+
+def _load(plugin: Plugin) -> None:
+    try:
+        importlib.import_module(plugin.module)
+    except Exception as error:
+        if plugin.tier is Tier.BUILTIN:
+            raise
+        plugin.error = (
+            f"The plugin {plugin.name!r} of package {plugin.package} failed to import "
+            f"({summarize(error)}). Repair it, or block it with {BLOCK_VARIABLE}={plugin.name}."
+        )
+        warnings.warn(plugin.error, stacklevel=2)
+    plugin.tried = True
+
+
+@functools.cache
+def plugin_of(module: str) -> Plugin | None:
+    """Return the plugin whose package holds `module`, or None for a user's own code."""
+    parts = module.split(".")
+
+    def shared_parts(plugin: Plugin) -> int:
+        return len(os.path.commonprefix([parts, plugin.module.split(".")]))
+
+    nearest = max(installed_plugins(), key=shared_parts)
+    return nearest if shared_parts(nearest) else None

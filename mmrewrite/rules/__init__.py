@@ -1,0 +1,1 @@
+"""The built-in rules. Importing a module declares its rules."""
