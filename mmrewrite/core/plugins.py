@@ -92,7 +92,8 @@ def plugin_of(module: str) -> Plugin | None:
     parts = module.split(".")
 
     def shared_parts(plugin: Plugin) -> int:
-        return len(os.path.commonprefix([parts, plugin.module.split(".")]))
+        theirs = plugin.module.split(".")
+        return sum(parts[:n] == theirs[:n] for n in range(1, len(theirs) + 1))
 
     nearest = max(installed_plugins(), key=shared_parts)
     return nearest if shared_parts(nearest) else None

@@ -1,0 +1,40 @@
+"""Blocks that any stage can add to the report of the export under way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Section:
+    """Paragraphs, a table, a bar plot and preformatted text; each is optional and plain JSON."""
+
+    title: str
+    text: Sequence[str] = ()
+    rows: Sequence[Mapping[str, Any]] = ()
+    bars: Mapping[str, float] = field(default_factory=dict)
+    code: str = ""
+
+
+_sections: ContextVar[list[Section] | None] = ContextVar("mmrewrite_sections", default=None)
+
+
+def add_section(section: Section) -> None:
+    """Add `section` to the report, if one is being made."""
+    sections = _sections.get()
+    if sections is not None and section not in sections:
+        sections.append(section)
+
+
+@contextlib.contextmanager
+def collecting_sections() -> Iterator[list[Section]]:
+    sections: list[Section] = []
+    token = _sections.set(sections)
+    try:
+        yield sections
+    finally:
+        _sections.reset(token)
