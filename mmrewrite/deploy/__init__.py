@@ -1,0 +1,1 @@
+"""From a config and a model to a work directory, and back."""
