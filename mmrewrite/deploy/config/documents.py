@@ -91,9 +91,8 @@ def _parse_yaml(text: str, path: Path) -> Any:
             return node
 
     # mmengine writes this tag when it dumps a tuple.
-    Loader.add_constructor(
-        "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
-    )
+    as_list: Any = Loader.construct_sequence
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", as_list)
     try:
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:

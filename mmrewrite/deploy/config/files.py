@@ -53,13 +53,28 @@ def read_config(name: str | os.PathLike[str], options: Mapping[str, Any] | None 
             raise ConfigError(f"{path} inherits from itself, or nests too deeply.") from error
         except Exception as error:
             raise ConfigError(f"{copies.place_of(error) or path}: {summarize(error)}") from error
-    config = Config(read.to_dict(), cfg_text=read.text or "\n", filename=str(path))
+    data = read.to_dict()
     for key, value in (options or {}).items():
-        try:
-            config.merge_from_dict({key: value})
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ConfigError(f"The option {key} doesn't fit {path}: {summarize(error)}") from error
-    return config
+        data = _overridden(data, key.split("."), value, key)
+    try:
+        return Config(data, cfg_text=read.text or "\n", filename=str(path))
+    except KeyError as error:
+        raise ConfigError(f"{path}: {error.args[0]}.") from error
+
+
+def _overridden(holder: Any, steps: list[str], value: Any, key: str) -> Any:
+    """Return a copy of `holder` with `value` at the end of `steps`."""
+    if not steps:
+        return value
+    step = int(steps[0]) if re.fullmatch(r"-?[0-9]{1,9}", steps[0]) else steps[0]
+    if isinstance(holder, (list, tuple)) and step in range(len(holder)):
+        return [
+            _overridden(item, steps[1:], value, key) if index == step else item
+            for index, item in enumerate(holder)
+        ]
+    if not steps[0] or not isinstance(holder, (dict, type(None))):
+        raise ConfigError(f"The option {key} can't be set: {holder!r} has no part {steps[0]!r}.")
+    return {**(holder or {}), step: _overridden((holder or {}).get(step), steps[1:], value, key)}
 
 
 class _Copies:
