@@ -35,16 +35,30 @@ def builtin_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def read_config(name: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Any:
-    """Return the mmengine `Config` for a file, a built-in config or a backend's name.
+def read_config(
+    name: str | os.PathLike[str] | None, options: Mapping[str, Any] | None = None
+) -> Any:
+    """Return the mmengine `Config` for a file, a built-in config, a backend's name or None.
 
     `options` maps dotted keys to values that override the file's.
     """
     from mmengine.config import Config
 
+    data, text, path = ({}, "", None) if name is None else _read(os.fspath(name))
+    for key, value in (options or {}).items():
+        data = _overridden(data, key.split("."), value, key)
+    try:
+        return Config(data, cfg_text=text or "\n", filename=path)
+    except KeyError as error:
+        raise ConfigError(f"{error.args[0]}.") from error
+
+
+def _read(name: str) -> tuple[dict[str, Any], str, Path]:
+    from mmengine.config import Config
+
     with tempfile.TemporaryDirectory() as scratch:
         copies = _Copies(Path(scratch))
-        path = copies.locate(os.fspath(name), Path())
+        path = copies.locate(name, Path())
         try:
             read = Config.fromfile(str(copies.of(path)), import_custom_modules=False)
         except RewriteError:
@@ -53,13 +67,7 @@ def read_config(name: str | os.PathLike[str], options: Mapping[str, Any] | None 
             raise ConfigError(f"{path} inherits from itself, or nests too deeply.") from error
         except Exception as error:
             raise ConfigError(f"{copies.place_of(error) or path}: {summarize(error)}") from error
-    data = read.to_dict()
-    for key, value in (options or {}).items():
-        data = _overridden(data, key.split("."), value, key)
-    try:
-        return Config(data, cfg_text=read.text or "\n", filename=str(path))
-    except KeyError as error:
-        raise ConfigError(f"{path}: {error.args[0]}.") from error
+    return read.to_dict(), read.text, path
 
 
 def _overridden(holder: Any, steps: list[str], value: Any, key: str) -> Any:

@@ -79,7 +79,7 @@ def parse_config(cfg: Any, backend: object = None) -> DeployConfig:
     filename = getattr(raw, "filename", None)
     folder = Path(filename).absolute().parent if isinstance(filename, str) else None
     load_plugins(env.block_plugins, env.strict)
-    _import_modules(raw, folder, ignored)
+    ignored += import_modules(raw, folder)
     name = choose_backend(raw, backend, DEFAULT_BACKEND)
     if name not in BACKENDS:
         get_backend(name)  # raises, with the nearest name
@@ -121,7 +121,9 @@ def _resembles(key: str, section: str) -> bool:
     return near(key, section, 0.93) or (near(topic, our_topic, 0.75) and near(tail, our_tail, 0.75))
 
 
-def _import_modules(cfg: Any, folder: Path | None, ignored: list[str]) -> None:
+def import_modules(cfg: Any, folder: Path | None) -> list[str]:
+    """Import what the config names, and return a sentence for each failure that it allows."""
+    failures = []
     custom = values.mapping(
         cfg.get("custom_imports"), "custom_imports", ("imports", "allow_failed_imports")
     )
@@ -144,7 +146,8 @@ def _import_modules(cfg: Any, folder: Path | None, ignored: list[str]) -> None:
                         f"{problem} It is looked for on PYTHONPATH, in the working directory "
                         "and beside the config."
                     ) from error
-                ignored.append(problem)
+                failures.append(problem)
+    return failures
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ True), so a value is accepted wherever it can mean only one thing.
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import numbers
 import re
 import reprlib
@@ -16,6 +18,7 @@ from mmrewrite.errors import ConfigError, did_you_mean
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
 _FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def wrong(where: str, expected: str, value: object) -> ConfigError:
@@ -79,3 +82,21 @@ def shape(value: object, where: str, least: int = 0) -> tuple[int, ...] | None:
     if not isinstance(sizes, (list, tuple)):
         raise wrong(where, "a list of sizes", value)
     return tuple(integer(size, f"{where}[{index}]", least) for index, size in enumerate(sizes))
+
+
+def literal(written: str) -> Any:
+    """Read a value from the command line: Python or YAML, `a,b` for a list, or else a string."""
+    import yaml
+
+    written = written.strip()
+    if written.lower() in _WORDS:
+        return _WORDS[written.lower()]
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(written)
+    if written.startswith(("[", "{")) or "," in written:
+        flow = written if written.startswith(("[", "{")) else f"[{written.strip('()')}]"
+        with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
+            return yaml.safe_load(flow)
+        if not re.search("[][{}]", written[1:-1]):  # a glob such as *_rule is not YAML
+            return [item.strip() for item in flow[1:-1].split(",")]
+    return written

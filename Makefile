@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: help demo test test-slow test-all lint clean
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.core  ## Install into .venv, then export, check and run a model offline
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test  ## Install into .venv, then run the tests; absent backends are skipped
+	$(PYTEST)
+
+test-all: $(VENV)/.backends  ## The same, with every backend that runs on a CPU
+	$(PYTEST)
+
+test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a model
+	$(PYTEST) -m slow
+
+lint: $(VENV)/.test  ## Check style, types and the layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:  ## Remove what builds and the demo leave, but not .venv
+	rm -rf build dist out *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	@touch $@
+
+$(VENV)/.test: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[test]"
+	@touch $(VENV)/.core $@
+
+$(VENV)/.backends: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[test,cpu-backends]"
+	@touch $(VENV)/.core $(VENV)/.test $@

@@ -1,0 +1,1 @@
+"""The `mmrewrite` command: the only code that prints or exits."""

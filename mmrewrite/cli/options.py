@@ -1,0 +1,89 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from mmrewrite.deploy.config import DeployConfig, parse_config, read_config
+from mmrewrite.deploy.config.values import literal
+from mmrewrite.deploy.subject import Subject, example_of, model_of
+
+if TYPE_CHECKING:
+    from mmrewrite.cli.terminal import Terminal
+    from mmrewrite.deploy.sources import SourcedModel
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_config_options(parser: argparse.ArgumentParser, positional: bool = False) -> None:
+    parser.add_argument(
+        "config" if positional else "--config",
+        metavar="CONFIG",
+        help="a .py, .yaml or .json file, or a backend's name",
+    )
+    _add_pairs(parser, "--cfg-options", "override the config, as in backend_config.precision=fp16")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model",
+        metavar="SPEC",
+        help="torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory",
+    )
+    group.add_argument("--checkpoint", metavar="FILE", help="weights, as .pth or .safetensors")
+    group.add_argument(
+        "--input",
+        metavar="FILE_OR_SHAPE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="1x3x224x224, 1x16:int64, a .npy, .npz or .pt file, an image or a text; "
+        "NAME=VALUE for a keyword",
+    )
+    _add_pairs(group, "--model-options", "keywords for building the model, as in num_classes=10")
+    group.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="run code that comes with a hub model, or with a deployment",
+    )
+
+
+def config_from(args: argparse.Namespace, terminal: Terminal) -> DeployConfig:
+    """Read CONFIG with its overrides. A command without one gets the defaults."""
+    name, options = getattr(args, "config", None), dict(getattr(args, "cfg_options", ()))
+    backend = getattr(args, "backend", None)
+    config = parse_config(read_config(name, options) if name or options else None, backend)
+    terminal.notes(config.ignored)
+    return config
+
+
+def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfig) -> SourcedModel:
+    model = model_of(config, args.model, args.checkpoint, dict(args.model_options), args.trust_code)
+    terminal.notes(model.notes)
+    return model
+
+
+def subject_from(
+    args: argparse.Namespace, terminal: Terminal, config: DeployConfig | None = None
+) -> Subject:
+    """Build the model and its example inputs. Call this inside `terminal.working()`."""
+    config = config or config_from(args, terminal)
+    model = model_from(args, terminal, config)
+    return Subject(model, example_of(config, model, args.input))
+
+
+def _add_pairs(parser: Any, flag: str, about: str) -> None:
+    parser.add_argument(
+        flag, metavar="K=V", nargs="+", action="extend", type=_pair, default=[], help=about
+    )
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key.strip(), literal(value)

@@ -1,0 +1,128 @@
+"""Results go to stdout; progress, notes and errors to stderr. Users' text is never markup."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console
+from rich.status import Status
+from rich.table import Table
+from rich.text import Text
+
+import mmrewrite
+from mmrewrite.core.progress import listening
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PACKAGE = str(Path(mmrewrite.__file__).parent)
+
+
+class Terminal:
+    def __init__(self, verbose: bool = False):
+        self._verbose = verbose
+        self._out, self._err = _console(sys.stdout), _console(sys.stderr)
+        self._noted: set[str] = set()
+
+    def print(self, text: str = "", style: str = "") -> None:
+        self._out.print(_plain(text, style), soft_wrap=True)
+
+    def json(self, data: object) -> None:
+        print(json.dumps(data, indent=2, default=str), file=self._out.file, flush=True)
+
+    def table(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """Print rows under the keys of the first."""
+        table = Table(box=None, pad_edge=False)
+        for heading in rows[0] if rows else ():
+            table.add_column(_plain(heading), overflow="fold")
+        for row in rows:
+            table.add_row(*(_plain(row.get(heading, "")) for heading in rows[0]))
+        with self._out.capture() as drawn:
+            self._out.print(table)
+        for line in drawn.get().splitlines():
+            print(line.rstrip(), file=self._out.file)
+
+    def notes(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if text not in self._noted:
+                self._noted.add(text)
+                self._err.print(Text.assemble(("note: ", "yellow"), _plain(text)), soft_wrap=True)
+
+    def error(self, text: str) -> None:
+        self._err.print(Text.assemble(("error: ", "bold red"), _plain(text)), soft_wrap=True)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Show progress, and hide the libraries' logs. What user code prints goes to stderr."""
+        with contextlib.ExitStack() as stack:
+            if not self._verbose:
+                stack.callback(setattr, self, "_err", self._err)
+                self._err = _console(stack.enter_context(_native_output_hidden()))
+                stack.enter_context(warnings.catch_warnings())
+                warnings.showwarning = self._show_own_warning
+            stack.enter_context(contextlib.redirect_stdout(self._err.file))
+            steps = stack.enter_context(contextlib.closing(_Steps(self._err)))
+            stack.enter_context(listening(steps.report))
+            yield
+
+    def _show_own_warning(
+        self, message: Any, category: type, filename: str, *_: Any, **__: Any
+    ) -> None:
+        if category is UserWarning and filename.startswith(_PACKAGE):
+            self.notes([str(message)])
+
+
+class _Steps:
+    """A line for each step, with a spinner for the current one on a terminal."""
+
+    def __init__(self, console: Console):
+        self._console = console
+        self._spinner = Status("", console=console) if console.is_terminal else None
+        self._label = ""
+        self._start = time.monotonic()
+
+    def report(self, label: str, done: int | None, total: int | None) -> None:
+        if label != self._label:
+            self._label = label
+            clock = f"{time.monotonic() - self._start:5.1f} s  "
+            self._console.print(Text.assemble((clock, "dim"), _plain(label)), soft_wrap=True)
+        if self._spinner:
+            self._spinner.update("" if done is None else f"{done} of {total or '?'}")
+            self._spinner.start()
+
+    def close(self) -> None:
+        if self._spinner:
+            self._spinner.stop()
+
+
+def _plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text)), style)
+
+
+def _console(file: IO[str]) -> Console:
+    return Console(file=file, highlight=False, width=None if file.isatty() else 400)
+
+
+@contextlib.contextmanager
+def _native_output_hidden() -> Iterator[IO[str]]:
+    """Point both file descriptors at nothing, and yield a stream that still reaches stderr."""
+    with contextlib.ExitStack() as stack:
+        visible: IO[str] = sys.stderr
+        if visible is sys.__stderr__:
+            visible = stack.enter_context(open(os.dup(2), "w", 1, errors="backslashreplace"))
+        nothing = stack.enter_context(open(os.devnull, "w"))
+        for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
+            stream.flush()
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            stack.callback(stream.flush)
+            os.dup2(nothing.fileno(), descriptor)
+        yield visible

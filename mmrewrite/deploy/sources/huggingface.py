@@ -1,0 +1,150 @@
+"""`hf:NAME`: a transformers model on the Hugging Face hub, or in a folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mmrewrite.deploy.sources.base import Example, ModelRequest, Size, SourcedModel, require
+from mmrewrite.deploy.sources.images import open_image
+from mmrewrite.errors import ConfigError, did_you_mean, summarize
+
+_SENTENCE = "text:The quick brown fox jumps over the lazy dog."
+
+
+def from_hub(request: ModelRequest) -> SourcedModel:
+    import torch
+
+    transformers = require("transformers")
+    name, trust = os.path.expanduser(request.name), request.trust_code
+    config = _config_of(name, request)
+    kind = _class_of(transformers, config, trust)
+    automatic = hasattr(kind, "from_config")
+    options = {"trust_remote_code": trust} if automatic else {}
+    if request.has_checkpoint:
+        module = kind.from_config(config, **options) if automatic else kind(config)
+        return transformers_model(module.float(), name, trust)
+    module, loading = kind.from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True, **options
+    )
+    model = transformers_model(module, name, trust)
+    if missing := sorted(loading["missing_keys"]):
+        note = f"{name} lacks {len(missing)} weights, such as {missing[0]}. They are random."
+        return dataclasses.replace(model, notes=[note])
+    return model
+
+
+def _config_of(name: str, request: ModelRequest) -> Any:
+    try:
+        config, unused = require("transformers").AutoConfig.from_pretrained(
+            name, trust_remote_code=request.trust_code, return_unused_kwargs=True, **request.options
+        )
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"{name} comes with its own Python code, which mmrewrite doesn't run unasked. "
+                "Read that code, and if you trust it add --trust-code."
+            ) from error
+        raise ConfigError(
+            f"The model {name!r} can't be opened ({summarize(error, 200)})."
+            + did_you_mean(name, set(_cached_models()) - {name})
+        ) from error
+    for key in request.options.keys() & unused.keys():
+        raise ConfigError(f"{name} has no option {key!r}.{did_you_mean(key, config.to_dict())}")
+    return config
+
+
+def _cached_models() -> list[str]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folders = Path(HF_HUB_CACHE).glob("models--*/snapshots")
+    return ["/".join(folder.parent.name.split("--")[1:]) for folder in folders]
+
+
+def _class_of(transformers: Any, config: Any, trust: bool) -> Any:
+    """The class that saved the weights, so that its head is exported too."""
+    architecture = next(iter(config.architectures or ()), "")
+    for auto, target in getattr(config, "auto_map", {}).items() if trust else ():
+        if str(target).endswith(f".{architecture}") and hasattr(transformers, auto):
+            return getattr(transformers, auto)
+    kind = getattr(transformers, architecture, None) if architecture.isidentifier() else None
+    known = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    return kind if known else transformers.AutoModel
+
+
+def transformers_model(module: Any, name: str, trust_code: bool) -> SourcedModel:
+    feeder = _Feeder(module, name, trust_code)
+    takes = inspect.signature(module.forward).parameters
+    side = getattr(module.config, "image_size", 224)
+    if module.main_input_name == "input_ids":
+        example = [_SENTENCE]
+    elif module.main_input_name == "pixel_values" and isinstance(side, int):
+        example = [f"1x{getattr(module.config, 'num_channels', 3)}x{side}x{side}"]
+    else:
+        example = []
+    return SourcedModel(
+        module,
+        feeder.images if "pixel_values" in takes else None,
+        feeder.texts if "input_ids" in takes else None,
+        example,
+    )
+
+
+@dataclasses.dataclass
+class _Feeder:
+    """The model's tokenizer and image processor, each fetched only if it is needed."""
+
+    module: Any
+    name: str
+    trust_code: bool
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self._fetch("AutoTokenizer")
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder without one yields
+            raise ConfigError(f"{self.name} has no tokenizer. Give --input a shape or a file.")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
+
+    @cached_property
+    def processor(self) -> Any:
+        return self._fetch("AutoImageProcessor")
+
+    def texts(self, texts: Sequence[str]) -> Example:
+        tokens = self.tokenizer(list(texts), return_tensors="pt", padding=len(texts) > 1)
+        kwargs = self._accepted(tokens)
+        axes = {
+            name: {0: "batch", 1: "target" if name.startswith("decoder_") else "sequence"}
+            for name in kwargs
+        }
+        return Example((), kwargs, axes)
+
+    def images(self, paths: Sequence[Path], size: Size | None) -> Example:
+        resized = {"do_resize": False, "do_center_crop": False} if size else {}
+        images = [open_image(path, size) for path in paths]
+        return Example((), self._accepted(self.processor(images, return_tensors="pt", **resized)))
+
+    def _accepted(self, made: Any) -> dict[str, Any]:
+        import torch
+
+        takes, config = inspect.signature(self.module.forward).parameters, self.module.config
+        kwargs = {name: made[name] for name in takes if name in made}
+        if config.is_encoder_decoder and "decoder_input_ids" in takes:
+            start = getattr(config, "decoder_start_token_id", None) or 0
+            kwargs["decoder_input_ids"] = torch.full((len(next(iter(kwargs.values()))), 2), start)
+        return kwargs
+
+    def _fetch(self, kind: str) -> Any:
+        try:
+            auto = getattr(require("transformers"), kind)
+            return auto.from_pretrained(self.name, trust_remote_code=self.trust_code)
+        except (OSError, ValueError, ImportError) as error:
+            raise ConfigError(
+                f"The preprocessing of {self.name} can't be loaded ({summarize(error, 200)}). "
+                "Give --input a shape or a tensor file instead."
+            ) from error

@@ -1,0 +1,59 @@
+"""Inputs saved as .npy, .npz, .pt or .safetensors."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmrewrite.deploy.sources.base import Example
+from mmrewrite.deploy.sources.checkpoints import read_tensors
+from mmrewrite.errors import ConfigError, summarize
+
+TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+
+
+def read_value(path: Path) -> Any:
+    """Return a tensor, or tensors in lists and dicts."""
+    return _read_numpy(path) if path.suffix.lower() in (".npy", ".npz") else read_tensors(path)
+
+
+def as_call(value: Any, path: Path, parameters: Collection[str]) -> Example:
+    """Spread a file's content over the arguments of `forward`."""
+    if isinstance(value, tuple) or (isinstance(value, list) and len(parameters) > 1):
+        return Example(tuple(value))
+    if not isinstance(value, Mapping):
+        return Example((value,))
+    if "args" in value and value.keys() <= {"args", "kwargs", "format_version"}:
+        return Example(tuple(value["args"]), dict(value.get("kwargs") or {}))
+    if value.keys() <= set(parameters):
+        return Example((), {name: value[name] for name in parameters if name in value})
+    unnamed = all(str(name).startswith("arr_") for name in value)
+    if unnamed or (path.suffix.lower() == ".npz" and len(value) in (1, len(parameters))):
+        if not unnamed and value.keys() & set(parameters):
+            raise ConfigError(
+                f"{path} holds {', '.join(value)}, but the model takes {', '.join(parameters)}."
+            )
+        return Example(tuple(value.values()))
+    return Example((dict(value),)) if len(parameters) == 1 else Example((), dict(value))
+
+
+def _read_numpy(path: Path) -> Any:
+    import numpy as np
+    import torch
+
+    def tensor(array: Any) -> torch.Tensor:
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+    try:
+        with open(path, "rb") as file:
+            found = np.load(file, allow_pickle=False)
+            if isinstance(found, np.ndarray):
+                return tensor(found)
+            return {name: tensor(found[name]) for name in found.files}
+    except (OSError, EOFError, ValueError, TypeError, MemoryError, zipfile.BadZipFile) as error:
+        detail = "" if "pickle" in str(error) else f" ({summarize(error, 150)})"
+        raise ConfigError(
+            f"{path} doesn't hold arrays of numbers{detail}. Write it with numpy.save or savez."
+        ) from error
