@@ -7,21 +7,38 @@ from mmrewrite.errors import ConfigError, ExportError, MismatchError, RewriteErr
 
 if TYPE_CHECKING:
     from mmrewrite.core.conditions import LibVersionChecker
+    from mmrewrite.rewriters.context import RewriterContext
+    from mmrewrite.rewriters.functions import FUNCTION_REWRITERS
+    from mmrewrite.rewriters.modules import MODULE_REWRITERS, patch_model
+    from mmrewrite.rewriters.onnx_export import register_extra_symbolics
+    from mmrewrite.rewriters.symbolics import SYMBOLICS_REGISTER
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FUNCTION_REWRITERS",
+    "MODULE_REWRITERS",
+    "SYMBOLICS_REGISTER",
     "ConfigError",
     "ExportError",
     "LibVersionChecker",
     "MismatchError",
     "RewriteError",
+    "RewriterContext",
     "RuleError",
+    "patch_model",
+    "register_extra_symbolics",
 ]
 
 # Each name loads on first use, so that importing mmrewrite costs nothing.
 _HOMES = {
+    "FUNCTION_REWRITERS": "rewriters.functions",
     "LibVersionChecker": "core.conditions",
+    "MODULE_REWRITERS": "rewriters.modules",
+    "RewriterContext": "rewriters.context",
+    "SYMBOLICS_REGISTER": "rewriters.symbolics",
+    "patch_model": "rewriters.modules",
+    "register_extra_symbolics": "rewriters.onnx_export",
 }
 
 

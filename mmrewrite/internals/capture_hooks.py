@@ -1,0 +1,115 @@
+"""The places where torch's captures pass a torch function mode by, and how to lead them back.
+
+Each hook turns one of torch's functions into its replacement. One whose function this version of
+torch lacks is left out: the gap that it closes came with that function.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mmrewrite.core.targets import TargetMissing, find
+
+Function = Callable[..., Any]
+
+
+def is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+@functools.cache
+def hooks(mode: type, replacement_of: Function) -> list[tuple[Function, Function]]:
+    """`mode` is our mode's class. `replacement_of(func)` gives the rule that is due, if any."""
+    variables = "torch._dynamo.variables"
+    getter = functools.partial(_properties, replacement_of)
+    wanted = {
+        "torch._export.non_strict_utils._NonStrictTorchFunctionHandler.__torch_function__": (
+            functools.partial(_symbolic_indexing, replacement_of)
+        ),
+        "torch._dynamo.convert_frame._fullgraph_capture_frame": _strict_export,
+        f"{variables}.higher_order_ops.TorchHigherOrderOperatorVariable.call_function": (
+            functools.partial(_branches, mode)
+        ),
+        "torch._dynamo.side_effects.SideEffects.check_allowed_side_effect": _modes_in_branches,
+        f"{variables}.tensor.TensorVariable.tp_getattro_impl": getter,
+        f"{variables}.tensor.TensorVariable.var_getattr": getter,
+    }
+    found = []
+    for name, hook in wanted.items():
+        try:
+            owner, attribute, function = find(name)
+        except TargetMissing:
+            continue
+        if attribute in vars(owner):
+            found.append((function, hook))
+    return found
+
+
+def _symbolic_indexing(replacement_of: Function, origin: Function) -> Function:
+    """Non-strict export turns `x[:n]` into other operators before an older mode sees it."""
+
+    def __torch_function__(
+        self: Any, func: Any, kinds: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and (replacement := replacement_of(func)):
+            with self:
+                return replacement(*args, **(kwargs or {}))
+        return origin(self, func, kinds, args, kwargs)
+
+    return __torch_function__
+
+
+def _strict_export(origin: Function) -> Function:
+    """Strict export doesn't tell Dynamo about the modes that are on, as `torch.compile` does."""
+
+    def capture_frame(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.variables.torch_function.torch_function_mode_stack_state_mgr:
+            return origin(*args, **kwargs)
+
+    return capture_frame
+
+
+def _branches(mode: type, origin: Function) -> Function:
+    """A mode is off while it hands on `torch.cond`, which is when the branches are traced."""
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        stack = tx.symbolic_torch_function_state.mode_stack
+        if stack and isinstance(stack[-1].value, mode):
+            return self._call_function(tx, args, kwargs)
+        return origin(self, tx, args, kwargs)
+
+    return call_function
+
+
+def _modes_in_branches(origin: Function) -> Function:
+    """A branch may have no side effect, and Dynamo takes a balanced `with mode:` for one."""
+
+    def check_allowed_side_effect(self: Any, item: Any) -> Any:
+        return type(item).__name__ == "TorchFunctionModeStackVariable" or origin(self, item)
+
+    return check_allowed_side_effect
+
+
+def _properties(replacement_of: Function, origin: Function) -> Function:
+    """Dynamo reads `x.T` and the like without asking a mode."""
+
+    def get_attribute(self: Any, tx: Any, name: str) -> Any:
+        descriptor = getattr(torch.Tensor, name, None)
+        dispatch = torch._dynamo.variables.torch_function
+        if (
+            isinstance(descriptor, types.GetSetDescriptorType)
+            and replacement_of(descriptor.__get__, whoever_calls=True)
+            and tx.current_instruction.argval == name
+            and dispatch.can_dispatch_torch_function(tx, [self], {})
+        ):
+            getter = torch._dynamo.variables.VariableTracker.build(tx, descriptor.__get__)
+            return dispatch.dispatch_torch_function(tx, getter, [self], {})
+        return origin(self, tx, name)
+
+    return get_attribute

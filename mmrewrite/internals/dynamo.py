@@ -1,0 +1,41 @@
+"""Keep Dynamo's caches true while functions are swapped."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from mmrewrite.internals.private import private
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def run_when_traced(function: Function) -> Function:
+    """Have Dynamo call `function` rather than trace it.
+
+    This is `torch.compiler.assume_constant_result`, without the second that importing Dynamo takes.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def forget_signature(function: Callable[..., Any]) -> None:
+    """Dynamo remembers a function's parameters by its identity, and its code has changed."""
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(
+        function, None
+    )
+
+
+@functools.cache
+def build_lazy_tables() -> None:
+    """Have torch index its own functions now, or it would record a stand-in for good."""
+    feature = "Rewriting a torch builtin that bypasses __torch_function__"
+    torch.overrides.get_overridable_functions()
+    torch.overrides.get_testing_overrides()
+    private("torch.utils._device._device_constructors", feature)()
+    private("torch._dynamo.trace_rules.get_torch_obj_rule_map", feature)()
+    private("torch.jit._builtins._get_builtin_table", feature)()

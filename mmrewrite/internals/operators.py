@@ -1,0 +1,39 @@
+"""What torch's operator objects know about themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+
+def qualified_name(operator: Any) -> str:
+    """Return "aten::add" for `torch.ops.aten.add` or any of its overloads."""
+    return str(getattr(operator, "overloadpacket", operator)._qualified_op_name)
+
+
+def functional_overloads(packet: Any) -> list[Any]:
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return [overload for overload in overloads if not overload._schema.is_mutable]
+
+
+def all_arguments(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """List a call's arguments in the order of the operator's schema, with defaults filled in."""
+    rest = overload._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def split_arguments(overload: Any, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Undo `all_arguments`."""
+    pairs = list(zip(overload._schema.arguments, values, strict=False))
+    return (
+        [value for argument, value in pairs if not argument.kwarg_only],
+        {arg.name: value for arg, value in pairs if arg.kwarg_only and value is not None},
+    )
+
+
+def operator_names(namespace: str) -> set[str]:
+    prefix = f"{namespace}::"
+    names = torch._C._dispatch_get_all_op_names()
+    return {name.removeprefix(prefix).split(".")[0] for name in names if name.startswith(prefix)}

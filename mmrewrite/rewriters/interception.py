@@ -1,0 +1,232 @@
+"""Send calls of a target to its replacement, for the current thread and task alone.
+
+A context's replacements are one table in a `ContextVar`. Gates and the torch function mode look a
+call up in it, and run the original if it isn't there. Dynamo traces this file, so keep it plain.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from mmrewrite.errors import RuleError, summarize
+from mmrewrite.internals import capture_hooks, torch_function
+from mmrewrite.internals.dynamo import build_lazy_tables
+from mmrewrite.internals.torch_function import mode_key
+from mmrewrite.rewriters import gates
+from mmrewrite.rewriters.sites import Site, site_of
+
+Function = Callable[..., Any]
+
+
+class _ThreadState(threading.local):
+    """`asyncio.to_thread` copies the ContextVar to another thread; this tells the two apart."""
+
+    def __init__(self) -> None:
+        self.scopes = 0
+        self.mode_users = 0
+        self.mode: _Mode | None = None
+
+
+class HasUndo(Protocol):
+    undo: ExitStack
+
+
+TABLE: ContextVar[dict[str, Function]] = ContextVar("mmrewrite_table", default={})  # noqa: B039
+_thread = _ThreadState()
+_everywhere: dict[str, Function] = {}  # replacements that hold outside any context
+
+
+def open_scope(undo: ExitStack) -> None:
+    """Start an empty table, which hides any outer one until `undo` unwinds."""
+    table: dict[str, Function] = {}
+    undo.callback(TABLE.set, TABLE.get())
+    undo.callback(table.clear)  # for the tasks that were started inside, and outlive it
+    TABLE.set(table)
+    _thread.scopes += 1
+    undo.callback(_leave_scope)
+
+
+def _leave_scope() -> None:
+    _thread.scopes -= 1
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Switch every function and source rule off for a block."""
+    with ExitStack() as undo:
+        open_scope(undo)
+        yield
+
+
+def redirect(holder: HasUndo, site: Site, make: Callable[[Function], Function]) -> None:
+    """Run `make(origin)` in place of the site's target, until `holder.undo` unwinds.
+
+    `origin` is what would have run, so a second redirection of one site wraps the first.
+    """
+    table = TABLE.get()
+    origin = _hold_mode(holder, site) if site.how == "mode" else _hold_gate(site, holder.undo)
+    before = table.get(site.key)
+    replacement = make(before or origin)
+    if site.how == "mode" and not isinstance(replacement, Once):
+        replacement = Once(replacement, origin)
+    table[site.key] = replacement
+    holder.undo.callback(_put_back, table, site.key, before)
+
+
+def redirect_everywhere(undo: ExitStack, site: Site, make: Callable[[Function], Function]) -> None:
+    """Like `redirect`, for every thread, wherever no context redirects the same Python function."""
+    replacement = make(_hold_gate(site, undo))
+    undo.callback(_put_back, _everywhere, site.key, _everywhere.get(site.key))
+    _everywhere[site.key] = replacement
+
+
+def _put_back(table: dict[str, Function], key: str, before: Function | None) -> None:
+    if before is None:
+        table.pop(key, None)
+    else:
+        table[key] = before
+
+
+def _hold_gate(site: Site, undo: ExitStack) -> Function:
+    key = site.key
+    if site.attribute is None:
+        return gates.hold(key, lambda: gates.swap_code(site.value, _dispatcher(key, False)), undo)
+    owner, name, value = site.attribute
+    is_torch_builtin = (
+        owner is torch.Tensor or getattr(owner, "__name__", "").split(".")[0] == "torch"
+    )
+    if is_torch_builtin:
+        build_lazy_tables()
+    dispatcher = _dispatcher(key, is_torch_builtin)
+    try:
+        return gates.hold(key, lambda: gates.swap_attribute(owner, name, value, dispatcher), undo)
+    except (TypeError, AttributeError) as error:
+        raise RuleError(
+            f"{name} can't be replaced on {owner!r} ({summarize(error)}). "
+            "Rewrite the function that calls it instead."
+        ) from error
+
+
+def _dispatcher(key: str, spare_machinery: bool) -> Callable[[Function], Function]:
+    def with_origin(origin: Function) -> Function:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            table = TABLE.get()
+            if key in table and _thread.scopes > 0:
+                if not spare_machinery or _called_by_model(origin):
+                    return table[key](*args, **kwargs)
+            elif key in _everywhere:
+                return _everywhere[key](*args, **kwargs)
+            return origin(*args, **kwargs)
+
+        return dispatch
+
+    return with_origin
+
+
+def _called_by_model(function: Function) -> bool:
+    return torch.compiler.is_dynamo_compiling() or not torch_function.called_by_machinery(function)
+
+
+class _Mode(TorchFunctionMode):
+    """Offers each torch call to the table, and stays on inside rules and inside `F.*`."""
+
+    def __init__(self) -> None:
+        self.bodies = torch_function.functional_bodies()
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        key = mode_key(func)
+        if _is_wanted(key, func):
+            if func is operator.add or func is operator.mul:  # strict export's `2 * x`
+                args = args if isinstance(args[0], torch.Tensor) else args[::-1]
+            if not key.startswith("Tensor.") or isinstance(args[0], torch.Tensor):
+                with self:
+                    return TABLE.get()[key](*args, **kwargs)
+        if key in self.bodies and all(kind is torch.Tensor for kind in types):
+            with self:
+                return self.bodies[key](*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _is_wanted(key: str, func: Function) -> bool:
+    table: dict[str, Any] = TABLE.get()
+    return key in table and not table[key].running and _called_by_model(func)
+
+
+class Once:
+    """A replacement inside which its own target is the original."""
+
+    def __init__(self, replacement: Function, origin: Function):
+        self.replacement, self.origin, self.running = replacement, origin, False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.running:
+            return self.origin(*args, **kwargs)
+        self.running = True
+        try:
+            return self.replacement(*args, **kwargs)
+        finally:
+            self.running = False
+
+
+def _hold_mode(holder: HasUndo, site: Site) -> Function:
+    """One mode serves a thread, as its tasks may enter and leave contexts in any order."""
+    if _first_time(holder, "mode"):
+        if not _thread.mode_users:
+            _thread.mode = _Mode()
+            _thread.mode.__enter__()
+        _thread.mode_users += 1
+        holder.undo.callback(_release_mode)
+        if capture_hooks.is_loaded():
+            _hook_captures(holder)
+        else:  # importing Dynamo takes a second, so wait until somebody needs it
+            for entry in (torch.export.export, torch.compile):
+                redirect(holder, site_of(entry), functools.partial(_hooking_first, holder))
+    return site.origin
+
+
+def _first_time(holder: HasUndo, step: str) -> bool:
+    table = TABLE.get()
+    if step in table:
+        return False
+    table[step] = _first_time
+    holder.undo.callback(table.pop, step, None)
+    return True
+
+
+def _release_mode() -> None:
+    _thread.mode_users -= 1
+    if not _thread.mode_users:
+        torch_function.remove_mode(_thread.mode)
+        _thread.mode = None
+
+
+def _hooking_first(holder: HasUndo, entry: Function) -> Function:
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        _hook_captures(holder)
+        return entry(*args, **kwargs)
+
+    return enter
+
+
+def _hook_captures(holder: HasUndo) -> None:
+    if _first_time(holder, "capture hooks"):
+        for function, make in capture_hooks.hooks(_Mode, _replacement_of):
+            redirect(holder, site_of(function), make)
+
+
+def _replacement_of(func: Function, whoever_calls: bool = False) -> Function | None:
+    key = mode_key(func)
+    return TABLE.get().get(key) if whoever_calls or _is_wanted(key, func) else None
