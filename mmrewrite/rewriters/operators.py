@@ -1,0 +1,173 @@
+"""Rules for PyTorch's operators, whichever way a model spells them.
+
+A decomposition is written in torch and a translation in ONNX. Either may decline a call, which
+then goes to the next rule for that operator, and in the end to PyTorch's own exporter.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from mmrewrite.core.activation import Lowering
+from mmrewrite.core.plugins import Tier
+from mmrewrite.core.registry import Body, Registry, Target
+from mmrewrite.core.rule import Rule
+from mmrewrite.core.selection import Binding, tier_of
+from mmrewrite.core.targets import TargetMissing
+from mmrewrite.errors import RuleError, did_you_mean
+from mmrewrite.internals.operators import operator_names, overloads_of, split_name, standing_in
+from mmrewrite.rewriters.operator_call import OperatorCall
+from mmrewrite.rewriters.operator_lowering import Chain, hand_over_translations
+
+Condition = Callable[[OperatorCall], object]
+Numbers = Literal["real", "complex", "both"]
+
+
+class OperatorRegistry(Registry):
+    kind = "operator"
+    order = 50
+
+    def register_decomposition(
+        self,
+        operator: object,
+        backend: str = "default",
+        *,
+        when: Condition | None = None,
+        numbers: Numbers = "both",
+        shapes: Callable[..., Any] | bool = False,
+        **options: Any,
+    ) -> Callable[[Body], Body]:
+        """Declare `rule(call, *arguments)`, which computes the operator from others, in torch.
+
+        `operator` is an operator, an overload, or names such as "cummax aten::sort.stable".
+        The rule takes the calls for which `when(call)` holds and it doesn't return NotImplemented.
+        With `shapes=True` it also gives the results' shapes while the model is captured.
+        """
+        return self._declare(operator, backend, "decomposition", when, numbers, shapes, options)
+
+    def register_translation(
+        self,
+        operator: object,
+        backend: str = "default",
+        *,
+        when: Condition | None = None,
+        numbers: Numbers = "real",
+        shapes: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> Callable[[Body], Body]:
+        """Declare `rule(g, *arguments)`, which writes the operator in ONNX.
+
+        The rule takes the calls for which `when(call)` holds. `shapes(*arguments)` returns empty
+        tensors like the results, for an operator that PyTorch can't trace at dynamic sizes.
+        """
+        return self._declare(operator, backend, "translation", when, numbers, shapes, options)
+
+    def register_pass(self, label: str, stage: str, **options: Any) -> Callable[[Body], Body]:
+        """Declare `rule(subject, record)`, for a fault that belongs to no one operator.
+
+        It edits the subject of the passes `Lowering.<stage>` in an ONNX export. Not public.
+        """
+        return self.declare(label, form="pass", stage=stage, **options)
+
+    def _declare(
+        self,
+        operator: object,
+        backend: str,
+        form: str,
+        when: Condition | None,
+        numbers: str,
+        shapes: object,
+        options: dict[str, Any],
+    ) -> Callable[[Body], Body]:
+        if when is not None and not callable(when):
+            raise RuleError(f"when must be a function of the call, not {when!r}.")
+        if numbers not in ("real", "complex", "both"):
+            raise RuleError(f"numbers must be 'real', 'complex' or 'both', not {numbers!r}.")
+        if shapes and not callable(shapes) and form == "translation":
+            raise RuleError(f"shapes must be a function of the arguments, not {shapes!r}.")
+        if isinstance(operator, str):
+            operator = " ".join(operator.split())
+        return self.declare(
+            operator, backend, form=form, when=when, numbers=numbers, shapes=shapes, **options
+        )
+
+    def resolve(self, rule: Rule, may_import: bool) -> Target:
+        # Built-in rules take different calls of an operator, so they never compete.
+        if not may_import:
+            return Target(id(rule), None)
+        names = rule.target.split() if isinstance(rule.target, str) else [rule.target]
+        found = frozenset(op for name in names or [""] for op in _find(name))
+        return Target((found, rule.options["numbers"], rule.options["when"]), None)
+
+    def lower(self, bindings: Sequence[Binding], lowering: Lowering) -> None:
+        if lowering.exporter == "torchscript":
+            return
+        to_onnx = lowering.exporter == "dynamo"
+        chains = _chains([b for b in bindings if b.rule.options["form"] != "pass"], lowering)
+        lowering.decompositions.update({op: chain.decompose for op, chain in chains.items()})
+        stand_ins = {op: chain.shapes for op, chain in chains.items() if chain.has_shapes}
+        lowering.undo.enter_context(standing_in(stand_ins))
+        for rule, _, record in bindings if to_onnx else ():
+            if rule.options["form"] == "pass":
+                run = functools.partial(rule.body, record=record)
+                getattr(lowering, rule.options["stage"]).append(run)
+        if to_onnx:
+            hand_over = functools.partial(hand_over_translations, chains=chains, lowering=lowering)
+            lowering.decomposed_passes.append(hand_over)
+
+
+def _find(target: object) -> tuple[Any, ...]:
+    if found := overloads_of(target):
+        return found
+    if not isinstance(target, str):
+        raise TargetMissing(f"{target!r} is not an operator, such as torch.ops.aten.cummax.")
+    namespace, name, overload = split_name(target)
+    wanted = f"{name}.{overload}" if overload else name
+    hint = did_you_mean(wanted, operator_names(namespace) - {wanted})
+    raise TargetMissing(f"{namespace} has no operator {wanted!r} that returns a new tensor.{hint}")
+
+
+@functools.cache
+def _built_in_overloads(names: str) -> tuple[Any, ...]:
+    return tuple(op for name in names.split() for op in overloads_of(name))
+
+
+def overloads_of_rule(rule: Rule) -> tuple[Any, ...]:
+    if not isinstance(rule.target, str):
+        return overloads_of(rule.target)
+    if "::" in rule.target or tier_of(rule) is not Tier.BUILTIN:  # a library may yet define it
+        return _built_in_overloads.__wrapped__(rule.target)
+    return _built_in_overloads(rule.target)
+
+
+def _precedence(binding: Binding) -> tuple[int, bool, bool]:
+    rule = binding.rule
+    return -tier_of(rule), rule.backend == "default", rule.options["when"] is None
+
+
+def _chains(bindings: Sequence[Binding], lowering: Lowering) -> dict[Any, Chain]:
+    """List for each overload the rules that may take its calls, in the order of asking."""
+    rivals: dict[Any, list[Binding]] = defaultdict(list)
+    for binding in sorted(bindings, key=_precedence):
+        rule, _, record = binding
+        if rule.options["form"] == "translation" and lowering.exporter != "dynamo":
+            continue
+        for op in overloads_of_rule(rule):
+            if op in lowering.translations or op in lowering.decompositions:
+                _shadow(record, f"a symbolic rule lowers {op}")
+                continue
+            if rivals[op] and tier_of(rivals[op][0].rule) > tier_of(rule):
+                _shadow(record, f"{rivals[op][0].rule.name} is asked first for {op}")
+            rivals[op].append(binding)
+    return {op: Chain(op, found, lowering.activation) for op, found in rivals.items()}
+
+
+def _shadow(record: Any, reason: str) -> None:
+    if record.status == "idle":
+        record.set_aside("shadowed", reason)
+
+
+OPERATOR_REWRITERS = OperatorRegistry()
