@@ -47,7 +47,8 @@ def _tell(error: Exception, terminal: Terminal, as_json: bool) -> None:
     terminal.error(message)
     if as_json:
         blame = {key: getattr(error, key) for key in ("culprits", "stage") if hasattr(error, key)}
-        terminal.json({"ok": False, "error": type(error).__name__, "message": message, **blame})
+        kind = {"error": type(error).__name__, "expected": isinstance(error, RewriteError)}
+        terminal.json({"ok": False, **kind, "message": message, **blame})
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

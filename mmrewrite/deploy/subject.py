@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import get_backend
@@ -83,24 +84,26 @@ def model_of(
 def example_of(config: DeployConfig, model: SourcedModel, inputs: Sequence[str] = ()) -> Example:
     """Use `inputs`, else the config's, else its usual shapes, else the model's own example."""
     usual = [each.opt for each in config.ranges.values() if each.opt]
-    given = inputs or _configured_inputs(config) or ["x".join(map(str, shape)) for shape in usual]
+    configured = written_inputs(config.raw.get("inputs"), config.find)
+    given = inputs or configured or ["x".join(map(str, shape)) for shape in usual]
     size = config.ir.input_shape
     if size is None and len(usual) == 1 and len(usual[0]) == 4:
         size = usual[0][3], usual[0][2]
     return read_inputs(model, given, size)
 
 
-def _configured_inputs(config: DeployConfig) -> list[str]:
+def written_inputs(given: Any, find: Callable[[str], Path] = Path) -> list[str]:
+    """Spell a config's `inputs` (one, a list, or a dict by keyword) as `--input` takes them."""
+
     def written(value: object) -> str:
         if isinstance(value, (list, tuple)):
             return "x".join(map(str, values.shape(value, "A shape in inputs", least=1) or ()))
-        text = values.text(value, "Each of the config's inputs")
-        return str(config.find(text)) if os.path.isfile(config.find(text)) else text
+        text = values.text(value, "Each of the inputs")
+        return str(find(text)) if os.path.isfile(find(text)) else text
 
-    given = config.raw.get("inputs") or []
-    if isinstance(given, Mapping):
-        return [f"{name}={written(value)}" for name, value in given.items()]
-    several = isinstance(given, (list, tuple)) and not isinstance(given[0] if given else "", int)
+    if isinstance(given, Mapping) or not given:
+        return [f"{name}={written(value)}" for name, value in (given or {}).items()]
+    several = isinstance(given, (list, tuple)) and not isinstance(given[0], int)
     return [written(value) for value in (given if several else [given])]
 
 

@@ -57,10 +57,10 @@ def parse_build(cfg: Any, backend: str, stem: str, ignored: list[str]) -> BuildO
         for key in _MMDEPLOY_KEYS
         if key not in own and merged.get(key) is not None
     ]
-    return BuildOptions(stem, _precision(merged), {k: merged[k] for k in own if k in merged})
+    return BuildOptions(stem, precision_of(merged), {k: merged[k] for k in own if k in merged})
 
 
-def _precision(given: Mapping[str, Any]) -> str:
+def precision_of(given: Mapping[str, Any]) -> str:
     modes = [
         mode
         for mode in ("int8", "fp16")  # both may be on, and then int8 is what is meant

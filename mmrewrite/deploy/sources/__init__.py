@@ -8,11 +8,13 @@ from mmrewrite.deploy.sources.base import (
 )
 from mmrewrite.deploy.sources.inputs import read_inputs
 from mmrewrite.deploy.sources.models import load_model
+from mmrewrite.deploy.sources.recognition import describe
 
 __all__ = [
     "Example",
     "ModelRequest",
     "SourcedModel",
+    "describe",
     "load_model",
     "read_inputs",
     "register_model_source",

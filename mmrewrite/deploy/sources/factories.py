@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from mmrewrite.deploy.config.parse import importable_from
-from mmrewrite.deploy.sources import huggingface, openmmlab, vision
 from mmrewrite.deploy.sources.base import Example, ModelRequest, SourcedModel
+from mmrewrite.deploy.sources.recognition import describe
 from mmrewrite.errors import ConfigError, did_you_mean
 
 
@@ -33,19 +33,8 @@ def from_factory(request: ModelRequest, hint: str = "") -> SourcedModel:
     if isinstance(made, tuple) and len(made) in (2, 3):
         module, args, kwargs = (*made, None)[:3]
         example = Example(tuple(args) if isinstance(args, (tuple, list)) else (args,), kwargs or {})
-        return dataclasses.replace(_recognised(module, request), example=example)
-    return _recognised(made, request)
-
-
-def _recognised(module: Any, request: ModelRequest) -> SourcedModel:
-    """A library's model keeps its own preprocessing, whoever built it."""
-    if getattr(module, "pretrained_cfg", None):
-        return vision.timm_model(module)
-    if getattr(module, "name_or_path", None) and hasattr(module, "main_input_name"):
-        return huggingface.transformers_model(module, module.name_or_path, request.trust_code)
-    if hasattr(module, "data_preprocessor") and hasattr(module, "test_step"):
-        return openmmlab.mmengine_model(module)
-    return SourcedModel(module)
+        return dataclasses.replace(describe(module, request.trust_code), example=example)
+    return describe(made, request.trust_code)
 
 
 def _import(name: str, hint: str) -> ModuleType:

@@ -15,6 +15,7 @@ from mmrewrite.deploy.sources import huggingface, openmmlab, vision
 from mmrewrite.deploy.sources.base import SOURCES, ModelRequest, ModelSource, SourcedModel
 from mmrewrite.deploy.sources.checkpoints import fit_weights, read_weights
 from mmrewrite.deploy.sources.factories import from_factory
+from mmrewrite.deploy.sources.recognition import remember
 from mmrewrite.errors import ConfigError, RewriteError, did_you_mean, summarize
 
 _BUILTIN: dict[str, ModelSource] = {
@@ -56,6 +57,7 @@ def load_model(
     if weights is not None:
         fit_weights(model.module, weights, str(checkpoint))
     model.module.eval()
+    remember(model)
     return model
 
 

@@ -1,0 +1,1 @@
+"""What is installed, which rules would apply, and which no longer fit their targets."""

@@ -1,0 +1,106 @@
+"""The state of an installation: versions, backends, plugins, and rules that have gone stale."""
+
+from __future__ import annotations
+
+import importlib.util
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import mmrewrite
+from mmrewrite.backends.base import get_backend
+from mmrewrite.core.catalog import BACKENDS
+from mmrewrite.core.conditions import _installed as installed_version
+from mmrewrite.core.environment import Environment
+from mmrewrite.core.plugins import Tier, installed_plugins, load_plugins, plugin_of
+from mmrewrite.core.progress import report_progress
+from mmrewrite.core.registry import all_rules
+from mmrewrite.core.rule import Rule
+from mmrewrite.core.targets import LibraryAbsent, TargetMissing
+from mmrewrite.errors import RewriteError, summarize
+from mmrewrite.inspection.signatures import misfit
+
+_LIBRARIES = ("torch", "torchvision", "onnx", "onnxscript", "onnx-ir", "mmengine", "numpy")
+_MODEL_LIBRARIES = ("timm", "transformers")
+
+
+def examine(cfg: Any = None) -> dict[str, Any]:
+    """Return plain JSON. `ok` is false if a plugin, a backend or a rule is broken."""
+    env = Environment.of(cfg)
+    load_plugins(env.block_plugins)
+    report_progress("Looking for the backends")
+    backends = {name: _backend(name) for name in BACKENDS}
+    plugins = _plugins(env)
+    report_progress("Finding each rule's target")
+    problems = list(_stale_rules())
+    broken = any(each["status"] == "broken" for each in (*backends.values(), *plugins.values()))
+    return {
+        "ok": not broken and not problems,
+        "versions": {
+            "python": platform.python_version(),
+            "mmrewrite": mmrewrite.__version__,
+            **{name: installed_version(name) for name in (*_LIBRARIES, *_MODEL_LIBRARIES)},
+        },
+        "backends": backends,
+        "plugins": plugins,
+        "rules_examined": len(all_rules()),
+        "rule_problems": problems,
+    }
+
+
+def _backend(name: str) -> dict[str, Any]:
+    try:
+        backend = get_backend(name)
+        reason = backend.why_unavailable()
+        versions = [f"{lib} {v}" for lib in backend.requires if (v := installed_version(lib))]
+    except RewriteError as error:
+        return {"status": "broken", "precisions": [], "detail": str(error)}
+    return {
+        "status": "unavailable" if reason else "usable",
+        "precisions": list(backend.precisions),
+        "detail": reason or ", ".join(versions),
+    }
+
+
+def _plugins(env: Environment) -> dict[str, dict[str, Any]]:
+    return {
+        plugin.name: {
+            "status": "blocked"
+            if plugin.is_blocked(env.block_plugins)
+            else ("broken" if plugin.error else "loaded"),
+            "package": plugin.package,
+            "detail": plugin.error or "",
+        }
+        for plugin in installed_plugins()
+        if plugin.tier is Tier.PLUGIN
+    }
+
+
+def _stale_rules() -> Iterator[dict[str, str]]:
+    rules = all_rules()
+    for done, rule in enumerate(rules):
+        report_progress("Finding each rule's target", done, len(rules))
+        own = Environment.of(None, rule.backend)
+        if all(checker.check(own) for checker in rule.checkers) and (problem := _problem(rule)):
+            yield {
+                "rule": rule.name,
+                "target": rule.label,
+                "problem": problem,
+                "location": rule.location,
+            }
+
+
+def _problem(rule: Rule) -> str | None:
+    try:
+        target = rule.registry.resolve(rule, True)
+    except LibraryAbsent as error:
+        required = plugin_of(rule.module) is None and not rule.optional
+        library = rule.label.partition(".")[0]
+        installed = library.isidentifier() and importlib.util.find_spec(library) is not None
+        return f"its target can't be reached: {error}" if required or installed else None
+    except TargetMissing as error:
+        return f"its target has vanished: {error}"
+    except Exception as error:
+        return f"its target can't be examined: {summarize(error)}"
+    reason = misfit(rule, target.value)
+    return reason and f"its signature doesn't fit: {reason}"
