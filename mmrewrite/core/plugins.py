@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
+from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.errors import RuleError, summarize
 
 GROUP = "mmrewrite.plugins"
@@ -35,6 +36,7 @@ class Plugin:
     package: str
     module: str
     tier: Tier = Tier.PLUGIN
+    roots: frozenset[str] = frozenset()  # the top-level modules that its package installs
     tried: bool = False
     error: str | None = None
 
@@ -53,11 +55,16 @@ def installed_plugins() -> tuple[Plugin, ...]:
         Plugin(name, "mmrewrite", f"mmrewrite.{name}", Tier.BUILTIN)
         for name in ("backends", "rules")
     ]
-    found = [
-        Plugin(point.name, point.dist.name if point.dist else point.name, point.module)
-        for point in metadata.entry_points(group=GROUP)
-    ]
-    return (*built_in, *found)
+    points = sorted(metadata.entry_points(group=GROUP), key=lambda point: point.name)
+    return (*built_in, *map(_declared_by, points))
+
+
+def _declared_by(point: metadata.EntryPoint) -> Plugin:
+    module = point.value.partition(":")[0].partition("[")[0].strip()
+    if point.dist is None:
+        return Plugin(point.name, point.name, module)
+    roots = frozenset((point.dist.read_text("top_level.txt") or "").split())
+    return Plugin(point.name, point.dist.name, module, roots=roots)
 
 
 def load_plugins(block: Sequence[str] = (), strict: bool = False) -> None:
@@ -73,11 +80,15 @@ def load_plugins(block: Sequence[str] = (), strict: bool = False) -> None:
 
 
 def _load(plugin: Plugin) -> None:
+    backends = dict(BACKENDS)
     try:
         importlib.import_module(plugin.module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if plugin.tier is Tier.BUILTIN:
             raise
+        BACKENDS.clear()  # selection skips the rules that it got as far as declaring
+        BACKENDS.update(backends)
+        plugin.tried = True
         plugin.error = (
             f"The plugin {plugin.name!r} of package {plugin.package} failed to import "
             f"({summarize(error)}). Repair it, or block it with {BLOCK_VARIABLE}={plugin.name}."
@@ -93,7 +104,8 @@ def plugin_of(module: str) -> Plugin | None:
 
     def shared_parts(plugin: Plugin) -> int:
         theirs = plugin.module.split(".")
-        return sum(parts[:n] == theirs[:n] for n in range(1, len(theirs) + 1))
+        shared = sum(parts[:n] == theirs[:n] for n in range(1, len(theirs) + 1))
+        return shared or int(parts[0] in plugin.roots)
 
     nearest = max(installed_plugins(), key=shared_parts)
     return nearest if shared_parts(nearest) else None
