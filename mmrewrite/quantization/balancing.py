@@ -1,0 +1,87 @@
+"""Even out an activation's channels, so that one scale suits them all.
+
+    x W' = (x * s) (W / s)'
+
+Between two convolutions this is free, as the first can produce x * s: relu(y * s) = relu(y) * s.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from mmrewrite.quantization.calibration import end_of_chain
+from mmrewrite.quantization.dataflow import Dataflow
+from mmrewrite.quantization.observers import Observer
+from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer
+from mmrewrite.quantization.samples import Sample
+
+
+def balancing_factors(readers: Sequence[QuantLayer], observer: Observer) -> torch.Tensor:
+    """Return the s that shares each channel's range between the input and its readers' weights."""
+    inputs = torch.maximum(-observer.channel_low, observer.channel_high)
+    columns = [_by_input_channel(layer).abs().amax((1, 3)).flatten() for layer in readers]
+    weights = torch.stack(columns).amax(0).float()
+    # A channel that was quiet in calibration may not stay so, and must not be blown up.
+    inputs = inputs.clamp(min=inputs.mean().item() or 1.0)
+    factors = (weights.clamp(min=weights.mean().item() / 4 or 1.0) / inputs).sqrt()
+    return factors / factors.median()
+
+
+def _by_input_channel(layer: QuantLayer) -> torch.Tensor:
+    """Return the weight as (groups, outputs of a group, inputs of a group, taps)."""
+    groups, weight = getattr(layer, "groups", 1), layer.weight
+    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+
+@torch.no_grad()
+def balance_convolutions(model: nn.Module, flow: Dataflow, samples: Sequence[Sample]) -> None:
+    """Rescale the channels between convolutions, in place. The model's results stay the same."""
+    links = {conv: readers for conv in list(flow.calls) if (readers := _readers(conv, flow))}
+    observers = {readers[0]: Observer(-1 - len(conv.stride)) for conv, readers in links.items()}
+    with ExitStack() as undo:
+        for reader, observer in observers.items():
+            hook = reader.input_quantizer.register_forward_pre_hook
+            undo.enter_context(hook(lambda _, args, observer=observer: observer.add(args[0])))
+        for sample in samples if links else ():
+            sample.run(model)
+    for conv, readers in links.items():
+        if observers[readers[0]].usable:
+            _rescale(conv, readers, balancing_factors(readers, observers[readers[0]]))
+
+
+def _readers(conv: nn.Module, flow: Dataflow) -> list[QuantConv]:
+    """Return the convolutions that read this one's output, if nothing else does."""
+    if not _is_plain(conv, flow):
+        return []
+    value, bounds = end_of_chain(flow.calls[conv][0].output)
+    readers = [step.module for step in value.users]
+    scales = bounds in ((0, math.inf), (-math.inf, math.inf))
+    return readers if scales and all(_is_plain(reader, flow) for reader in readers) else []
+
+
+def _is_plain(module: nn.Module | None, flow: Dataflow) -> bool:
+    return (
+        isinstance(module, QuantConv)
+        and isinstance(module.weight, nn.Parameter)
+        and len(flow.calls[module]) == 1
+    )
+
+
+def _rescale(conv: QuantConv, readers: Sequence[QuantConv], factors: torch.Tensor) -> None:
+    """Parameters are replaced and not written into, as they may be tied to others."""
+    factors = factors.to(conv.weight.dtype)
+    _replace(conv, "weight", conv.weight * factors.view(-1, *[1] * (conv.weight.dim() - 1)))
+    if conv.bias is not None:
+        _replace(conv, "bias", conv.bias * factors)
+    for reader in readers:
+        weight = _by_input_channel(reader) / factors.view(reader.groups, 1, -1, 1)
+        _replace(reader, "weight", weight.reshape(reader.weight.shape))
+
+
+def _replace(layer: nn.Module, name: str, value: torch.Tensor) -> None:
+    setattr(layer, name, nn.Parameter(value, getattr(layer, name).requires_grad))

@@ -1,0 +1,168 @@
+"""`quantize`: from a float model and samples to an INT8 copy that meets an error budget."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.quantization.accuracy import Judge, Metric, same_top_class
+from mmrewrite.quantization.calibration import Observers, quantizers_in, with_progress
+from mmrewrite.quantization.conversion import unconverted
+from mmrewrite.quantization.errors import AccuracyError
+from mmrewrite.quantization.groups import FLOAT, STATIC, Group, make_groups
+from mmrewrite.quantization.observers import Method
+from mmrewrite.quantization.patches import Patch
+from mmrewrite.quantization.preparation import copy_of, prepare
+from mmrewrite.quantization.quantizer import QuantDescriptor
+from mmrewrite.quantization.report import LayerResult, QuantizationReport
+from mmrewrite.quantization.samples import Reservoir, Sample, checked_samples
+from mmrewrite.quantization.search import float_share, meet_budget
+from mmrewrite.quantization.sensitivity import estimate_errors
+
+_EVERY = 4  # one sample in so many may be set aside
+_HELD_OUT, _FOR_BALANCING, _FOR_SENSITIVITY = 16, 12, 6  # the most samples that are kept
+
+
+@torch.inference_mode(False)
+def quantize(
+    model: nn.Module,
+    calibration_inputs: Iterable[Any],
+    *,
+    max_error: float = 0.08,
+    max_float: float = 0.75,
+    metric: Metric | None = None,
+    method: str = "mse",
+    percentile: float = 99.99,
+    keep_float: Sequence[str] = (),
+    symmetric: bool = False,
+    weight_bits: int = 7,
+    patches: Sequence[Patch] | None = None,
+) -> nn.Module:
+    """Return a calibrated INT8 copy of `model`, in eval mode, for `export` or for fine-tuning.
+
+    `calibration_inputs` yields `args` tuples and is read once. Some are set aside, and on those
+    the copy's error must be within `max_error`, with at most the share `max_float` of the
+    multiplications left in float. If not, `AccuracyError` names the layers in the way. The copy's
+    `quantization_report` says what was done. docs/quantizing.md describes every option.
+    """
+    _require_number("max_error", max_error, math.inf)
+    _require_number("max_float", max_float, 1)
+    chosen = Method(method, percentile)
+    grids = QuantDescriptor(symmetric=symmetric), QuantDescriptor(weight_bits, 0, symmetric=True)
+    reference = copy_of(model, share_weights=True)
+    if any(quantizer.calibrated for quantizer in quantizers_in(reference)):
+        raise ConfigError(
+            "The model is quantized already. Give quantize() the float model, or refresh this "
+            "one's ranges with calibrate()."
+        )
+    kept_names = _matching(reference, keep_float)
+    samples = checked_samples(calibration_inputs, reference)
+    head = list(itertools.islice(samples, _FOR_BALANCING))
+    early = [sample for index, sample in enumerate(head) if not _may_be_held_out(index)]
+    prepared = prepare(reference, early, patches, *grids)
+    result = prepared.model
+
+    observers = Observers(result, prepared.flow)
+    stream = with_progress(itertools.chain(head, samples), calibration_inputs)
+    count, held_out, tuning = _observe(observers, stream)
+    kept = {m for name, m in result.named_modules() if any(_is_under(name, k) for k in kept_names)}
+    groups = make_groups(result, observers, chosen, kept)
+    estimate_errors(result, groups, tuning)
+
+    judge = Judge(reference, held_out or tuning, metric)
+    error = meet_budget(groups, lambda: judge.measure(result), max_error, max_float, not metric)
+    layers = _results(result, groups, kept)
+    if error > max_error or all(group.mode == FLOAT for group in groups):
+        raise _out_of_reach(layers, error, max_error, max_float)
+    result.quantization_report = QuantizationReport(
+        error,
+        max_error,
+        count - len(held_out),
+        len(held_out),
+        float_share(groups),
+        layers,
+        same_top_class(judge.expected, judge.latest),
+        tuple(prepared.notes),
+    )
+    return result
+
+
+def _may_be_held_out(index: int) -> bool:
+    return index % _EVERY == 1
+
+
+def _observe(
+    observers: Observers, samples: Iterable[Sample]
+) -> tuple[int, list[Sample], list[Sample]]:
+    """Return the number of samples, those set aside, and a few of those that were observed."""
+    held_out, tuning = Reservoir(_HELD_OUT), Reservoir(_FOR_SENSITIVITY)
+    for index, sample in enumerate(samples):
+        if seen := held_out.offer(sample) if _may_be_held_out(index) else sample:
+            observers.observe(seen)
+            tuning.offer(seen)
+    return index + 1, held_out.kept, tuning.kept
+
+
+def _require_number(name: str, value: Any, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value <= most:
+        raise ConfigError(f"{name} must be a number from 0 to {most}, not {value!r}.")
+
+
+def _matching(model: nn.Module, patterns: Sequence[str]) -> set[str]:
+    names = [name for name, _ in model.named_modules() if name]
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [name for name in names if fnmatch.fnmatchcase(name, str(pattern))]
+        if not matches:
+            hint = did_you_mean(pattern, names) or " Use names from model.named_modules()."
+            raise ConfigError(f"No layer matches {pattern!r} in keep_float.{hint}")
+        found.update(matches)
+    return found
+
+
+def _is_under(name: str, parent: str) -> bool:
+    return f"{name}.".startswith(f"{parent}.")
+
+
+def _results(
+    model: nn.Module, groups: Sequence[Group], kept: set[nn.Module]
+) -> dict[str, LayerResult]:
+    found = {name: LayerResult(FLOAT, note=why) for name, why in unconverted(model).items()}
+    for group in groups:
+        for name, member in group.members.items():
+            if len(group.modes) > 1:
+                note = "too sensitive for the budget" if group.mode == FLOAT else ""
+            else:
+                note = "named in keep_float" if member in kept else "no finite input reached it"
+            errors = (math.sqrt(group.errors[member, mode]) for mode in (STATIC, group.mode))
+            found[name] = LayerResult(group.mode, next(errors), next(errors), note)
+    return {name or "(model)": found[name] for name, _ in model.named_modules() if name in found}
+
+
+def _out_of_reach(
+    layers: dict[str, LayerResult], error: float, max_error: float, max_float: float
+) -> AccuracyError:
+    ranked = sorted(layers, key=lambda name: -layers[name].sensitivity)
+    ranked = [name for name in ranked if layers[name].sensitivity] or ranked
+    worst = ", ".join(
+        f"{name} ({layers[name].note or layers[name].mode}, {layers[name].sensitivity:.2g})"
+        for name in ranked[:5]
+    )
+    outcome = (
+        f"the error is still {error:.3g} with up to {max_float:.0%} of the work left in float"
+        if error > max_error
+        else "no layer can be quantized"
+    )
+    return AccuracyError(
+        f"INT8 can't meet max_error={max_error:g}: {outcome}. The most sensitive layers, with the "
+        f"error that each gives alone, are {worst}. Raise max_error or max_float, calibrate on "
+        "more typical data, or export in float.",
+        ranked,
+    )

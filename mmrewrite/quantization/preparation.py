@@ -1,0 +1,108 @@
+"""Make the copy of a model that has quantizers in place and still gives the float results."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from mmrewrite.errors import ConfigError, summarize
+from mmrewrite.quantization import conversion
+from mmrewrite.quantization.accuracy import Judge
+from mmrewrite.quantization.balancing import balance_convolutions
+from mmrewrite.quantization.calibration import quantizers_in, watch_layers
+from mmrewrite.quantization.dataflow import Dataflow
+from mmrewrite.quantization.instances import patch_instance
+from mmrewrite.quantization.patches import DEFAULT_PATCHES, Patch
+from mmrewrite.quantization.quantizer import QuantDescriptor
+from mmrewrite.quantization.samples import Sample
+
+_SAME = 1e-3  # the relative error of rearranged float arithmetic stays far below this
+
+
+@dataclass
+class Prepared:
+    model: nn.Module
+    flow: Dataflow
+    notes: list[str]
+
+
+def copy_of(model: nn.Module, share_weights: bool = False) -> nn.Module:
+    """Return a copy in eval mode."""
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ConfigError(f"Quantization takes an eager nn.Module, not a {type(model).__name__}.")
+    memo = {id(weight): weight for weight in model.parameters()} if share_weights else {}
+    for module in model.modules():  # deepcopy refuses computed tensors, such as weight_norm's
+        kept = (item for item in vars(module).values() if isinstance(item, torch.Tensor))
+        memo |= {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+    try:
+        return copy.deepcopy(model, memo).eval()
+    except Exception as error:
+        raise ConfigError(
+            f"Quantization works on a copy, and the model can't be copied ({summarize(error)}). "
+            "Take what can't be copied off the model."
+        ) from error
+
+
+def prepare(
+    reference: nn.Module,
+    samples: Sequence[Sample],
+    patches: Sequence[Patch] | None,
+    inputs: QuantDescriptor,
+    weights: QuantDescriptor,
+) -> Prepared:
+    """Convert the layers, fold BatchNorm, balance channels and cover residual additions."""
+    judge = Judge(reference, samples[:1], None)
+    model, notes = _converted(reference, patches, inputs, weights)
+    folded = conversion.fold_norms(model, watch_layers(model, samples[0]))
+    balance_convolutions(model, watch_layers(model, samples[0]), samples)
+    if not _gives_the_same(model, judge):
+        model, notes = _converted(reference, patches, inputs, weights)
+        notes.append("BatchNorm was not folded and channels not balanced: it changed the results.")
+    elif folded:
+        notes.append(f"{folded} BatchNorm layers were folded into convolutions.")
+    flow = watch_layers(model, samples[0])
+    conversion.cover_shortcuts(model, flow)
+    return Prepared(model, flow, notes)
+
+
+def _gives_the_same(model: nn.Module, judge: Judge) -> bool:
+    """Not so if the model reads a layer's weights or statistics from outside the layer."""
+    kinds = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    limit = max([_SAME, *(8 * torch.finfo(kind).eps for kind in kinds)])
+    try:
+        return judge.measure(model) <= limit
+    except ConfigError:
+        return False
+
+
+def _converted(
+    reference: nn.Module,
+    patches: Sequence[Patch] | None,
+    inputs: QuantDescriptor,
+    weights: QuantDescriptor,
+) -> tuple[nn.Module, list[str]]:
+    model = copy_of(reference)
+    modules = list(model.modules())
+    built_with_quantizers = bool(quantizers_in(model))
+    conversion.leave_fast_paths(model)
+    for module in modules:
+        conversion.convert_layer(module, inputs, weights)
+    if built_with_quantizers:
+        patches = ()
+    elif patches is None:
+        patches = DEFAULT_PATCHES if inputs.symmetric or not quantizers_in(model) else ()
+    notes = [
+        f"{type(module).__name__}, {site}"
+        for module in (modules if patches else ())
+        for site in patch_instance(module, patches, inputs)
+    ]
+    if not quantizers_in(model):
+        raise ConfigError(
+            "The model has nothing to quantize: no Linear or convolution layer, and no matrix "
+            "product in its own methods. Export it in float."
+        )
+    return model, list(dict.fromkeys(notes))

@@ -1,0 +1,79 @@
+"""What `quantize` did to each layer, and what came of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mmrewrite.core.sections import Section
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    """`mode` is "static", "smoothed", "dynamic" or "float".
+
+    `sensitivity` estimates the relative error that this layer alone would give the model's output
+    if it were static, and `error` the same in its mode.
+    """
+
+    mode: str
+    sensitivity: float = 0.0
+    error: float = 0.0
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class QuantizationReport:
+    """`error` was measured on `held_out` samples, or on the only sample if that is 0."""
+
+    error: float
+    max_error: float
+    calibrated_on: int
+    held_out: int
+    float_share: float
+    layers: Mapping[str, LayerResult]
+    same_top_class: tuple[int, int] | None = None
+    notes: tuple[str, ...] = ()
+
+    def summary(self) -> list[str]:
+        where = (
+            f"{self.held_out} samples set aside; {self.calibrated_on} others calibrated it"
+            if self.held_out
+            else "the only sample, which also calibrated it: give more to get a fair figure"
+        )
+        lines = [
+            f"The error against the float model is {self.error:.3g}, and the budget is "
+            f"{self.max_error:.3g}. It was measured on {where}."
+        ]
+        if self.same_top_class:
+            lines.append("The top class is the same in {} of {} rows.".format(*self.same_top_class))
+        if self.float_share:
+            lines.append(f"{self.float_share:.0%} of the multiplications were left in float.")
+        return [*lines, *self.notes]
+
+    def section(self) -> Section:
+        rows = [
+            {
+                "layer": name,
+                "mode": layer.mode,
+                "sensitivity": f"{layer.sensitivity:.2g}",
+                "error in this mode": f"{layer.error:.2g}",
+                "note": layer.note,
+            }
+            for name, layer in self.layers.items()
+        ]
+        bars = {n: float(f"{x.sensitivity:.3g}") for n, x in self.layers.items() if x.sensitivity}
+        legend = (
+            "Each bar estimates the output's relative error if only that layer were static INT8."
+        )
+        return Section(
+            "INT8 accuracy and sensitivity by layer", [*self.summary(), legend], rows, bars
+        )
+
+    def __str__(self) -> str:
+        rows = (
+            f"{name}: {layer.mode}, sensitivity {layer.sensitivity:.2g}"
+            + (f" ({layer.note})" if layer.note else "")
+            for name, layer in self.layers.items()
+        )
+        return "\n".join([*self.summary(), *rows])
