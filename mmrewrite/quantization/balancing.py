@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
@@ -59,7 +60,7 @@ def _readers(conv: nn.Module, flow: Dataflow) -> list[QuantConv]:
     if not _is_plain(conv, flow):
         return []
     value, bounds = end_of_chain(flow.calls[conv][0].output)
-    readers = [step.module for step in value.users]
+    readers: list[Any] = [step.module for step in value.users]
     scales = bounds in ((0, math.inf), (-math.inf, math.inf))
     return readers if scales and all(_is_plain(reader, flow) for reader in readers) else []
 

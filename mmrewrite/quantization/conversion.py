@@ -76,7 +76,7 @@ def _is_from(module: nn.Module, libraries: tuple[str, ...], names: tuple[str, ..
 
 
 def fold_norms(model: nn.Module, flow: Dataflow) -> int:
-    """Fold each BatchNorm that alone reads a convolution into it, and return how many there were."""
+    """Fold each BatchNorm that alone reads a convolution into it, and return how many."""
     folded = 0
     for conv, steps in flow.calls.items():
         if not isinstance(conv, QuantConv) or not isinstance(conv.weight, nn.Parameter):

@@ -27,7 +27,8 @@ def patch_instance(
     if isinstance(module, nn.Sequential):  # it would run a quantizer as one of its layers
         return []
     operand_patches = tuple(patch for patch in patches if not isinstance(patch, PatchLayer))
-    subclass, sites = _patched_class(type(module), operand_patches)
+    original: type = module.__class__
+    subclass, sites = _patched_class(original, operand_patches)
     module.__class__ = subclass
     device = next((parameter.device for parameter in module.parameters()), None)
     for site in sites:

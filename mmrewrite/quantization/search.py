@@ -70,7 +70,7 @@ def _plan(groups: Sequence[Group], max_float: float) -> list[_Step]:
     """List the changes of mode, those that remove the most error for their cost first."""
     modes = {group: group.mode for group in groups if group.mode != FLOAT}
     room = max_float * sum(group.work for group in modes) * (1 + 1e-9)
-    plan = []
+    plan: list[_Step] = []
     while True:
         steps = [
             _Step(g, to, g.error(now) - g.error(to), _cost(g, to) - _cost(g, now))

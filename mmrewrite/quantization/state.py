@@ -19,7 +19,7 @@ SETTINGS = "quant_settings"
 
 
 class Switched(nn.Module):
-    """A module whose `switches` are saved, and whose own buffers may be absent from a checkpoint."""
+    """A module whose `switches` are saved. A checkpoint that lacks them still loads."""
 
     switches: ClassVar[tuple[str, ...]] = ()
     calibrated_buffers: ClassVar[tuple[str, ...]] = ()

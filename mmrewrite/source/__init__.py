@@ -7,8 +7,10 @@ from mmrewrite.source.functions import (
     source_diff,
 )
 from mmrewrite.source.parsing import SourceError, class_tree, innermost
+from mmrewrite.source.registry import SOURCE_REWRITERS
 
 __all__ = [
+    "SOURCE_REWRITERS",
     "SourceError",
     "class_tree",
     "compile_function",

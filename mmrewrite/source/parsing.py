@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias
 
 from mmrewrite.errors import RuleError
+from mmrewrite.rewriters.gates import behind
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -24,8 +26,19 @@ def innermost(function: Any, name: str | None = None) -> FunctionType:
     A decorator that doesn't set `__wrapped__` is seen through if `name`, the attribute that holds
     `function`, is given.
     """
+    return ungated(innermost_object(function, name))
+
+
+def ungated(function: Any) -> Any:
+    """While any context redirects a function, its own code is in a copy of it."""
+    gated = behind(str(id(function)))
+    return gated[0] if gated else function
+
+
+def innermost_object(function: Any, name: str | None = None) -> FunctionType:
+    """Like `innermost`, but the very object that callers reach, which is what to redirect."""
     given, seen = function, set()
-    while id(function) not in seen and (inner := _under(function, name)) is not None:
+    while id(function) not in seen and (inner := _under(ungated(function), name)) is not None:
         seen.add(id(function))
         function = inner
     if not isinstance(function, FunctionType):
@@ -40,6 +53,8 @@ def innermost(function: Any, name: str | None = None) -> FunctionType:
 def _under(function: Any, name: str | None) -> Any:
     if isinstance(function, property):
         return function.fget
+    if isinstance(function, functools.cached_property):
+        return function.func
     for attribute in ("__func__", "__wrapped__"):
         inner = getattr(function, attribute, None)
         if inner is not None and not hasattr(inner, REWRITTEN):

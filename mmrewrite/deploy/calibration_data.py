@@ -1,0 +1,207 @@
+"""Read `calib_config.data` one sample at a time, with the model's own preprocessing."""
+
+from __future__ import annotations
+
+import codecs
+import inspect
+import itertools
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from mmrewrite.deploy.config import DeployConfig
+from mmrewrite.deploy.sources import describe
+from mmrewrite.deploy.sources.images import IMAGE_SUFFIXES
+from mmrewrite.deploy.sources.inputs import prepare
+from mmrewrite.deploy.sources.tensors import TENSOR_SUFFIXES, as_call, read_value
+from mmrewrite.errors import RewriteError, summarize
+from mmrewrite.quantization.errors import CalibrationError
+from mmrewrite.quantization.samples import Sample, checked_samples
+
+Named = tuple[str, Any]  # what to call an item in a message, and the item
+
+
+@dataclass
+class _Samples:
+    """An iterable whose length, for the progress bar, may be unknown."""
+
+    samples: Iterator[Sample]
+    total: int | None
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.samples
+
+    def __len__(self) -> int:
+        if self.total is None:
+            raise TypeError("the length is unknown")
+        return self.total
+
+
+def read_samples(
+    data: Any,
+    preprocess: Callable[[Any], Any] | None,
+    limit: int | None,
+    model: nn.Module,
+    example: Sample,
+    config: DeployConfig,
+) -> Iterable[Sample]:
+    """Return the samples in `data`. Of a known number, `limit` takes evenly spaced ones."""
+    reader = _Reader(model, example, config, preprocess)
+    total, items = reader.items(data)
+    if limit and total and total > limit:
+        chosen = {index * total // limit for index in range(limit)}
+        total, items = limit, (item for index, item in enumerate(items) if index in chosen)
+    samples = (reader.sample(*item) for item in itertools.islice(items, limit))
+    return _Samples(checked_samples(samples, model, example), total)
+
+
+class _Reader:
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Sample,
+        config: DeployConfig,
+        preprocess: Callable[[Any], Any] | None,
+    ):
+        self.model, self.example, self.config, self.preprocess = model, example, config, preprocess
+        self.sourced: Any = None
+        parameters = inspect.signature(model.forward).parameters.values()
+        self.parameters = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+    def items(self, data: Any) -> tuple[int | None, Iterator[Named]]:
+        if isinstance(data, (str, os.PathLike)):
+            return self._items_at(self.config.find(os.fspath(data)))
+        if isinstance(data, (np.ndarray, torch.Tensor, Mapping)):
+            return self._rows(data, "calib_config.data")
+        if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+            raise CalibrationError(
+                f"calib_config.data must be a path, an array or an iterable, not {data!r}."
+            )
+        total = len(data) if isinstance(data, Sized) and not hasattr(data, "dataset") else None
+        return total, ((f"sample {index}", item) for index, item in enumerate(data))
+
+    def _items_at(self, path: Path) -> tuple[int, Iterator[Named]]:
+        suffix = path.suffix.lower()
+        if not os.path.exists(path):
+            raise CalibrationError(f"calib_config.data names {path}, which doesn't exist.")
+        if path.is_dir() or suffix in IMAGE_SUFFIXES:
+            files = _files_in(path) if path.is_dir() else [path]
+            return len(files), ((f"sample {file}", file) for file in files)
+        if suffix in TENSOR_SUFFIXES:
+            return self._rows(_open_arrays(path), str(path))
+        if suffix in (".h5", ".hdf5"):
+            raise CalibrationError(f"{path} is HDF5, which isn't read. Give the images, or a .npy.")
+        return sum(1 for _ in _lines(path)), _lines(path)
+
+    def _rows(self, arrays: Any, where: str) -> tuple[int, Iterator[Named]]:
+        """Split arrays along their first axis. A row that lacks the batch axis gets one."""
+        call = as_call(arrays, Path(where), self.parameters)
+        columns = [*call.args, *call.kwargs.values()]
+        lengths = {len(column) if getattr(column, "ndim", 0) else -1 for column in columns}
+        if len(lengths) != 1 or -1 in lengths:
+            raise CalibrationError(
+                f"{where} must hold arrays with the same number of samples along their first axis."
+            )
+        expected = self._by_name(self.example)
+
+        def row(name: str, column: Any, index: int) -> Any:
+            batched = getattr(expected.get(name), "ndim", None) == column.ndim - 1
+            return column[index] if batched else column[index : index + 1]
+
+        def sample(index: int) -> Sample:
+            given = self._by_name(Sample(call.args, call.kwargs))
+            rows = [row(name, column, index) for name, column in given.items()]
+            keywords = dict(zip(call.kwargs, rows[len(call.args) :], strict=True))
+            return Sample(tuple(rows[: len(call.args)]), keywords)
+
+        total = lengths.pop()
+        return total, ((f"sample {index} of {where}", sample(index)) for index in range(total))
+
+    def _by_name(self, sample: Sample) -> dict[str, Any]:
+        names = itertools.chain(self.parameters, map(str, itertools.count()))
+        return {**dict(zip(names, sample.args, strict=False)), **sample.kwargs}
+
+    def sample(self, name: str, item: Any) -> Sample:
+        try:
+            found = Sample.of(self._prepared(item), name)
+        except Exception as error:
+            cause = error if isinstance(error, RewriteError) else summarize(error)
+            raise CalibrationError(f"Calibration {name} can't be prepared: {cause}") from error
+        return self._like_example(found)
+
+    def _prepared(self, item: Any) -> Any:
+        if self.preprocess:
+            is_row = isinstance(item, Sample) and len(item.args) == 1 and not item.kwargs
+            return self.preprocess(item.args[0] if is_row else item)
+        if not isinstance(item, (str, os.PathLike)):
+            return item
+        suffix = os.path.splitext(item)[1].lower()
+        if suffix in TENSOR_SUFFIXES and os.path.isfile(item):
+            return as_call(read_value(Path(item)), Path(item), self.parameters)
+        self.sourced = self.sourced or describe(self.model)
+        if isinstance(item, os.PathLike) or (suffix in IMAGE_SUFFIXES and os.path.isfile(item)):
+            return prepare(self.sourced, "image", [Path(item)], self._image_size())
+        if not self.sourced.prepare_texts:
+            raise CalibrationError(
+                "it is text, and the model's tokenizer is unknown. Give calib_config.preprocess, "
+                "a function from one line to the model's arguments."
+            )
+        return prepare(self.sourced, "text", [item], None)
+
+    def _image_size(self) -> tuple[int, int] | None:
+        images = (tensor for tensor in self.example.tensors().values() if tensor.dim() == 4)
+        return next(((image.shape[3], image.shape[2]) for image in images), None)
+
+    def _like_example(self, sample: Sample) -> Sample:
+        """Pass arguments as the example does, with its constants, such as `return_dict=False`."""
+        given, expected = self._by_name(sample), self._by_name(self.example)
+        constants = {k: v for k, v in expected.items() if not Sample((v,)).tensors()}
+        merged = constants | given
+        leading = list(expected)[: len(self.example.args)]
+        if not merged.keys() >= set(leading) or len(sample.args) > len(self.parameters):
+            return sample
+        return Sample(tuple(merged.pop(name) for name in leading), merged, sample.name)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """List the images under `folder`, or else its tensor files. Hidden files are passed over."""
+    visible = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    for suffixes in (IMAGE_SUFFIXES, TENSOR_SUFFIXES):
+        if found := [path for path in visible if path.suffix.lower() in suffixes and path.is_file()]:
+            return found
+    raise CalibrationError(f"The calibration folder {folder} holds no images or tensor files.")
+
+
+def _lines(path: Path) -> Iterator[Named]:
+    try:
+        with open(path, "rb") as raw:
+            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with open(path, encoding="utf-16" if wide else "utf-8-sig") as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield f"sample on line {number} of {path}", line.strip()
+    except (OSError, UnicodeError) as error:
+        raise CalibrationError(
+            f"{path} can't be read as lines of UTF-8 text ({summarize(error)})."
+        ) from error
+
+
+def _open_arrays(path: Path) -> Any:
+    """A .npy file is mapped and not loaded, so it may be larger than memory."""
+    if path.suffix.lower() == ".npy":
+        try:
+            return np.load(path, mmap_mode="r", allow_pickle=False)
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile):
+            pass  # the other reader says what is wrong
+    return read_value(path)

@@ -1,0 +1,125 @@
+"""What `precision` and `calib_config` do to a model before it is captured."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from mmrewrite.backends.base import get_backend
+from mmrewrite.core.sections import Section, add_section
+from mmrewrite.deploy.config import values
+from mmrewrite.errors import ConfigError
+
+if TYPE_CHECKING:
+    from mmrewrite.deploy.config import DeployConfig
+
+_NUMBERS = ("max_error", "max_float", "percentile")
+_KEYS = (
+    *("data", "preprocess", "max_samples"),
+    *(*_NUMBERS, "method", "metric", "keep_float", "symmetric", "weight_bits"),
+)
+_MMDEPLOY_KEYS = ("create_calib", "calib_file")
+
+
+def apply_precision(
+    model: nn.Module, example: Any, config: DeployConfig
+) -> tuple[nn.Module, float | None]:
+    """Return the model to capture and to check against, and the error that the check may allow.
+
+    The error is a share of an output's scale, or None for plain float. `model` isn't changed.
+    """
+    precision = config.build.precision
+    if config.calib and precision != "int8":
+        _note(f"calib_config is not acted on, as the precision is {precision} and not int8.")
+    if precision == "fp32" and "mmrewrite.quantization" not in sys.modules:
+        return model, None  # no quantizer can exist
+    from mmrewrite.quantization.calibration import quantizers_in
+    from mmrewrite.quantization.samples import Sample
+    from mmrewrite.quantization.tolerance import half_tolerance, integer_tolerance
+
+    sample = Sample(tuple(example.args), dict(example.kwargs), "the example")
+    quantizers = quantizers_in(model)
+    if not any(quantizer.calibrated for quantizer in quantizers):
+        if precision == "int8":
+            model = _quantized(model, sample, config)
+        elif quantizers:
+            _note("The model's quantizers were never calibrated, so it is exported in float.")
+    elif precision == "fp16":
+        raise ConfigError("The model is quantized to INT8, so it can't have precision fp16 too.")
+    elif config.calib and precision == "int8":
+        _note("calib_config is not acted on, as the model is quantized already.")
+    if precision == "fp16":
+        return model, half_tolerance(model, sample)
+    tolerance = integer_tolerance(model, sample) if quantizers or precision == "int8" else None
+    if tolerance is not None:
+        _require_integer_backend(config.backend)
+        _describe(model)
+    return model, tolerance
+
+
+def _quantized(model: nn.Module, example: Any, config: DeployConfig) -> nn.Module:
+    from mmrewrite.deploy.calibration_data import read_samples
+    from mmrewrite.quantization import quantize
+
+    given = values.mapping(config.calib, "calib_config", (*_KEYS, *_MMDEPLOY_KEYS))
+    given = {key: value for key, value in given.items() if value is not None}
+    legacy = " and ".join(key for key in _MMDEPLOY_KEYS if key in given)
+    if "data" not in given:
+        raise ConfigError(
+            "Precision int8 needs calibration data. Set calib_config.data to a folder of images, "
+            "a text file, a .npy or .npz file, or an iterable of args tuples."
+            + (f" No HDF5 file is written or read, so {legacy} can't stand in." if legacy else "")
+        )
+    if legacy:
+        _note(f"calib_config's {legacy}: not acted on, as no HDF5 file is needed.")
+    options = _options(given, config.backend)
+    limit = given.get("max_samples")
+    limit = None if limit is None else values.integer(limit, "calib_config.max_samples", 1)
+    samples = read_samples(given["data"], given.get("preprocess"), limit, model, example, config)
+    return quantize(model, samples, **options)
+
+
+def _options(given: Mapping[str, Any], backend: str) -> dict[str, Any]:
+    symmetric = getattr(get_backend(backend), "symmetric_int8", False)
+    options: dict[str, Any] = {"symmetric": True, "weight_bits": 8} if symmetric else {}
+    readers = {
+        **dict.fromkeys(_NUMBERS, _number),
+        "method": lambda value, where: values.text(value, where).lower(),
+        "keep_float": values.names,
+        "symmetric": values.flag,
+        "weight_bits": values.integer,
+    }
+    options |= {k: read(given[k], f"calib_config.{k}") for k, read in readers.items() if k in given}
+    for key in ("metric", "preprocess"):
+        if key in given and not callable(given[key]):
+            raise values.wrong(f"calib_config.{key}", "a function", given[key])
+    return {**options, "metric": given.get("metric")}
+
+
+def _number(value: Any, where: str) -> float:
+    """YAML reads 5e-2 as text."""
+    try:
+        return float(str(value))
+    except ValueError:
+        raise values.wrong(where, "a number", value) from None
+
+
+def _require_integer_backend(name: str) -> None:
+    if "int8" not in get_backend(name).precisions:
+        raise ConfigError(
+            f"The model is quantized, and the {name} backend has no INT8 kernels for it. "
+            "Export the float model, or choose a backend that has the precision int8."
+        )
+
+
+def _describe(model: nn.Module) -> None:
+    for module in model.modules():
+        if report := vars(module).get("quantization_report"):
+            add_section(report.section())
+
+
+def _note(text: str) -> None:
+    add_section(Section("Precision", [text]))

@@ -1,0 +1,1 @@
+"""Passes on an `onnx_ir.Model`. Each edits in place, and returns the number of its changes."""
