@@ -178,7 +178,9 @@ def _files_in(folder: Path) -> list[Path]:
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
     for suffixes in (IMAGE_SUFFIXES, TENSOR_SUFFIXES):
-        if found := [path for path in visible if path.suffix.lower() in suffixes and path.is_file()]:
+        if found := [
+            path for path in visible if path.suffix.lower() in suffixes and path.is_file()
+        ]:
             return found
     raise CalibrationError(f"The calibration folder {folder} holds no images or tensor files.")
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mmrewrite.quantization.errors import CalibrationError
 from mmrewrite.quantization.samples import Sample, tensors_in
 
 Metric = Callable[[Any, Any], float]
@@ -76,6 +77,12 @@ class Judge:
     def __init__(self, reference: nn.Module, samples: Sequence[Sample], metric: Metric | None):
         self.samples, self.metric = samples, metric
         self.expected = self.latest = self._results(reference)
+        for sample, result in zip(samples, self.expected, strict=True):
+            if any(tensor.isnan().any() for _, tensor in tensors_in(result)):
+                raise CalibrationError(
+                    f"Calibration {sample.name} leads to NaN or infinity in the float model. "
+                    "Check its preprocessing, or leave it out."
+                )
 
     @torch.no_grad()
     def _results(self, model: nn.Module) -> list[Any]:

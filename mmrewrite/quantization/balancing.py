@@ -28,9 +28,13 @@ def balancing_factors(readers: Sequence[QuantLayer], observer: Observer) -> torc
     columns = [_by_input_channel(layer).abs().amax((1, 3)).flatten() for layer in readers]
     weights = torch.stack(columns).amax(0).float()
     # A channel that was quiet in calibration may not stay so, and must not be blown up.
-    inputs = inputs.clamp(min=inputs.mean().item() or 1.0)
-    factors = (weights.clamp(min=weights.mean().item() / 4 or 1.0) / inputs).sqrt()
+    inputs = inputs.clamp(min=_typical(inputs))
+    factors = (weights.clamp(min=_typical(weights) / 1000) / inputs).sqrt()
     return factors / factors.median()
+
+
+def _typical(magnitudes: torch.Tensor) -> float:
+    return magnitudes[magnitudes > 0].median().item() if magnitudes.any() else 1.0
 
 
 def _by_input_channel(layer: QuantLayer) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 from mmrewrite.errors import RuleError
 from mmrewrite.quantization.patches import DEFAULT_PATCHES, Patch
-from mmrewrite.quantization.scope import Scope
+from mmrewrite.quantization.scope import Scope, last_name
 from mmrewrite.quantization.sites import PatchSite, instance_name, patch_class
 from mmrewrite.source import SourceError, class_tree
 
@@ -53,6 +53,7 @@ def add_quant_to_module(
     sites = patch_class(tree, scope_of(module_to_patch), patches)
     _declare(tree, [name for site in sites for name in site.quantizers])
     _rename(tree, new_module_name)
+    _drop_docstring_decorators(tree)
     return ast.fix_missing_locations(ast.Module([tree], []))
 
 
@@ -119,6 +120,17 @@ class _BeforeReturns(ast.NodeTransformer):
             return self.generic_visit(node)
         last = [ast.Expr(node.value)] if node.value else []  # `return super().__init__()`
         return [*last, *ast.parse(self.text).body, ast.Return(None)]
+
+
+def _drop_docstring_decorators(tree: ast.ClassDef) -> None:
+    """Transformers' `auto_docstring` only writes `__doc__`, and fails outside that library."""
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.ClassDef, ast.FunctionDef)):
+            node.decorator_list = [
+                decorator
+                for decorator in node.decorator_list
+                if last_name(getattr(decorator, "func", decorator)) != "auto_docstring"
+            ]
 
 
 def _rename(tree: ast.ClassDef, name: str) -> None:

@@ -74,6 +74,8 @@ def make_groups(
     groups = []
     for (observer, is_kept), found in members.items():
         group = Group(found)
+        for quantizer in (q for member in found.values() for q in quantizers_in(member)):
+            quantizer.disable()
         group.remember(FLOAT)
         if observer.usable and not is_kept:
             _prepare_modes(group, observer, observers, method)

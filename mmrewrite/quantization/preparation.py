@@ -15,6 +15,7 @@ from mmrewrite.quantization.accuracy import Judge
 from mmrewrite.quantization.balancing import balance_convolutions
 from mmrewrite.quantization.calibration import quantizers_in, watch_layers
 from mmrewrite.quantization.dataflow import Dataflow
+from mmrewrite.quantization.errors import CalibrationError
 from mmrewrite.quantization.instances import patch_instance
 from mmrewrite.quantization.patches import DEFAULT_PATCHES, Patch
 from mmrewrite.quantization.quantizer import QuantDescriptor
@@ -58,8 +59,7 @@ def prepare(
     judge = Judge(reference, samples[:1], None)
     model, notes = _converted(reference, patches, inputs, weights)
     folded = conversion.fold_norms(model, watch_layers(model, samples[0]))
-    balance_convolutions(model, watch_layers(model, samples[0]), samples)
-    if not _gives_the_same(model, judge):
+    if not _balances_exactly(model, samples, judge):
         model, notes = _converted(reference, patches, inputs, weights)
         notes.append("BatchNorm was not folded and channels not balanced: it changed the results.")
     elif folded:
@@ -69,13 +69,14 @@ def prepare(
     return Prepared(model, flow, notes)
 
 
-def _gives_the_same(model: nn.Module, judge: Judge) -> bool:
+def _balances_exactly(model: nn.Module, samples: Sequence[Sample], judge: Judge) -> bool:
     """Not so if the model reads a layer's weights or statistics from outside the layer."""
     kinds = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
     limit = max([_SAME, *(8 * torch.finfo(kind).eps for kind in kinds)])
     try:
+        balance_convolutions(model, watch_layers(model, samples[0]), samples)
         return judge.measure(model) <= limit
-    except ConfigError:
+    except CalibrationError:  # if a sample is at fault, it fails again when it is observed
         return False
 
 

@@ -66,7 +66,7 @@ class SourceRegistry(Registry):
         except SourceError as error:
             raise SourceError(f"The source rule {rule} can't be applied: {error}") from None
         key = str(id(function))
-        return Target(key, Site("code", key, function, (key,)))
+        return Target(key, Site("code", key, function))
 
     def apply(self, bindings: Sequence[Binding], activation: Activation) -> None:
         for binding in bindings:

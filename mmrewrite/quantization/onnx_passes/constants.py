@@ -1,7 +1,7 @@
 """Store the weights and biases of quantized layers as integers.
 
-    Transpose(DQ(Q(W)))  ->  DQ(int8 W')
-    Conv(DQ(x), DQ(W), b)  ->  Conv(DQ(x), DQ(W), DQ(int32 b)), with scale(b) = scale(x) * scale(W)
+Transpose(DQ(Q(W)))  ->  DQ(int8 W')
+Conv(DQ(x), DQ(W), b)  ->  Conv(DQ(x), DQ(W), DQ(int32 b)), with scale(b) = scale(x) * scale(W)
 """
 
 from __future__ import annotations

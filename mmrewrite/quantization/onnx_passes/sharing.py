@@ -1,8 +1,8 @@
 """Quantize each tensor once, so that integers flow from one kernel to the next.
 
-    Q(x), Q(x)  ->  one Q(x)
-    Relu(DQ(q))  ->  DQ(q), and likewise Clip, if the grid lies within their bounds
-    Q(DQ(q))  ->  q, on the same grid
+Q(x), Q(x)  ->  one Q(x)
+Relu(DQ(q))  ->  DQ(q), and likewise Clip, if the grid lies within their bounds
+Q(DQ(q))  ->  q, on the same grid
 """
 
 from __future__ import annotations
