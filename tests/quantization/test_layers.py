@@ -6,7 +6,13 @@ import torch
 from torch import nn
 
 from mmrewrite import ConfigError
-from mmrewrite.quantization import QuantDescriptor, QuantLinear, TensorQuantizer, calibrate, quant_nn
+from mmrewrite.quantization import (
+    QuantDescriptor,
+    QuantLinear,
+    TensorQuantizer,
+    calibrate,
+    quant_nn,
+)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -47,9 +53,12 @@ def test_methods_differ_in_how_much_of_a_long_tail_they_keep():
     for method in ("max", "mse", "percentile"):
         quantizer = TensorQuantizer()
         calibrate(quantizer, parts, method=method, percentile=99)
-        scales[method], errors[method] = quantizer.scale * 255, (quantizer(x) - x).square().mean()
-    assert scales["max"] == pytest.approx(x.max())
-    assert scales["percentile"] == pytest.approx(x.quantile(0.99), rel=0.01)
+        scales[method], errors[method] = (
+            quantizer.scale.item() * 255,
+            (quantizer(x) - x).square().mean(),
+        )
+    assert scales["max"] == pytest.approx(x.max().item())
+    assert scales["percentile"] == pytest.approx(x.quantile(0.99).item(), rel=0.01)
     assert errors["mse"] < errors["max"] < errors["percentile"]
 
 

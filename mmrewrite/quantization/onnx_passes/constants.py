@@ -105,3 +105,23 @@ def _accumulator_scale(node: ir.Node) -> np.ndarray | None:
     if weight.size > 1 and operands[1].attributes.get_int("axis", 1) != outputs_axis:
         return None
     return np.asarray(x.reshape(()) * weight)
+
+
+def raise_bias_ranks(model: ir.Model) -> int:
+    """Give the bias after a batched integer product the product's rank, with leading ones."""
+    changes = 0
+    for node in nodes_of(model, "MatMul"):
+        product = node.outputs[0]
+        if product.shape is None or len(product.shape) < 3:
+            continue
+        if not all(is_op(value.producer(), "DequantizeLinear") for value in node.inputs):
+            continue
+        for user, index in list(product.uses()):
+            bias = constant(user.inputs[1 - index]) if is_op(user, "Add") else None
+            if bias is not None and bias.ndim == 1:
+                raised = bias.reshape(*[1] * (len(product.shape) - 1), -1)
+                name = f"{product.name}.bias"
+                user.replace_input_with(1 - index, add_initializer(model, name, raised))
+                changes += 1
+    drop_unused(model)
+    return changes

@@ -35,10 +35,13 @@ def quantize_once(rewriter: Any, model: Any) -> int:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", backend="onnxruntime", order=220)
-def int32_biases(rewriter: Any, model: Any) -> int:
-    """b = DQ(int32 b), to half a step of the accumulator. QGemm and QLinearConv take no other."""
+def int8_biases(rewriter: Any, model: Any) -> int:
+    """b = DQ(int32 b), to half a step of the accumulator: QGemm and QLinearConv take no other.
+
+    After MatMul, b = b[None, None]. With a vector there, the runtime makes a float Gemm of both.
+    """
     if not _is_quantized(model):
         return 0
-    from mmrewrite.quantization.onnx_passes.constants import store_biases
+    from mmrewrite.quantization.onnx_passes.constants import raise_bias_ranks, store_biases
 
-    return store_biases(model)
+    return store_biases(model) + raise_bias_ranks(model)
