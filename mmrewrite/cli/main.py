@@ -22,7 +22,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(list(sys.argv[1:] if argv is None else argv))
+    args = parse_arguments(list(sys.argv[1:] if argv is None else argv))
     terminal = Terminal(verbose=args.verbose)
     try:
         with _terminating_cleanly():
@@ -51,7 +51,7 @@ def _tell(error: Exception, terminal: Terminal, as_json: bool) -> None:
         terminal.json({"ok": False, **kind, "message": message, **blame})
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="mmrewrite", description=mmrewrite.__doc__)
     parser.add_argument("--version", action="version", version=f"mmrewrite {mmrewrite.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
