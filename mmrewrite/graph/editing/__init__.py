@@ -1,0 +1,1 @@
+"""The edits behind `Graph` and `TracedModule.flatten`."""

@@ -1,0 +1,1 @@
+"""Record a running model as graphs."""

@@ -1,0 +1,250 @@
+"""Record the calls of submodules and of autograd functions, and what a module does to itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmrewrite.core.registry import all_rules
+from mmrewrite.core.targets import TargetMissing
+from mmrewrite.graph.layout import Layout, is_tensor, split
+from mmrewrite.graph.module import member_name
+from mmrewrite.graph.routine import Routine
+from mmrewrite.graph.sources import LocalSource
+from mmrewrite.graph.tracing.recorder import Recorder
+from mmrewrite.graph.tracing.scope import Scope
+from mmrewrite.graph.tracing.symbols import plain
+from mmrewrite.graph.tracing.values import tensors_of
+from mmrewrite.internals.tracing import has_forward_hooks, members_of, unobserved
+from mmrewrite.rewriters.context import current_activation
+from mmrewrite.rewriters.interception import open_scope, redirect
+from mmrewrite.rewriters.sites import attribute_site, site_of
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+
+
+class Calls:
+    """One attempt at a trace. `routines` collects a graph for each module that gets one, by id."""
+
+    def __init__(self, model: nn.Module, recorder: Recorder):
+        self.model, self.recorder, self.values = model, recorder, recorder.values
+        self.routines: dict[int, Routine] = {}
+        self._fingerprints: dict[int, Any] = {}
+        self._flags: dict[int, bool] = {}
+        self._wrapped = _wrapped_by_rules(model)
+
+    def is_layer(self, module: nn.Module) -> bool:
+        """Say whether a module is kept as it is, and called as one operation."""
+        if isinstance(module, torch.jit.ScriptModule):
+            return True
+        return (
+            type(module).__module__.startswith(("torch.nn.", "torch.ao.nn."))
+            and not isinstance(module, _CONTAINERS)
+            and not has_forward_hooks(module)
+            and "forward" not in vars(module)
+            and id(module) not in self.recorder.plan.opened
+            and id(module) not in self._wrapped
+        )
+
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        """The caller puts the model's attributes back afterwards."""
+        handlers: dict[str, Callable[..., Any]] = {
+            "torch.nn.Module.__call__": self._call,
+            "torch.nn.Module.__getattr__": self._getattr,
+            "torch.nn.Module.__setattr__": self._setattr,
+        }
+        sites = [(site_of(name), handler) for name, handler in handlers.items()]
+        sites += [  # forward, as callers hold `apply` already bound
+            (attribute_site(function, "forward"), functools.partial(self._apply, function))
+            for function in _autograd_functions(torch.autograd.Function)
+        ]
+        with contextlib.ExitStack() as undo:
+            if current_activation() is None:
+                open_scope(undo)
+            for site, handler in sites:
+                make = functools.partial(functools.partial, handler)
+                redirect(SimpleNamespace(undo=undo), site, make)
+            for module in self.model.modules():
+                if "training" in vars(module):  # so that reading it reaches __getattr__
+                    self._flags[id(module)] = vars(module).pop("training")
+            yield
+
+    def run_scope(self, scope: Scope, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Record `call` as the graph of the scope's module, and return its result."""
+        values = self.values
+        with unobserved():
+            signature = signature_of(scope.module, args, kwargs)
+            takes = self._add_inputs(scope, signature.bind(*args, **kwargs).arguments)
+        result = call(*args, **kwargs)
+        with unobserved():
+            gives, leaves = split(result, is_leaf=values.is_leaf)
+            scope.close([values.node_for(leaf) for _, leaf in leaves])
+        key, nested = id(scope.module), scope.parent is not None
+        if nested:
+            layouts = {name: layout.key() for name, layout in (*takes.items(), ("", gives))}
+            fingerprint = (scope.fingerprint(), layouts)
+            passes_on = any(id(leaf) in scope.parent.entries for _, leaf in leaves)  # type: ignore[union-attr]
+            differs = self._fingerprints.setdefault(key, fingerprint) != fingerprint
+            if differs or (passes_on and _is_mutable(gives)):
+                values.inlined.add(key)
+        self.routines.setdefault(key, Routine(scope.graph, signature, takes, gives, nested))
+        return result
+
+    def _add_inputs(self, scope: Scope, arguments: dict[str, Any]) -> dict[str, Layout]:
+        outer = scope.parent.entries if scope.parent else {}
+
+        def is_leaf(value: Any) -> bool:
+            return self.values.is_leaf(value) or (
+                type(value) is torch.device and id(value) in outer
+            )
+
+        takes = {}
+        for name, value in arguments.items():
+            takes[name], leaves = split(value, LocalSource(name), is_leaf, not scope.parent)
+            for source, leaf in leaves:
+                label = "_".join(
+                    filter(None, "".join(c if c.isalnum() else " " for c in str(source)).split())
+                )
+                label = label.removeprefix("kwargs_")
+                scope.bind(leaf, scope.emit("placeholder", label, name=label, source=source))
+        return takes
+
+    def _call(self, origin: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder, values = self.recorder, self.values
+        if recorder.paused or id(module) not in values.paths or id(module) in values.inlined:
+            return origin(module, *args, **kwargs)
+        if any(scope.module is module for scope in values.scope.lineage()):
+            values.inlined.add(id(module))
+            return origin(module, *args, **kwargs)
+        callee = values.attribute(module, kind="module")
+        is_layer = self.is_layer(module)
+
+        def run() -> Any:
+            if not is_layer:
+                return self._call_with_graph(origin, module, callee.target, args, kwargs)
+            with recorder.opaque(
+                None if isinstance(module, torch.jit.ScriptModule) else id(module)
+            ):
+                return origin(module, *plain(args), **plain(kwargs))
+
+        in_place = is_layer and vars(module).get("inplace") is True
+        name = f"{callee.name}_out"
+        return recorder.record(
+            "call_method", "__call__", (callee, *args), kwargs, run, in_place, name
+        )
+
+    def _call_with_graph(
+        self, origin: Any, module: nn.Module, path: str, args: Any, kwargs: Any
+    ) -> Any:
+        seen: set[int] = set()
+
+        def apart(value: Any) -> Any:
+            """Each input needs an object of its own, even if the caller passes one twice."""
+            layout, leaves = split(value, is_leaf=self.values.is_leaf)
+            made, leaves = self.recorder.distinct(value, layout, leaves, set(), seen)
+            seen.update(id(leaf) for _, leaf in leaves)
+            if made is not value and _is_mutable(layout):
+                self.values.inlined.add(id(module))
+            return made
+
+        with unobserved():
+            args, kwargs = [*map(apart, args)], {key: apart(item) for key, item in kwargs.items()}
+        scope = self.values.enter(module, path)
+        try:
+            return self.run_scope(scope, functools.partial(origin, module), args, kwargs)
+        finally:
+            self.values.leave()
+
+    def _getattr(self, origin: Any, module: nn.Module, name: str) -> Any:
+        if name != "training" or id(module) not in self._flags:
+            return origin(module, name)
+        if not self.recorder.paused:
+            self.recorder.read_flag(module, self._flags[id(module)])
+        return self._flags[id(module)]
+
+    def _setattr(self, origin: Any, module: nn.Module, name: str, value: Any) -> None:
+        """Record a new value for a buffer, or for a tensor attribute that the model has read."""
+        values = self.values
+        is_ours = is_tensor(value) and not self.recorder.paused and id(module) in values.paths
+        old = tensors_of(module).get(name) if is_ours else None
+        if old is not None and old is not value:
+            with unobserved():
+                was_read = id(old) in values.paths and id(old) in values.scope.entries
+                if was_read or name in members_of(module)[1]:
+                    values.node_for(old)  # the model may hold the old value, and use it later
+                    args = (
+                        values.attribute(module, kind="module"),
+                        member_name(name),
+                        values.node_for(value),
+                    )
+                    values.scope.emit(
+                        "call_function", setattr, args, name="store", kind="nothing", effect=True
+                    )
+        origin(module, name, value)
+
+    def _apply(self, function: Any, origin: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """An autograd function stays one operation, and so keeps its backward and its symbolic."""
+        recorder = self.recorder
+        if recorder.paused or torch.is_grad_enabled():  # the latter if `forward` is called directly
+            return origin(*args, **kwargs)
+        has_context = function.setup_context is torch.autograd.Function.setup_context
+        given, name = args[has_context:], function.__name__
+        recorder.refuse_functions(given, name)
+
+        def run() -> Any:
+            with recorder.opaque():
+                return origin(*plain(args), **plain(kwargs))
+
+        return recorder.record(
+            "call_function", function.apply, given, kwargs, run, name=name.lower()
+        )
+
+
+def _autograd_functions(base: type) -> set[type]:
+    """Find the subclasses that a model may call, which leaves out those of torch's machinery."""
+    children: list[type] = base.__subclasses__()
+    found = {item for child in children for item in _autograd_functions(child)}
+    return found | {
+        child
+        for child in children
+        if not child.__module__.startswith("torch.") or child.__module__ == "torch.utils.checkpoint"
+    }
+
+
+def signature_of(module: nn.Module, args: Any, kwargs: Any) -> inspect.Signature:
+    """Return that of `forward`, without annotations, if it fits the call."""
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+        signature = inspect.Signature([item.replace(annotation=item.empty) for item in parameters])
+        signature.bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return _ANY_ARGUMENTS
+    return signature
+
+
+def _is_mutable(layout: Layout) -> bool:
+    """A mutable container may be shared, so the tracer must not hand on a rebuilt one."""
+    if layout.kind is None:
+        return False
+    return not issubclass(layout.kind, tuple) or any(_is_mutable(part) for _, part in layout.items)
+
+
+def _wrapped_by_rules(model: nn.Module) -> set[int]:
+    """Find the layers inside their own replacement, which as layers would be replaced again."""
+    found = set()
+    for rule in all_rules():
+        if rule.registry.kind == "module":
+            for module in (item for item in model.modules() if type(item) is rule.body):
+                with contextlib.suppress(TargetMissing):
+                    kind = rule.registry.resolve(rule, False).value
+                    found |= {id(item) for item in module.modules() if type(item) is kind}
+    return found
