@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ def _error(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return math.sqrt((actual - expected).square().sum().item() / (spread(expected) or 1e-30))
 
 
-def same_top_class(expected: Sequence[Any], actual: Sequence[Any]) -> tuple[int, int] | None:
+def same_top_class(expected: Sequence[Any], actual: Iterable[Any]) -> tuple[int, int] | None:
     """If the first output is a table of scores, count the rows that keep their best, and all."""
     same = rows = 0
     for results in zip(expected, actual, strict=True):
@@ -76,7 +76,7 @@ class Judge:
 
     def __init__(self, reference: nn.Module, samples: Sequence[Sample], metric: Metric | None):
         self.samples, self.metric = samples, metric
-        self.expected = self.latest = self._results(reference)
+        self.expected = list(self.results(reference))
         for sample, result in zip(samples, self.expected, strict=True):
             if any(tensor.isnan().any() for _, tensor in tensors_in(result)):
                 raise CalibrationError(
@@ -85,12 +85,13 @@ class Judge:
                 )
 
     @torch.no_grad()
-    def _results(self, model: nn.Module) -> list[Any]:
-        return [sample.run(model) for sample in self.samples]
+    def results(self, model: nn.Module) -> Iterator[Any]:
+        for sample in self.samples:
+            yield sample.run(model)
 
     def measure(self, model: nn.Module) -> float:
-        self.latest = self._results(model)
+        actual = list(self.results(model))
         if self.metric is None:
-            return relative_error(self.expected, self.latest)
-        mean = sum(map(float, map(self.metric, self.expected, self.latest))) / len(self.samples)
+            return relative_error(self.expected, actual)
+        mean = sum(map(float, map(self.metric, self.expected, actual))) / len(self.samples)
         return math.inf if math.isnan(mean) else mean

@@ -88,7 +88,7 @@ def quantize(
         len(held_out),
         float_share(groups),
         layers,
-        same_top_class(judge.expected, judge.latest),
+        same_top_class(judge.expected, judge.results(result)),
         tuple(prepared.notes),
     )
     return result
