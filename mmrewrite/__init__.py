@@ -6,38 +6,68 @@ from typing import TYPE_CHECKING, Any
 from mmrewrite.errors import ConfigError, ExportError, MismatchError, RewriteError, RuleError
 
 if TYPE_CHECKING:
+    from mmrewrite.capture.axes import Axis
+    from mmrewrite.capture.inputs import Inputs
     from mmrewrite.core.conditions import LibVersionChecker
+    from mmrewrite.deploy.export import export
+    from mmrewrite.deploy.recheck import check
+    from mmrewrite.deploy.runner import load
+    from mmrewrite.graph.marks import mark
+    from mmrewrite.graph.registry import GRAPH_REWRITERS
+    from mmrewrite.quantization import quantize
     from mmrewrite.rewriters.context import RewriterContext
     from mmrewrite.rewriters.functions import FUNCTION_REWRITERS
     from mmrewrite.rewriters.modules import MODULE_REWRITERS, patch_model
     from mmrewrite.rewriters.onnx_export import register_extra_symbolics
+    from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
     from mmrewrite.rewriters.symbolics import SYMBOLICS_REGISTER
+    from mmrewrite.source.registry import SOURCE_REWRITERS
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FUNCTION_REWRITERS",
+    "GRAPH_REWRITERS",
     "MODULE_REWRITERS",
+    "OPERATOR_REWRITERS",
+    "SOURCE_REWRITERS",
     "SYMBOLICS_REGISTER",
+    "Axis",
     "ConfigError",
     "ExportError",
+    "Inputs",
     "LibVersionChecker",
     "MismatchError",
     "RewriteError",
     "RewriterContext",
     "RuleError",
+    "check",
+    "export",
+    "load",
+    "mark",
     "patch_model",
+    "quantize",
     "register_extra_symbolics",
 ]
 
 # Each name loads on first use, so that importing mmrewrite costs nothing.
 _HOMES = {
+    "Axis": "capture.axes",
     "FUNCTION_REWRITERS": "rewriters.functions",
+    "GRAPH_REWRITERS": "graph.registry",
+    "Inputs": "capture.inputs",
     "LibVersionChecker": "core.conditions",
     "MODULE_REWRITERS": "rewriters.modules",
+    "OPERATOR_REWRITERS": "rewriters.operators",
     "RewriterContext": "rewriters.context",
+    "SOURCE_REWRITERS": "source.registry",
     "SYMBOLICS_REGISTER": "rewriters.symbolics",
+    "check": "deploy.recheck",
+    "export": "deploy.export",
+    "load": "deploy.runner",
+    "mark": "graph.marks",
     "patch_model": "rewriters.modules",
+    "quantize": "quantization",
     "register_extra_symbolics": "rewriters.onnx_export",
 }
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 
 class RewriteError(Exception):
@@ -27,7 +29,12 @@ class MismatchError(ExportError):
 
     `culprits` names the rules at fault, and is empty if none is. `stage` is where the difference
     came in: "rules", "capture", "conversion" or "runtime", or None if that is unknown.
+    `report` is the report of the failed check, and `evidence` the folder that holds the files
+    and the input on which they fail.
     """
+
+    report: Any = None
+    evidence: Path | None = None
 
     def __init__(self, message: str, culprits: Sequence[str] = (), stage: str | None = None):
         super().__init__(message)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from mmrewrite.core.catalog import BACKENDS, BackendEntry
 from mmrewrite.core.targets import TargetMissing, find
-from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 # Runs a file: the flat inputs in order, to the flat outputs in order.
 Session = Callable[[Sequence["np.ndarray"]], Sequence["np.ndarray"]]
+
+
+class NotRunnable(ExportError):
+    """Raised by `open` for a file that may be right, but needs a kernel or device that we lack."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Backend(ABC):
     requires: ClassVar[Sequence[str]] = ()  # modules that must be installed
     precisions: ClassVar[Sequence[str]] = ("fp32",)
     setting_names: ClassVar[Sequence[str]] = ()  # further keys that backend_config may have
-    runs_code: ClassVar[bool] = False  # its files are programs, so loading takes trust_code
+    symmetric_int8: ClassVar[bool] = False  # its Q/DQ must be int8 with a zero point of 0
 
     def __init__(self, name: str):
         self.name = name
@@ -77,6 +81,13 @@ class Backend(ABC):
                 f"The {self.name} backend has no precision {options.precision!r}. "
                 f"Use {' or '.join(self.precisions)}."
             )
+
+    def runs_code(self, artifact: Artifact) -> bool:
+        """Say whether opening the files runs code from them, so that it takes `trust_code`."""
+        return False
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Import the runtime. The check calls this while the model is still being captured."""
 
     @abstractmethod
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:

@@ -11,7 +11,7 @@ from torch import nn
 from mmrewrite.compat import running
 from mmrewrite.compat.constants import IR, Backend
 from mmrewrite.core import conditions
-from mmrewrite.core.conditions import _installed as installed_version
+from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.environment import Environment
 from mmrewrite.core.registry import Body
 from mmrewrite.core.targets import label_of

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmrewrite.core.environment import Environment
@@ -69,10 +69,16 @@ def run_passes(passes: list[Pass], subject: Any) -> Any:
 
 
 def plan_for(
-    cfg: Any, backend: object = None, ir: object = None, *, lenient: bool = False
+    cfg: Any,
+    backend: object = None,
+    ir: object = None,
+    *,
+    lenient: bool = False,
+    without: Iterable[tuple[str, str]] = (),
 ) -> tuple[Environment, Plan]:
     """Load the plugins that the config allows, and select among all the rules there are."""
     env = Environment.of(cfg, backend, ir)
     load_plugins(env.block_plugins, env.strict)
     env = Environment.of(cfg, backend, ir)  # a plugin may just have told us the backend's IR
+    env = replace(env, without=frozenset(without))
     return env, select(all_rules(), env, lenient=lenient)

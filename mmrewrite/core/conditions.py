@@ -39,7 +39,9 @@ class LibVersionChecker(Checker):
                 raise RuleError(f"{bound!r} is not a version. Give a string such as '2.10.0'.")
 
     def check(self, env: Environment) -> bool:
-        text = _installed(self.lib) or getattr(sys.modules.get(self.lib), "__version__", None)
+        text = installed_version(self.lib) or getattr(
+            sys.modules.get(self.lib), "__version__", None
+        )
         version = _release(text)
         if version is None:
             return False
@@ -60,7 +62,7 @@ def _release(text: str | None) -> Version | None:
 
 
 @functools.cache
-def _installed(lib: str) -> str | None:
+def installed_version(lib: str) -> str | None:
     try:
         return metadata.version(lib)
     except metadata.PackageNotFoundError:

@@ -21,6 +21,7 @@ class Environment:
     disable: tuple[str, ...] = ()
     block_plugins: tuple[str, ...] = ()
     strict: bool = False
+    without: frozenset[tuple[str, str]] = frozenset()  # definitions left out for a replay
 
     @classmethod
     def of(cls, cfg: Any, backend: object = None, ir: object = None) -> Environment:

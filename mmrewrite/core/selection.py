@@ -75,7 +75,7 @@ def _check_backend(rules: Sequence[Rule], backend: str) -> None:
 def _disabled(rules: Sequence[Rule], env: Environment) -> dict[tuple[str, str], str]:
     """Map each definition that is switched off to the pattern that did it."""
     names = unique_names(rules) if env.disable else {}
-    disabled: dict[tuple[str, str], str] = {}
+    disabled = dict.fromkeys(env.without, "a replay")
     for pattern in env.disable:
         matches = [d for d, name in names.items() if fnmatch.fnmatchcase(name, pattern)] or [
             rule.definition

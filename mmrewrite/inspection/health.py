@@ -10,7 +10,7 @@ from typing import Any
 import mmrewrite
 from mmrewrite.backends.base import get_backend
 from mmrewrite.core.catalog import BACKENDS
-from mmrewrite.core.conditions import _installed as installed_version
+from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.environment import Environment
 from mmrewrite.core.plugins import Tier, installed_plugins, load_plugins, plugin_of
 from mmrewrite.core.progress import report_progress

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 
 from mmrewrite.internals.private import private
 
+Value = TypeVar("Value")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -21,6 +24,18 @@ def run_when_traced(function: Function) -> Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def traceable_getter(variable: ContextVar[Value]) -> Callable[[], Value]:
+    """Return `variable.get` in a form that Dynamo can trace, as it can't before torch 2.14.
+
+    It does read a module's attribute afresh, both when it traces and when it checks its guards.
+    """
+    if torch.__version__ >= "2.14.0a0":
+        return lambda: variable.get()
+    reader: Any = types.ModuleType("context_variable")
+    reader.__getattr__ = lambda name: variable.get() if name == "value" else getattr(object, name)
+    return lambda: reader.value if torch.compiler.is_dynamo_compiling() else variable.get()
 
 
 def forget_signature(function: Callable[..., Any]) -> None:

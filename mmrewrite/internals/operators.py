@@ -37,3 +37,8 @@ def operator_names(namespace: str) -> set[str]:
     prefix = f"{namespace}::"
     names = torch._C._dispatch_get_all_op_names()
     return {name.removeprefix(prefix).split(".")[0] for name in names if name.startswith(prefix)}
+
+
+def argument_names(operator: Any) -> list[str]:
+    schema = getattr(operator, "_schema", None)
+    return [argument.name for argument in schema.arguments] if schema else ["*args"]

@@ -15,7 +15,7 @@ from typing import Any
 
 import mmrewrite
 from mmrewrite.backends.base import get_backend
-from mmrewrite.core.conditions import _installed as installed_version
+from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.plugins import installed_plugins
 from mmrewrite.deploy.config import parse_config, read_config, values
 from mmrewrite.deploy.subject import written_inputs

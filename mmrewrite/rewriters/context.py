@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,6 +31,8 @@ class RewriterContext:
     was given, unless a module rule replaces its own class.
     """
 
+    _without: frozenset[tuple[str, str]] = frozenset()
+
     def __init__(
         self,
         cfg: Any = None,
@@ -44,7 +47,7 @@ class RewriterContext:
         self._ir, self._model, self._options = ir, model, options
 
     def __enter__(self) -> RewriterContext:
-        env, plan = plan_for(self.cfg, self.backend, self._ir)
+        env, plan = plan_for(self.cfg, self.backend, self._ir, without=self._without)
         activation = with_symbolics_registry(Activation(env, plan, self._options, self._model))
         try:
             activation.undo.callback(_entered.set, _entered.get())
@@ -68,6 +71,14 @@ class RewriterContext:
             activation.undo.close()
             if context is self:
                 return
+
+
+def leaving_out(
+    context: RewriterContext, definitions: Iterable[tuple[str, str]]
+) -> RewriterContext:
+    """Have `context` leave out some rules, with no change to the config that the others see."""
+    context._without = frozenset(definitions)
+    return context
 
 
 def current_activation() -> Activation | None:

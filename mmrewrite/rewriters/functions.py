@@ -59,7 +59,7 @@ def _bind(binding: Binding, activation: Activation, counter: str, origin: Functi
     unwanted = _unwanted_keywords(body, origin) if binding.target.how == "mode" else {}
 
     def run_rule(*args: Any, **kwargs: Any) -> Any:
-        _count(counter)
+        count_call(counter)
         if unwanted:
             kwargs = {
                 k: v for k, v in kwargs.items() if k not in unwanted or not _is(v, unwanted[k])
@@ -70,7 +70,7 @@ def _bind(binding: Binding, activation: Activation, counter: str, origin: Functi
 
 
 @run_when_traced
-def _count(counter: str) -> None:
+def count_call(counter: str) -> None:
     """Count a call. Were Dynamo to trace this, it would recompile for every new count."""
     if fire := TABLE.get().get(counter):
         fire()

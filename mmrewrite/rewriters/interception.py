@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from mmrewrite.errors import RuleError, summarize
 from mmrewrite.internals import capture_hooks, torch_function
-from mmrewrite.internals.dynamo import build_lazy_tables
+from mmrewrite.internals.dynamo import build_lazy_tables, traceable_getter
 from mmrewrite.internals.torch_function import mode_key
 from mmrewrite.rewriters import gates
 from mmrewrite.rewriters.sites import Site, site_of
@@ -42,6 +42,7 @@ class HasUndo(Protocol):
 
 
 TABLE: ContextVar[dict[str, Function]] = ContextVar("mmrewrite_table", default={})  # noqa: B039
+_table = traceable_getter(TABLE)
 _thread = _ThreadState()
 _everywhere: dict[str, Function] = {}  # replacements that hold outside any context
 
@@ -120,7 +121,7 @@ def _hold_gate(site: Site, undo: ExitStack) -> Function:
 def _dispatcher(key: str, spare_machinery: bool) -> Callable[[Function], Function]:
     def with_origin(origin: Function) -> Function:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            table = TABLE.get()
+            table = _table()
             if key in table and _thread.scopes > 0:
                 if not spare_machinery or _called_by_model(origin):
                     return table[key](*args, **kwargs)
@@ -153,7 +154,7 @@ class _Mode(TorchFunctionMode):
                 args = args if isinstance(args[0], torch.Tensor) else args[::-1]
             if not key.startswith("Tensor.") or isinstance(args[0], torch.Tensor):
                 with self:
-                    return TABLE.get()[key](*args, **kwargs)
+                    return _table()[key](*args, **kwargs)
         if key in self.bodies and all(kind is torch.Tensor for kind in types):
             with self:
                 return self.bodies[key](*args, **kwargs)
@@ -161,7 +162,7 @@ class _Mode(TorchFunctionMode):
 
 
 def _is_wanted(key: str, func: Function) -> bool:
-    table: dict[str, Any] = TABLE.get()
+    table: dict[str, Any] = _table()
     return key in table and not table[key].running and _called_by_model(func)
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,19 +14,43 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 _ABSENT = object()
+_MUTABLE = (dict, OrderedDict, defaultdict, list, deque, set)
+_DEEPEST, _LARGEST = 4, 20_000  # what is deeper or larger is a vocabulary or a data set, not state
 
 
 class Snapshot:
     """Which object each attribute, submodule, parameter, buffer and hook of a tree refers to."""
 
     def __init__(self, model: nn.Module):
-        self._contents = [(item, item.copy()) for item in _containers(model)]
+        found = list(_containers(model))
+        self._paths = [path for path, _ in found]
+        self._contents = [(item, item.copy()) for _, item in found]
+
+    def tensors(self) -> dict[torch.Tensor, str]:
+        """Name each tensor that the tree held, as a parameter, a buffer or anywhere else."""
+        return {
+            value: _join(path, key)
+            for path, (_, before) in zip(self._paths, self._contents, strict=True)
+            for key, value in _items(before)
+            if isinstance(value, torch.Tensor)
+        }
+
+    def changed_names(self) -> list[str]:
+        names = []
+        for path, (now, before) in zip(self._paths, self._contents, strict=True):
+            if not _same(now, before):
+                names += (
+                    [_join(path, k) for k in _changed(now, before)]
+                    if isinstance(now, dict)
+                    else [path]
+                )
+        return names
 
     def restore(self) -> None:
         for container, before in self._contents:
             if not _same(container, before):
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(before)
+                (getattr(container, "extend", None) or container.update)(before)
 
     def changes(self) -> Changes:
         """Return what has been assigned or deleted since the snapshot was taken."""
@@ -31,8 +58,7 @@ class Snapshot:
             (container, key, before.get(key, _ABSENT), container.get(key, _ABSENT))
             for container, before in self._contents
             if isinstance(container, dict)
-            for key in {**before, **container}
-            if before.get(key, _ABSENT) is not container.get(key, _ABSENT)
+            for key in _changed(container, before)
         )
 
 
@@ -55,14 +81,45 @@ def _store(table: dict[Any, Any], key: Any, value: Any) -> None:
         table[key] = value
 
 
-def _containers(model: nn.Module) -> Iterator[Any]:
-    for module in model.modules():
-        yield vars(module)
-        for value in vars(module).values():
-            if type(value).__module__ in ("builtins", "collections") and isinstance(
-                value, (dict, list, set)
-            ):
-                yield value
+def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yield each table, list and set in the tree, also inside plain objects, with its path."""
+    seen: set[int] = set()
+
+    def walk(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        table = value if type(value) in _MUTABLE or type(value) is tuple else _attributes(value)
+        if table is None or id(table) in seen or len(table) > _LARGEST:
+            return
+        seen.add(id(table))
+        if type(table) is not tuple:
+            yield path, table
+        for key, item in _items(table) if depth < _DEEPEST else ():
+            if not isinstance(item, (nn.Module, torch.Tensor, str, int, float)):
+                yield from walk(_join(path, key), item, depth + 1)
+
+    for path, module in model.named_modules():
+        yield from walk(path, vars(module), 0)
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    """A logger, a lock or a function is not the model's state."""
+    library = str(type(value).__module__).partition(".")[0]
+    is_foreign = library in sys.stdlib_module_names and not isinstance(value, SimpleNamespace)
+    if is_foreign or library in ("torch", "mmrewrite") or isinstance(value, (type, ModuleType)):
+        return None
+    table = getattr(value, "__dict__", None)
+    return table if type(table) is dict else None
+
+
+def _items(table: Any) -> Iterable[tuple[Any, Any]]:
+    return list(table.items() if isinstance(table, dict) else enumerate(table))
+
+
+def _join(path: str, key: object) -> str:
+    return path if key in ("_buffers", "_parameters") else f"{path}.{key}".lstrip(".")
+
+
+def _changed(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
+    return [k for k in {**before, **now} if before.get(k, _ABSENT) is not now.get(k, _ABSENT)]
 
 
 def _same(now: Any, before: Any) -> bool:

@@ -1,0 +1,54 @@
+"""Make inputs of other sizes from an example, without making them invalid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from mmrewrite.capture.signature import Signature, Sizes
+
+
+def resized(
+    signature: Signature, tensors: Sequence[torch.Tensor], sizes: Sizes
+) -> list[torch.Tensor]:
+    """Cut or repeat each dynamic axis, alike in every input, so that rows stay together."""
+    before = signature.sizes_of(tensors)
+    results = []
+    for spec, tensor in zip(signature.inputs, tensors, strict=True):
+        for dim, size in enumerate(spec.shape_at(sizes)):
+            tensor = _along(tensor, dim, size)
+        results.append(
+            _in_bounds(tensor, before, sizes).clone(memory_format=torch.contiguous_format)
+        )
+    return results
+
+
+def is_integer(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+
+
+def _along(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+    length = tensor.shape[dim]
+    if size <= length:
+        return tensor.narrow(dim, 0, size)
+    if length == 0:
+        return tensor.new_ones((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
+    steps = torch.arange(size, device=tensor.device)
+    if is_integer(tensor) and length > 2 and bool((tensor.diff(dim=dim) == 1).all()):
+        steps = steps.view([size if axis == dim else 1 for axis in range(tensor.dim())])
+        return tensor.narrow(dim, 0, 1) + steps.to(tensor.dtype)  # positions go on counting
+    return tensor.index_select(dim, steps % length)
+
+
+def _in_bounds(tensor: torch.Tensor, before: Sizes, after: Sizes) -> torch.Tensor:
+    """Integers that could be indices into an axis, or lengths along it, shrink with that axis."""
+    if not is_integer(tensor) or not tensor.numel() or tensor.dtype is torch.uint8:
+        return tensor
+    top = int(tensor.max())
+    shrunk = [name for name in before if after[name] < top <= before[name] and top > 1]
+    if not shrunk:
+        return tensor
+    name = min(shrunk, key=before.__getitem__)
+    is_length = top == before[name] or int(tensor.min()) > 0
+    return tensor.clamp(max=max(after[name] - (not is_length), 0))

@@ -1,0 +1,1 @@
+"""Compare deployed files with the original model, and say who is at fault if they differ."""

@@ -1,0 +1,273 @@
+"""Say which stage made a file wrong, and which rule or line is behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from mmrewrite.capture.assumptions import Assumption
+from mmrewrite.capture.axes import Axis
+from mmrewrite.capture.captured import Captured
+from mmrewrite.capture.locations import Line, at, line_of_meta
+from mmrewrite.checking import divergence
+from mmrewrite.checking.bisection import guilty
+from mmrewrite.checking.check import Check, describe
+from mmrewrite.checking.probing import Failure
+from mmrewrite.checking.reference import Tensors
+from mmrewrite.checking.results import PASSED
+from mmrewrite.checking.sizes import holds, working_range
+from mmrewrite.core.plugins import Tier
+from mmrewrite.core.progress import report_progress
+from mmrewrite.core.report import RuleReport
+from mmrewrite.core.selection import tier_of
+from mmrewrite.errors import MismatchError, RewriteError
+from mmrewrite.rewriters.context import RewriterContext
+
+_EAGER_KINDS = ("function", "module", "source")
+
+
+@dataclass
+class Finding:
+    stage: str | None
+    text: str
+    culprits: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Inquiry:
+    """`context(without)` and `export(without, tensors)` replay the export less some rules."""
+
+    check: Check
+    failure: Failure
+    captured: Captured | None = None
+    rules: RuleReport = field(default_factory=RuleReport)
+    context: Callable[[Collection[str]], RewriterContext] | None = None
+    export: Callable[[Collection[str], Tensors], Tensors] | None = None
+
+    def error(self) -> MismatchError:
+        report_progress("Finding the cause of a mismatch")
+        finding = self._find()
+        failure = self.failure
+        where = failure.name + (f" ({describe(failure.sizes)})" if failure.sizes else "")
+        symptom = "fails in the runtime" if failure.crashed else "is wrong"
+        return MismatchError(
+            f"The exported file {symptom} on {where}: {failure.problem}.\n{finding.text}",
+            finding.culprits,
+            finding.stage,
+        )
+
+    def _find(self) -> Finding:
+        if culprits := self._guilty_in_eager_mode():
+            return self._of_rules(culprits, "changes the model's result in PyTorch itself")
+        if culprits := self._guilty_in_export(built_in=False):
+            return self._of_rules(culprits, "makes the export wrong, which is right without it")
+        if finding := self._of_assumptions():
+            return finding
+        finding = None
+        with contextlib.suppress(Exception):  # looking for the cause must not hide the mismatch
+            finding = self._of_stages()
+        return finding or Finding(None, "The stage that introduced it could not be found.")
+
+    def _is_wrong(self, outputs: Callable[[], Tensors]) -> bool:
+        failure = self.failure
+        return bool(self.check.prober.judge(failure.tensors, failure.expected, outputs()).problem)
+
+    def _suspects(self) -> list[str]:
+        return [record.name for record in self.rules.fired() if not record.rule.changes_results]
+
+    def _guilty_in_eager_mode(self) -> list[str]:
+        suspects = [
+            n for n in self._suspects() if self.rules.rules[n].rule.registry.kind in _EAGER_KINDS
+        ]
+        reference, make = self.check.prober.judge.reference, self.context
+        if not suspects or make is None:
+            return []
+        fired: dict[frozenset[str], set[str]] = {}
+        others = {n for n, record in self.rules.rules.items() if not record.rule.changes_results}
+
+        def fails(enabled: frozenset[str]) -> bool:
+            context = make(others - enabled)
+            try:
+                return self._is_wrong(
+                    lambda: reference.run(self.failure.tensors, rules=context).outputs
+                )
+            except Exception:
+                return True
+            finally:
+                fired[enabled] = {record.name for record in context.report.fired()}
+
+        def is_sound_alone(name: str) -> bool:
+            return not fails(frozenset([name])) and name in fired[frozenset([name])]
+
+        if fails(frozenset()):
+            return []
+        culprits = []
+        for group in guilty(suspects, fails):  # a sound rule may be what calls a wrong one's target
+            culprits += [name for name in group if not is_sound_alone(name)] or group
+        return culprits
+
+    def _guilty_in_export(self, built_in: bool) -> list[str]:
+        suspects = [
+            name
+            for name in self._suspects()
+            if (tier_of(self.rules.rules[name].rule) is Tier.BUILTIN) == built_in
+        ]
+        export = self.export
+        if not suspects or export is None:
+            return []
+
+        def fails(enabled: frozenset[str]) -> bool:
+            without = set(suspects) - enabled
+            try:
+                return not without or self._is_wrong(lambda: export(without, self.failure.tensors))
+            except RewriteError:
+                return True
+
+        if not fails(frozenset()):
+            return [name for group in guilty(suspects, fails) for name in group]
+        # The model may need some of them in order to export at all.
+        return [
+            n for n in suspects[:8] if len(suspects) > 1 and not fails(frozenset(suspects) - {n})
+        ]
+
+    def _of_rules(self, culprits: Sequence[str], how: str, detail: str = "") -> Finding:
+        lines = [
+            f"The rule {name} ({self.rules.rules[name].rule.location}) {how}." for name in culprits
+        ]
+        return Finding(
+            "rules",
+            "Stage: rules. " + "\n".join(lines) + f"{detail}\nCorrect it; or switch it off with "
+            f"rewrite_config=dict(disable={list(culprits)}); or, if it is meant to change the "
+            "result, declare changes_results=True.",
+            list(culprits),
+        )
+
+    def _of_assumptions(self) -> Finding | None:
+        prober = self.check.prober
+        violated = [a for a in self.check.assumptions if not holds(a, self.failure.sizes)]
+        unproven = [a for a in violated if all(holds(a, sizes) for sizes in prober.probed(PASSED))]
+        broken = unproven or [assumption for assumption in violated if assumption.is_branch]
+        if not broken or self.failure.sizes == prober.sizes:
+            return None
+        if not unproven and self.captured and not self._program_is_wrong(self.captured):
+            return None
+        broken.sort(key=lambda assumption: not assumption.is_branch)
+        by_line = {assumption.line: assumption for assumption in reversed(broken)}
+        shown = [assumption for assumption in broken if assumption in by_line.values()][:3]
+        listed = "".join(f"\n  {a.text:.200}{at(a.line).replace('  at', '    at')}" for a in shown)
+        return Finding("capture", f"Stage: capture, which assumed:{listed}\n{self._remedy(broken)}")
+
+    def _remedy(self, broken: Sequence[Assumption]) -> str:
+        prober = self.check.prober
+        harmful = [
+            assumption
+            for assumption in self.check.assumptions
+            if assumption in broken
+            or (
+                any(not holds(assumption, failure.sizes) for failure in prober.failures)
+                and all(holds(assumption, sizes) for sizes in prober.probed(PASSED))
+            )
+        ]
+        names = dict.fromkeys(name for assumption in harmful for name in assumption.axes)
+        ranges = {n: working_range(harmful, prober.signature.axes[n], prober.sizes) for n in names}
+        sizes = [
+            repr(found) if isinstance(found, Axis) else f"{name} in {found}"
+            for name, found in ranges.items()
+        ]
+        return (
+            f"Sizes that would work: {'; '.join(sizes)}. Declare such a range in dynamic_axes, "
+            "leave the axis fixed, or write a rule that treats all sizes alike."
+        )
+
+    def _program_is_wrong(self, captured: Captured) -> bool:
+        try:
+            return self._is_wrong(
+                lambda: divergence.run_program(captured.made("program"), self.failure.tensors)
+            )
+        except Exception:
+            return True
+        finally:
+            self.check.prober.judge.reference.state.restore()
+
+    def _of_stages(self) -> Finding | None:
+        captured, tensors = self.captured, self.failure.tensors
+        if captured is None or captured.made("program") is None:
+            return None
+        if self._program_is_wrong(captured):
+            found = divergence.in_capture(
+                self.check.prober.judge.reference, captured.program, tensors
+            )
+            return Finding(
+                "capture",
+                "Stage: capture. The captured program first differs in "
+                f"{found.what}.{at(found.line)}"
+                "\nLook there for values that leave torch, and for code that acts differently "
+                f"while it is exported. A function rule can replace it.{self._sizes_that_passed()}",
+            )
+        if captured.made("onnx") is not None:
+            with contextlib.suppress(RewriteError):
+                if not self._is_wrong(lambda: divergence.run_unoptimized(captured.onnx(), tensors)):
+                    return self._of_runtime("The ONNX model is right when it is run as it stands")
+            return self._of_conversion(captured)
+        return self._of_runtime("The captured program is right")
+
+    def _of_runtime(self, premise: str) -> Finding:
+        if culprits := self._guilty_in_export(built_in=True):
+            return self._of_rules(culprits, "makes the export wrong, which is right without it")
+        return Finding(
+            "runtime",
+            f"Stage: runtime. {premise}, so the backend's own conversion, optimization or kernels "
+            f"are at fault.{at(self._line_of_crash())}\nA rule can avoid the operator in question."
+            + self._sizes_that_passed(),
+        )
+
+    def _of_conversion(self, captured: Captured) -> Finding:
+        found = None
+        with contextlib.suppress(RewriteError):
+            found = divergence.in_conversion(captured, self.failure.tensors)
+        place = f" It first differs at {found.what}.{at(found.line)}" if found else ""
+        place = place or at(self._line_of_crash())
+        culprits = self._rules_for(found) if found else self._guilty_in_export(built_in=True)
+        if culprits:
+            return self._of_rules(culprits, "gives a wrong translation", place)
+        return Finding(
+            "conversion",
+            f"Stage: conversion. The captured program is right, and its ONNX model is not.{place}\n"
+            f"A rule for that operator can correct it.{self._sizes_that_passed()}",
+        )
+
+    def _rules_for(self, found: divergence.Divergence) -> list[str]:
+        operator = ".".join(found.operator.split(".")[:2])
+        return [
+            record.name
+            for record in self.rules.fired()
+            if record.rule.name == found.rule
+            or any(
+                target.calls and f"{operator}." in f"{target.target.replace('::', '.')}."
+                for target in record.targets
+            )
+        ]
+
+    def _line_of_crash(self) -> Line | None:
+        return line_of_node_in(self.failure.problem, self.captured)
+
+    def _sizes_that_passed(self) -> str:
+        prober = self.check.prober
+        passed = dict.fromkeys(describe(sizes) for sizes in prober.probed(PASSED))
+        if self.failure.sizes == prober.sizes or not passed:
+            return ""
+        return f" The file is right at {'; '.join(list(passed)[:6])}: a narrower Axis may do."
+
+
+def line_of_node_in(message: str, captured: Captured | None) -> Line | None:
+    """A runtime's error names an ONNX node. Find the model's line behind it."""
+    model = captured and captured.made("onnx")
+    words = set(re.findall(r"[\w.]+", message))
+    for node in model.graph.all_nodes() if model else ():
+        if node.name in words:
+            traced = node.meta.get("node")
+            stack = {"stack_trace": node.metadata_props.get("pkg.torch.onnx.stack_trace")}
+            return line_of_meta(traced.meta if traced else stack)
+    return None

@@ -1,0 +1,73 @@
+"""Run a model without leaving a mark on it."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import nn
+
+from mmrewrite.rewriters.module_state import Snapshot
+
+
+class ModelState:
+    """A model's attributes and the values of its buffers. Weights are copied only if written to."""
+
+    def __init__(self, model: nn.Module):
+        self._snapshot = Snapshot(model)
+        self.parameters = {tensor: name for name, tensor in model.named_parameters()}
+        self.names = {**self._snapshot.tensors(), **self.parameters}
+        self._values: dict[torch.Tensor, torch.Tensor] = {}
+        for tensor in self.names:
+            if tensor not in self.parameters and not nn.parameter.is_lazy(tensor):
+                self.keep(tensor)
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        if tensor not in self._values and tensor.layout is torch.strided and not tensor.is_meta:
+            self._values[tensor] = tensor.detach().clone()
+
+    def written(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Map each tensor that holds other values now to the values that it had."""
+        return {now: before for now, before in self._values.items() if not same(now, before)}
+
+    def reassigned(self) -> list[str]:
+        return self._snapshot.changed_names()
+
+    def restore(self) -> None:
+        self._snapshot.restore()
+        for tensor, before in self.written().items():
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                if tensor.shape == before.shape and tensor.dtype == before.dtype:
+                    tensor.copy_(before)
+                else:
+                    tensor.data = before.clone()
+
+
+def same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and on exit put back its attributes and the random generators."""
+    snapshot, states = Snapshot(model), (random.getstate(), np.random.get_state())
+    flags = {module: module.training for module in model.modules()}
+    devices = {p.device.index or 0 for p in model.parameters() if p.is_cuda}
+    with torch.random.fork_rng(devices=devices):
+        try:
+            if any(flags.values()):
+                with contextlib.suppress(NotImplementedError):  # an exported module has no modes
+                    model.eval()
+            yield
+        finally:
+            if all(flags.values()):  # for a train() that undoes what its eval() did to the weights
+                with contextlib.suppress(NotImplementedError):
+                    model.train()
+            snapshot.restore()
+            random.setstate(states[0])
+            np.random.set_state(states[1])

@@ -1,0 +1,152 @@
+"""The original model, as the one thing that a file is compared with."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+
+from mmrewrite.capture.flat_model import call_model
+from mmrewrite.capture.inputs import Inputs
+from mmrewrite.capture.locations import Line, at, current_line, line_of_error
+from mmrewrite.capture.signature import flatten_result, to_file
+from mmrewrite.capture.structure import Layout
+from mmrewrite.checking.model_state import ModelState
+from mmrewrite.errors import ExportError, summarize
+from mmrewrite.internals.watching import WatchWrites
+from mmrewrite.rewriters.context import RewriterContext
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass
+class Outcome:
+    """One call. `outputs` are as a file has them; `inputs` are as the call left them."""
+
+    outputs: list[torch.Tensor]
+    dtypes: list[torch.dtype]
+    layout: Layout
+    seconds: float
+    drew_numbers: bool
+    inputs: list[torch.Tensor] = field(default_factory=list)
+    returned_inputs: dict[int, int] = field(default_factory=dict)  # input -> the output that it is
+
+
+class Reference:
+    """`rules` makes the context that the model runs in.
+
+    It has no rules, bar `changes_results` ones.
+    """
+
+    def __init__(self, model: nn.Module, example: Inputs, rules: Callable[[], RewriterContext]):
+        self.model, self.example, self.rules = model, example, rules
+        self.state = ModelState(model)
+        self.write_lines: dict[torch.Tensor, Line | None] = {}
+
+    def first_run(self, tensors: Tensors) -> Outcome:
+        """Run the example, and save any weight that the model writes to before it does."""
+        copies = [tensor.clone() for tensor in tensors]
+
+        def before_write(tensor: torch.Tensor) -> None:
+            if tensor in self.state.parameters:
+                self.state.keep(tensor)
+            owner = next(
+                (t for t, copy in zip(tensors, copies, strict=True) if copy is tensor), tensor
+            )
+            self.write_lines.setdefault(owner, current_line())
+
+        with contextlib.suppress(Exception):  # some models can't run under a dispatch mode
+            watch = WatchWrites([*self.state.names, *copies], before_write)
+            return self.run(copies, under=watch, copy=False)
+        try:
+            return self.run(tensors)
+        except Exception as error:
+            shapes = ", ".join("x".join(map(str, tensor.shape)) or "a scalar" for tensor in tensors)
+            line = line_of_error(error, self.model)
+            raise ExportError(
+                f"The model itself rejects the example ({shapes}): {summarize(error)}{at(line)}\n"
+                "Give an example on which it runs in PyTorch."
+            ) from error
+
+    def run(
+        self,
+        tensors: Tensors,
+        *,
+        seed: int = 0,
+        under: AbstractContextManager[object] | None = None,
+        rules: RewriterContext | None = None,
+        copy: bool = True,
+        restore: bool = True,
+    ) -> Outcome:
+        """Call the model from its original state, to which it returns unless `restore` is off."""
+        inputs = [tensor.clone() for tensor in tensors] if copy else list(tensors)
+        _seed(seed, inputs)
+        generators = _generator_states(inputs)
+        try:
+            with rules or self.rules() as context, torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                start = time.perf_counter()
+                with under or contextlib.nullcontext():
+                    result = call_model(context.model or self.model, self.example, inputs)
+                seconds = time.perf_counter() - start
+            layout, leaves = flatten_result(result)
+            tensors = [tensor for _, tensor in leaves]
+            return Outcome(
+                [to_file(tensor.detach()).to("cpu", copy=True) for tensor in tensors],
+                [tensor.dtype for tensor in tensors],
+                layout,
+                seconds,
+                generators != _generator_states(inputs),
+                inputs,
+                {i: o for i, x in enumerate(inputs) for o, y in enumerate(tensors) if x is y},
+            )
+        finally:
+            if restore:
+                self.state.restore()
+
+    def attempt(
+        self, tensors: Tensors, example: Outcome | None = None, restore: bool = True
+    ) -> Outcome | str:
+        """Run a probe, or say why it is outside the model's domain. Given `example`, NaN is too."""
+        try:
+            outcome = self.run(tensors, restore=restore)
+        except Exception as error:
+            return f"the model rejects it ({summarize(error, 160)})"
+        if example and _has_nan(outcome) and not _has_nan(example):
+            return "the model gives NaN for it"
+        return outcome
+
+
+def _has_nan(outcome: Outcome) -> bool:
+    return any(bool(output.isnan().any()) for output in outcome.outputs)
+
+
+def _gpus(tensors: Tensors) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if tensor.is_cuda}
+
+
+def _seed(seed: int, tensors: Tensors) -> None:
+    torch.default_generator.manual_seed(seed)
+    for device in _gpus(tensors):
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def _generator_states(tensors: Tensors) -> list[object]:
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(tensors))]
+    _, words, position, *_ = np.random.get_state()
+    return [
+        *(state.numpy().tobytes() for state in states),
+        random.getstate(),
+        bytes(words),
+        position,
+    ]

@@ -1,0 +1,159 @@
+"""Run files in another process, so that a runtime that crashes or hangs can't take us along."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmrewrite.backends.base import Artifact, Backend
+from mmrewrite.capture.signature import to_array
+from mmrewrite.checking.worker import Server
+from mmrewrite.errors import ConfigError, ExportError
+
+TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
+LOAD_SECONDS, RUN_SECONDS = 600.0, 60.0
+
+# Replies get the real stdout, and whatever a runtime prints goes to stderr.
+_BOOTSTRAP = """
+import os, sys
+replies = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
+sys.path[:] = sys.argv[1:]
+from mmrewrite.checking.worker import serve
+serve(sys.stdin.buffer, replies)
+"""
+
+
+class RuntimeFailed(ExportError):
+    """The runtime raised, crashed or hung. After the last two, `fatal` is set."""
+
+    fatal = False
+
+
+class Runtime:
+    """A backend's runtime. It starts at once, so that it is ready by the time that a file is."""
+
+    def __init__(self, backend: Backend, start: bool = True):
+        self.backend, self._eager = backend, start
+        self._process: subprocess.Popen[bytes] | None = None
+        self._local = None if _is_importable(type(backend)) else Server()
+        self._timeout = _configured_timeout()
+
+    def __enter__(self) -> Runtime:
+        self._log = tempfile.TemporaryFile()
+        if self._local is None and self._eager:
+            self._start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        self._log.close()
+
+    def open(self, folder: Path, artifact: Artifact) -> None:
+        request = (self.backend, folder.absolute(), artifact, torch.get_num_threads())
+        self._ask("open", request, self._timeout or LOAD_SECONDS)
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], eager_seconds: float = 0.0
+    ) -> tuple[list[torch.Tensor], float]:
+        """Return the file's outputs, and the seconds that the runtime took."""
+        limit = self._timeout or max(RUN_SECONDS, 200 * eager_seconds)
+        outputs, seconds = self._ask("run", ([to_array(tensor) for tensor in tensors],), limit)
+        return [torch.from_numpy(np.array(output)) for output in outputs], seconds
+
+    def stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            with contextlib.suppress(OSError):
+                process.__exit__(None, None, None)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
+        self._unread = 0
+        self._send(self._process, "warm_up", (self.backend,))
+        return self._process
+
+    def _send(self, process: Any, method: str, args: Any) -> None:
+        pickle.dump((method, args), process.stdin, pickle.HIGHEST_PROTOCOL)
+        process.stdin.flush()
+        self._unread += 1
+
+    def _ask(self, method: str, args: Any, limit: float) -> Any:
+        result, error = (
+            self._local.answer(method, args) if self._local else self._exchange(method, args, limit)
+        )
+        if error is not None:
+            raise RuntimeFailed(error) if isinstance(error, str) else error
+        return result
+
+    def _exchange(self, method: str, args: Any, limit: float) -> Any:
+        process: Any = self._process or self._start()
+        expired = threading.Event()
+
+        def give_up() -> None:
+            expired.set()
+            process.kill()
+
+        timer = threading.Timer(limit, give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            self._send(process, method, args)
+            while self._unread:
+                reply = pickle.load(process.stdout)
+                self._unread -= 1
+            return reply
+        except (EOFError, OSError, pickle.UnpicklingError):
+            failure = RuntimeFailed(_hung(limit) if expired.is_set() else self._crash(process))
+            failure.fatal = True
+            self.stop()
+            raise failure from None
+        finally:
+            timer.cancel()
+
+    def _crash(self, process: Any) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        code = process.returncode or 0
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        self._log.seek(0)
+        last = self._log.read()[-400:].decode(errors="replace").strip().splitlines()[-1:]
+        return f"it crashed ({': '.join([str(how), *last])})"
+
+
+def _hung(limit: float) -> str:
+    return f"it gave no answer in {limit:.0f} s; if it is only slow, raise {TIMEOUT_VARIABLE}"
+
+
+def _configured_timeout() -> float | None:
+    text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
+    with contextlib.suppress(ValueError):
+        if not text or 0 < float(text) < threading.TIMEOUT_MAX:
+            return float(text) if text else None
+    raise ConfigError(f"{TIMEOUT_VARIABLE} must be a number of seconds, not {text!r}.")
+
+
+def _is_importable(kind: type) -> bool:
+    """A backend defined in a script or a function can only run in this process."""
+    module = sys.modules.get(kind.__module__)
+    if kind.__module__ == "__main__" or getattr(module, kind.__qualname__, None) is not kind:
+        return False
+    top = kind.__module__.partition(".")[0]
+    return any(
+        finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
+    )

@@ -1,0 +1,97 @@
+"""`export`: config, rules, capture, backend files, check, work directory."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mmrewrite.backends.base import Backend, get_backend
+from mmrewrite.capture.inputs import Inputs, as_module
+from mmrewrite.checking.model_state import in_eval_mode
+from mmrewrite.checking.runtime import Runtime
+from mmrewrite.core.environment import Environment
+from mmrewrite.core.progress import report_progress
+from mmrewrite.core.sections import collecting_sections
+from mmrewrite.deploy.assembly import Assembly
+from mmrewrite.deploy.config import DeployConfig, parse_config
+from mmrewrite.deploy.precision import apply_precision
+from mmrewrite.deploy.report import Report
+from mmrewrite.deploy.workdir import publish, staging_for
+from mmrewrite.errors import ExportError
+from mmrewrite.internals.noise import quiet_libraries
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """`files` are all that was written into `work_dir`, the backend's main file first."""
+
+    work_dir: Path
+    files: list[Path]
+    report: Report
+
+
+def export(
+    model: nn.Module | Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    work_dir: str | os.PathLike[str],
+    backend: str | None = None,
+    dynamic_axes: Any = None,
+    cfg: Any = None,
+    check_inputs: Sequence[Any] = (),
+    check: bool = True,
+) -> ExportResult:
+    """Export `model(*args, **kwargs)` under a backend's rules, and check the files against it.
+
+    `dynamic_axes` has one `{axis: name}` or None per positional argument, or is a dict by input
+    name; an `Axis` may stand for a name. `cfg` is a dict, an mmengine `Config` or a config file.
+    `check_inputs` are further `args` tuples or `Inputs` for the check.
+
+    Raises `ExportError` if the model can't be exported, and `MismatchError` if the files would be
+    wrong. `work_dir` changes only on success, and the model is left as it was.
+    """
+    module = as_module(model)
+    example = args if isinstance(args, Inputs) and not kwargs else Inputs(args, kwargs or {})
+    config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
+    target, folder = usable_backend(config), Path(work_dir).expanduser().resolve()
+    report = Report(type(module).__name__, target.name, config.build.precision)
+    report.notes += config.ignored
+    with staging_for(folder) as staging, collecting_sections() as report.sections:
+        with Runtime(target, start=check) as runtime, in_eval_mode(module), quiet_libraries():
+            module, tolerance = apply_precision(module, example, config)
+            assembly = Assembly(staging, runtime, report, check, tolerance)
+            if config.partition:
+                from mmrewrite.deploy.partition import export_parts
+
+                export_parts(assembly, module, example, config, dynamic_axes, check_inputs)
+            else:
+                assembly.add(module, example, config, dynamic_axes, check_inputs)
+        if check:
+            announce_gaps(report, config)
+        report_progress("Writing the work directory")
+        files = assembly.finish()
+        publish(staging, files, folder)
+    return ExportResult(folder, [folder / name for name in files], report)
+
+
+def usable_backend(config: DeployConfig) -> Backend:
+    backend = get_backend(config.backend)
+    backend.validate(config.build, ())
+    if reason := backend.why_unavailable():
+        raise ExportError(reason)
+    return backend
+
+
+def announce_gaps(report: Report, config: DeployConfig) -> None:
+    """A check that could not run is a warning, and under `strict` an error."""
+    if gaps := " ".join(report.not_run):
+        if Environment.of(config.raw, config.backend).strict:
+            raise ExportError(f"rewrite_config.strict is on, and a check could not run. {gaps}")
+        warnings.warn(f"Part of the check could not run. {gaps}", stacklevel=3)

@@ -1,0 +1,127 @@
+"""One model on its way to one file: its example, its reference run, and its captures."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mmrewrite.backends.base import Artifact, Backend
+from mmrewrite.capture.assumptions import Assumption
+from mmrewrite.capture.binding import bind
+from mmrewrite.capture.captured import Captured
+from mmrewrite.capture.flat_model import Interface
+from mmrewrite.capture.inputs import Inputs, as_inputs
+from mmrewrite.capture.refusals import explaining
+from mmrewrite.capture.resizing import resized
+from mmrewrite.capture.signature import Signature, Sizes, describe_inputs, from_file
+from mmrewrite.capture.structure import rebuild
+from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.core.activation import Lowering, plan_for
+from mmrewrite.core.catalog import BACKENDS
+from mmrewrite.core.registry import all_rules
+from mmrewrite.core.sections import collecting_sections
+from mmrewrite.deploy.config import DeployConfig
+from mmrewrite.deploy.ranges import apply_ranges
+from mmrewrite.errors import ConfigError, ExportError, RewriteError
+from mmrewrite.internals.onnx_exporter import DEFAULT_OPSET, LOWEST_OPSET
+from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
+
+Definition = tuple[str, str]
+
+
+class Job:
+    """Making one runs the model on the example, so that bad input is found before slow work."""
+
+    def __init__(self, model: nn.Module, example: Inputs, config: DeployConfig):
+        self.model, self.example, self.config = model, example, config
+        self.signature, self.tensors = describe_inputs(model, example, names=config.ir.input_names)
+        self.asked_sizes: dict[str, Sizes] = {}
+        plan_for(config.raw, config.backend)  # a rule's error is not the model's
+        honest = [rule.definition for rule in all_rules() if not rule.changes_results]
+        self.reference = Reference(model, example, lambda: self.context(honest))
+        self.first = self.reference.first_run(self.tensors)
+
+    def declare_axes(self, dynamic_axes: Any) -> None:
+        ir = self.config.ir
+        outputs = [spec.name for spec in self.eager_signature().outputs]
+        given = ir.dynamic_axes if dynamic_axes is None else dynamic_axes
+        signature, _ = describe_inputs(self.model, self.example, given, ir.input_names, outputs)
+        self.signature, self.asked_sizes = apply_ranges(signature, self.tensors, self.config.ranges)
+
+    def eager_signature(self) -> Signature:
+        """The signature with the outputs that the model gives in PyTorch."""
+        first = self.first
+        tensors = [
+            from_file(t, dtype) for t, dtype in zip(first.outputs, first.dtypes, strict=True)
+        ]
+        return self.signature.with_result(
+            rebuild(first.layout, tensors), self.config.ir.output_names
+        )
+
+    def context(self, without: Collection[Definition] = ()) -> RewriterContext:
+        config = self.config
+        return leaving_out(RewriterContext(config.raw, config.backend, model=self.model), without)
+
+    def bind_all(self, given: Any) -> dict[str, Tensors]:
+        """Flatten `check_inputs`."""
+        named: dict[str, Tensors] = {}
+        for index, item in enumerate([given] if isinstance(given, Inputs) else given):
+            inputs, name = as_inputs(item), f"check_inputs[{index}]"
+            try:
+                named[name] = bind(self.signature, inputs.args, inputs.kwargs)
+            except ExportError as error:
+                raise ConfigError(f"{name} doesn't fit the export: {error}") from None
+        return named
+
+    @contextlib.contextmanager
+    def capturing(
+        self, without: Collection[Definition] = (), tensors: Tensors | None = None
+    ) -> Iterator[Captured]:
+        """Yield the model under the rules, and leave it as it was."""
+        tensors = self.roomy_example() if tensors is None else tensors
+        opset = self.config.ir.opset_version or DEFAULT_OPSET
+        exporter = "dynamo" if opset >= LOWEST_OPSET else "torchscript"
+        is_onnx = BACKENDS[self.config.backend].ir == "onnx"
+        interface = Interface(self.example, self.signature, self.config.ir.output_names)
+        try:
+            with self.context(without):
+                activation = current_activation()
+                assert activation is not None
+                with Lowering(
+                    activation, *((exporter, opset) if is_onnx else ("program", None))
+                ) as lowering:
+                    yield Captured(lowering, interface, tensors, self.config.ir.optimize)
+        finally:
+            self.reference.state.restore()
+
+    def build(self, backend: Backend, captured: Captured, folder: Path) -> Artifact:
+        with explaining(f"The {backend.name} backend could not build the model", self.model):
+            return backend.build(captured, folder, self.config.build)
+
+    def roomy_example(self) -> Tensors:
+        """Grow each dynamic axis of size 0 or 1, as far as the model accepts that."""
+        sizes, tensors = self.signature.sizes_of(self.tensors), self.tensors
+        small = [name for name, size in sizes.items() if size < 2]
+        for names in ([small] if len(small) > 1 else []) + [[name] for name in small]:
+            grown = {**sizes, **{name: self.signature.axes[name].nearest(2) for name in names}}
+            if grown != sizes:
+                candidate = tuple(resized(self.signature, self.tensors, grown))
+                if isinstance(self.reference.attempt(candidate), Outcome):
+                    sizes, tensors = grown, candidate
+        return tensors
+
+    def assumptions_at(self, sizes: Sizes) -> Sequence[Assumption]:
+        """What a capture at other sizes assumes; nothing, if the model can't be captured there."""
+        tensors = resized(self.signature, self.tensors, sizes)
+        with (
+            contextlib.suppress(RewriteError),
+            collecting_sections(),
+            self.capturing((), tensors) as captured,
+        ):
+            _ = captured.program
+            return captured.assumptions()
+        return ()

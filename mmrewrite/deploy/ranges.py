@@ -1,0 +1,70 @@
+"""Reconcile the config's min, opt and max shapes with the example and its dynamic axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from mmrewrite.capture.axes import Axis
+from mmrewrite.capture.signature import Signature, Sizes, TensorSpec
+from mmrewrite.deploy.config import ShapeRange
+from mmrewrite.errors import ConfigError, did_you_mean
+
+
+def apply_ranges(
+    signature: Signature, example: Sequence[torch.Tensor], ranges: Mapping[str, ShapeRange]
+) -> tuple[Signature, dict[str, Sizes]]:
+    """Return the signature with narrowed axes, and the sizes that the config asks to be probed."""
+    start = signature.sizes_of(example)
+    asked: dict[str, dict[str, int]] = {"min": {}, "opt": {}, "max": {}}
+    for name, shapes in ranges.items():
+        spec = _input(signature, name, len(ranges))
+        for bound, sizes in asked.items():
+            if shape := getattr(shapes, bound):
+                _read(spec, bound, shape, sizes)
+    for name in signature.axes:
+        signature = signature.narrowed([Axis(name, asked["min"].get(name), asked["max"].get(name))])
+        axis = signature.axes[name]
+        if not axis.allows(start[name]):
+            raise ConfigError(
+                f"The example has {name}={start[name]}, and the config's shapes allow {axis}. "
+                "Give an example within that range, or widen it."
+            )
+    probes: dict[str, Sizes] = {
+        f"config's {bound}_shape": {
+            **start,
+            **{n: signature.axes[n].nearest(sizes[n]) for n in sizes},
+        }
+        for bound, sizes in asked.items()
+        if sizes
+    }
+    return signature, probes
+
+
+def _input(signature: Signature, name: str, count: int) -> TensorSpec:
+    specs = {spec.name: spec for spec in signature.inputs}
+    if name not in specs and name == "input" and count == len(specs) == 1:
+        return signature.inputs[0]  # mmdeploy's name for a lone input
+    if name not in specs:
+        hint = did_you_mean(name, specs) or f" The inputs are {', '.join(specs)}."
+        raise ConfigError(f"The config gives shapes for {name!r}, which is not an input.{hint}")
+    return specs[name]
+
+
+def _read(spec: TensorSpec, bound: str, shape: Sequence[int], sizes: dict[str, int]) -> None:
+    where = f"The {bound}_shape of {spec.name}, {list(shape)},"
+    if len(shape) != len(spec.shape):
+        raise ConfigError(f"{where} has {len(shape)} axes, and the example has {len(spec.shape)}.")
+    for number, (axis, size) in enumerate(zip(spec.shape, shape, strict=True)):
+        if not isinstance(axis, str):
+            if size != axis:
+                raise ConfigError(
+                    f"{where} contradicts dynamic_axes, which leaves axis {number} fixed at the "
+                    f"example's {axis}. Make that axis dynamic, or correct the shape."
+                )
+        elif sizes.setdefault(axis, size) != size:
+            raise ConfigError(
+                f"{where} contradicts dynamic_axes: {axis} would be both {sizes[axis]} and {size}. "
+                "Axes with one name have one size."
+            )

@@ -1,0 +1,159 @@
+"""`check`: the export's check, for a work directory or an ONNX file that was made earlier."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmrewrite.backends import DEFAULT_BACKEND
+from mmrewrite.backends.base import Artifact, get_backend
+from mmrewrite.capture.binding import bind, check_shapes
+from mmrewrite.capture.inputs import Inputs, as_module
+from mmrewrite.capture.signature import Signature, from_file
+from mmrewrite.capture.structure import rebuild
+from mmrewrite.checking.model_state import in_eval_mode
+from mmrewrite.checking.runtime import Runtime
+from mmrewrite.core.activation import plan_for
+from mmrewrite.deploy.config import DeployConfig, parse_config
+from mmrewrite.deploy.evidence import failing_input
+from mmrewrite.deploy.export import announce_gaps
+from mmrewrite.deploy.foreign_file import read_foreign_file
+from mmrewrite.deploy.job import Job
+from mmrewrite.deploy.manifest import Manifest, Part, read_manifest
+from mmrewrite.deploy.report import PartReport, Report
+from mmrewrite.deploy.runner import backend_for
+from mmrewrite.deploy.verification import Verification
+from mmrewrite.deploy.workdir import deployment_in
+from mmrewrite.errors import ConfigError, MismatchError
+from mmrewrite.internals.noise import quiet_libraries
+
+
+def check(
+    model: Any,
+    target: str | os.PathLike[str],
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    cfg: Any = None,
+    dynamic_axes: Any = None,
+    check_inputs: Sequence[Any] = (),
+    part: str | None = None,
+    trust_code: bool = False,
+) -> Report:
+    """Compare a work directory or an ONNX file with `model`; raise `MismatchError` if it is wrong.
+
+    Without `args`, a work directory is checked on values like those of its export, or on the input
+    that it failed on. An ONNX file's dynamic axes are read from it, unless `dynamic_axes` is given.
+    """
+    module, path = as_module(model), Path(target).expanduser()
+    given = (
+        None
+        if args is None and not kwargs
+        else args
+        if isinstance(args, Inputs)
+        else Inputs(args, kwargs or {})
+    )
+    if not path.exists():
+        raise ConfigError(f"{path} doesn't exist. Give a work directory or an ONNX file.")
+    with in_eval_mode(module), quiet_libraries():
+        if path.is_dir():
+            verification = _of_work_dir(module, deployment_in(path), given, cfg, part, trust_code)
+        else:
+            verification = _of_file(module, path, given, cfg, dynamic_axes)
+        job = verification.job
+        verification.inputs = job.bind_all(check_inputs)
+        entry = PartReport(
+            verification.artifact.files[0], verification.signature, verification.result
+        )
+        report = Report(type(module).__name__, job.config.backend, parts=[entry])
+        try:
+            with verification.runtime, report.stage("check") as stage:
+                verification.run()
+                stage.status = verification.result.status
+        except MismatchError as error:
+            report.error, error.report = str(error), report
+            raise
+    announce_gaps(report, job.config)
+    return report
+
+
+def _config(cfg: Any, backend: str | None) -> DeployConfig:
+    return cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
+
+
+def _of_work_dir(
+    model: Any, folder: Path, given: Inputs | None, cfg: Any, name: str | None, trust_code: bool
+) -> Verification:
+    manifest = read_manifest(folder)
+    part = manifest.part(name)
+    backend = backend_for(folder, manifest, part, trust_code)
+    config = dataclasses.replace(_config(cfg, manifest.backend), backend=manifest.backend)
+    _require_rules(manifest, config)
+    signature = part.signature
+    if given is None:
+        tensors = failing_input(folder, signature) or _like_the_example(part)
+        arguments = {key: rebuild(layout, tensors) for key, layout in signature.arguments.items()}
+    else:
+        bind(signature, given.args, given.kwargs)
+        arguments = {**dict(zip(signature.positional, given.args, strict=False)), **given.kwargs}
+    job = Job(model, _in_order(arguments, signature), config)
+    job.signature = signature
+    check_shapes(signature, job.tensors)
+    job.asked_sizes = {
+        f"sizes of the export's probe {n}": s for n, s in enumerate(part.probed_sizes, 1)
+    }
+    return Verification(
+        job, Runtime(backend), folder, part.artifact, signature, None, part.tolerance
+    )
+
+
+def _in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:
+    """Pass the arguments as the export did, so that their tensors are in the file's order."""
+    rest = {
+        name: arguments[name] if name in arguments else rebuild(layout, ())
+        for name, layout in signature.arguments.items()
+    }
+    args = []
+    for name in signature.positional:
+        if name != next(iter(rest), None):
+            break
+        args.append(rest.pop(name))
+    return Inputs(tuple(args), rest)
+
+
+def _require_rules(manifest: Manifest, config: DeployConfig) -> None:
+    known = plan_for(config.raw, config.backend)[1].report.rules if manifest.changes_results else {}
+    if absent := [name for name in manifest.changes_results if name not in known]:
+        raise ConfigError(
+            f"This deployment was exported with the rule {absent[0]}, which changes results and is "
+            "not registered now. Import its module, or give the config of the export."
+        )
+
+
+def _like_the_example(part: Part) -> list[torch.Tensor]:
+    generator, tensors = torch.Generator().manual_seed(0), []
+    for spec, outline in zip(part.signature.inputs, part.example, strict=True):
+        shape = [*outline["shape"], 2] if spec.dtype.is_complex else outline["shape"]
+        values = torch.rand(shape, generator=generator, dtype=torch.float64)
+        values = outline["min"] + values * (outline["max"] - outline["min"])
+        is_real = spec.dtype.is_floating_point or spec.dtype.is_complex
+        tensors.append(from_file(values if is_real else values.round(), spec.dtype).to(spec.dtype))
+    return tensors
+
+
+def _of_file(
+    model: Any, path: Path, given: Inputs | None, cfg: Any, dynamic_axes: Any
+) -> Verification:
+    if given is None:
+        raise ConfigError(f"To check {path}, give the arguments that the model is called with.")
+    job = Job(model, given, dataclasses.replace(_config(cfg, None), backend=DEFAULT_BACKEND))
+    fed, axes = read_foreign_file(path, job.signature.inputs)
+    job.declare_axes(axes if dynamic_axes is None else dynamic_axes)
+    artifact = Artifact([path.name], {"inputs": fed})
+    runtime = Runtime(get_backend(DEFAULT_BACKEND))
+    return Verification(job, runtime, path.parent, artifact, job.eager_signature())

@@ -1,0 +1,153 @@
+"""What an export did, as an object, as `report.json` and as `report.html`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmrewrite import __version__
+from mmrewrite.capture.signature import Signature
+from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
+from mmrewrite.core.conditions import installed_version
+from mmrewrite.core.report import RuleRecord
+from mmrewrite.core.sections import Section
+from mmrewrite.internals.onnx_graph_context import RULE_KEY
+
+REPORT_FILES = ("report.json", "report.html")
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Stage:
+    name: str
+    status: str = NOT_RUN
+    seconds: float = 0.0
+    detail: str = ""
+
+
+@dataclass
+class PartReport:
+    """One file. `custom_operators` maps each to the rules that emitted it."""
+
+    name: str
+    signature: Signature
+    check: CheckResult = field(default_factory=CheckResult)
+    operators: dict[str, int] = field(default_factory=dict)
+    custom_operators: dict[str, list[str]] = field(default_factory=dict)
+
+    def count_operators(self, model: Any, program: Any) -> None:
+        """Count the ONNX model's operators if there is one, and otherwise the program's."""
+        names = []
+        for node in model.graph.all_nodes() if model else ():
+            names.append(f"{node.domain}::{node.op_type}" if node.domain else node.op_type)
+            if node.domain:
+                rules = self.custom_operators.setdefault(names[-1], [])
+                rule = node.metadata_props.get(RULE_KEY)
+                rules += [rule] if rule and rule not in rules else []
+        if program and not model:
+            names = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+        self.operators = dict(Counter(names).most_common())
+
+    def to_dict(self) -> dict[str, Any]:
+        signature = self.signature
+        return {
+            "name": self.name,
+            **{
+                side: [{"name": s.name, "dtype": str(s.dtype), "shape": s.shape} for s in specs]
+                for side, specs in (("inputs", signature.inputs), ("outputs", signature.outputs))
+            },
+            "axes": {name: axis.bounds() for name, axis in signature.axes.items()},
+            "check": dataclasses.asdict(self.check),
+            "operators": self.operators,
+            "custom_operators": self.custom_operators,
+        }
+
+
+@dataclass
+class Report:
+    """`status` is "passed" only if every check ran and passed; else "not run" or "failed"."""
+
+    model: str
+    backend: str
+    precision: str = "fp32"
+    stages: list[Stage] = field(default_factory=list)
+    rules: dict[str, RuleRecord] = field(default_factory=dict)
+    parts: list[PartReport] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def status(self) -> str:
+        statuses = {part.check.status for part in self.parts}
+        if self.error or FAILED in statuses:
+            return FAILED
+        return PASSED if statuses == {PASSED} else NOT_RUN
+
+    @property
+    def not_run(self) -> list[str]:
+        return list(dict.fromkeys(text for part in self.parts for text in part.check.not_run))
+
+    @property
+    def check(self) -> CheckResult:
+        """The check of the file, or of the last part of a model that was cut."""
+        return self.parts[-1].check
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[Stage]:
+        self.stages.append(stage := Stage(name, PASSED))
+        start = time.perf_counter()
+        try:
+            yield stage
+        except BaseException:
+            stage.status = FAILED
+            raise
+        finally:
+            stage.seconds = time.perf_counter() - start
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the content of `report.json`, in which an infinite error is null."""
+        versions = {name: installed_version(name) for name in ("torch", "onnxscript", self.backend)}
+        fields = {
+            "format_version": FORMAT_VERSION,
+            "model": self.model,
+            "backend": self.backend,
+            "precision": self.precision,
+            "status": self.status,
+            "error": self.error,
+            "not_run": self.not_run,
+            "notes": self.notes,
+            "versions": {"mmrewrite": __version__, **{k: v for k, v in versions.items() if v}},
+            "stages": [dataclasses.asdict(stage) for stage in self.stages],
+            "parts": [part.to_dict() for part in self.parts],
+            "rules": {name: record.to_dict() for name, record in self.rules.items()},
+            "sections": [dataclasses.asdict(section) for section in self.sections],
+        }
+        plain: dict[str, Any] = json.loads(
+            json.dumps(fields, default=str), parse_constant=lambda _: None
+        )
+        return plain
+
+    def write(self, folder: Path) -> None:
+        from mmrewrite.deploy.report_page import render
+
+        fields = self.to_dict()
+        texts = json.dumps(fields, indent=1) + "\n", render(fields)
+        for name, text in zip(REPORT_FILES, texts, strict=True):
+            (folder / name).write_text(text, encoding="utf-8", errors="replace")
+
+    def __str__(self) -> str:
+        probes = [probe for part in self.parts for probe in part.check.probes if probe.errors]
+        worst = max((part.check.max_error for part in self.parts), default=math.nan)
+        figures = f", {len(probes)} probes, largest error {worst:.2g} of scale" if probes else ""
+        return "\n".join(
+            [f"{self.model} on {self.backend}: check {self.status}{figures}", *self.not_run]
+        )

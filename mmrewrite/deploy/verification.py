@@ -1,0 +1,147 @@
+"""Check a job's files, and turn what the check found into a result or an error."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmrewrite.backends.base import Artifact, NotRunnable
+from mmrewrite.capture.captured import Captured
+from mmrewrite.capture.locations import at
+from mmrewrite.capture.signature import Signature
+from mmrewrite.checking.blame import Inquiry, line_of_node_in
+from mmrewrite.checking.check import Check
+from mmrewrite.checking.divergence import run_program
+from mmrewrite.checking.judge import Judge
+from mmrewrite.checking.probing import Failure, Prober, Run
+from mmrewrite.checking.reference import Tensors
+from mmrewrite.checking.results import NOT_RUN, PASSED, CheckResult
+from mmrewrite.checking.runtime import Runtime, RuntimeFailed
+from mmrewrite.checking.statefulness import check_state
+from mmrewrite.core.progress import listening
+from mmrewrite.core.report import RuleReport
+from mmrewrite.core.sections import collecting_sections
+from mmrewrite.deploy.job import Definition, Job
+from mmrewrite.errors import ExportError, summarize
+from mmrewrite.internals.export_program import has_data_dependent_sizes
+
+_REPLAYABLE = ("function", "module", "source")
+
+
+@dataclass
+class Verification:
+    """`captured` is None for files that were made earlier. `run` fills in the last two fields."""
+
+    job: Job
+    runtime: Runtime
+    folder: Path
+    artifact: Artifact
+    signature: Signature
+    captured: Captured | None = None
+    tolerance: float | None = None
+    inputs: Mapping[str, Tensors] = field(default_factory=dict)
+    result: CheckResult = field(default_factory=CheckResult)
+    failure: Failure | None = None
+
+    @property
+    def rules(self) -> RuleReport:
+        return self.captured.lowering.activation.plan.report if self.captured else RuleReport()
+
+    def run(self) -> None:
+        """Raise `ExportError` unless the files are right. Narrows `signature` to what was shown."""
+        run = self._open()
+        if run is None:
+            return
+        check = self._check(run)
+        updates = self._updates(check.prober)
+        self.failure = check.run()
+        if self.failure:
+            raise self._inquiry(check, self.failure).error()
+        if self.result.status == PASSED and self.result.not_run:
+            self.result.status = NOT_RUN
+        self.signature = dataclasses.replace(self.signature.narrowed(check.limits), updates=updates)
+
+    def _open(self) -> Run | None:
+        """Where the runtime can't run the files, the stages before it are still checked."""
+        name = self.runtime.backend.name
+        try:
+            self.runtime.open(self.folder, self.artifact)
+        except NotRunnable as error:
+            self.result.not_run.append(f"The files were not run. {error}")
+            return self._run_program if self.captured and self.captured.made("program") else None
+        except RuntimeFailed as error:
+            line = line_of_node_in(str(error), self.captured)
+            raise ExportError(
+                f"{name} can't load the exported file: {error}{at(line)}\n"
+                "A rule can replace that operator, or cast round it."
+            ) from None
+        return self.runtime.run
+
+    def _run_program(self, tensors: Tensors, eager_seconds: float) -> tuple[list[Any], float]:
+        assert self.captured is not None
+        try:
+            return run_program(self.captured.program, tensors), math.nan
+        except Exception as error:
+            raise RuntimeFailed(summarize(error)) from error
+        finally:
+            self.job.reference.state.restore()
+
+    def _check(self, run: Run) -> Check:
+        job, captured = self.job, self.captured
+        judge = Judge(job.reference, self.signature.outputs, self.tolerance)
+        for record in self.rules.fired():
+            if record.rule.changes_results and record.rule.registry.kind not in _REPLAYABLE:
+                judge.abstains = True
+                self.result.not_run.append(
+                    f"{record.name} changes results and can't run in PyTorch, so the files were "
+                    "run but their outputs were not compared."
+                )
+        program = captured and captured.made("program")
+        cost = captured.largest_value if captured else lambda sizes: 0
+        if captured:
+            assumptions = captured.assumptions()
+        else:
+            sizes = self.signature.sizes_of(job.roomy_example())
+            assumptions = list(job.assumptions_at(sizes)) if sizes else []
+        return Check(
+            Prober(self.signature, job.tensors, job.first, judge, run, cost),
+            assumptions,
+            self.inputs,
+            job.asked_sizes,
+            job.assumptions_at,
+            not program or has_data_dependent_sizes(program),
+            self.result,
+        )
+
+    def _updates(self, prober: Prober) -> dict[str, str]:
+        job, signature = self.job, self.signature
+        calls = [job.tensors, prober.fresh(job.tensors, "near")]
+        exposed = check_state(job.reference, signature, calls, job.first)
+        if len(signature.outputs) != len(job.first.outputs):
+            return {}
+        return {signature.inputs[i].name: signature.outputs[o].name for i, o in exposed.items()}
+
+    def _inquiry(self, check: Check, failure: Failure) -> Inquiry:
+        def definitions(names: Collection[str]) -> list[Definition]:
+            return [self.rules.rules[name].rule.definition for name in names]
+
+        def export(without: Collection[str], tensors: Tensors) -> Tensors:
+            with tempfile.TemporaryDirectory() as folder, listening(None), collecting_sections():
+                with self.job.capturing(definitions(without)) as captured:
+                    artifact = self.job.build(self.runtime.backend, captured, Path(folder))
+                self.runtime.open(Path(folder), artifact)
+                return self.runtime.run(tensors, failure.expected.seconds)[0]
+
+        return Inquiry(
+            check,
+            failure,
+            self.captured,
+            self.rules,
+            lambda without: self.job.context(definitions(without)),
+            export,
+        )
