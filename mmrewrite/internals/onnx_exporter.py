@@ -6,9 +6,10 @@ user's own `torch.onnx.export` call.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -24,6 +25,8 @@ from torch.onnx._internal.exporter import (
 )
 
 from mmrewrite.core.activation import Lowering, run_passes
+from mmrewrite.internals import torchlib
+from mmrewrite.internals.overloads import KEEP, TRANSLATION, Translator
 
 Function = Callable[..., Any]
 
@@ -31,37 +34,107 @@ DEFAULT_OPSET = 20
 LOWEST_OPSET: int = _constants.TORCHLIB_OPSET
 
 
-@functools.cache
-def _stock_registry(opset: int) -> Any:
-    return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
-
-
 def stock_translation(overload: Any, opset: int | None) -> Function | None:
     """Return torch's own translation of an operator on real tensors, if it has one."""
-    found = _stock_registry(max(opset or DEFAULT_OPSET, LOWEST_OPSET)).get_decomps(overload)
-    return next((meta.onnx_function for meta in found if not meta.is_complex), None)
+    return torchlib.stock_translation(overload, max(opset or DEFAULT_OPSET, LOWEST_OPSET))
 
 
 def registry_for(lowering: Lowering, base: Any = None) -> Any:
     """Add the rules' translations to a registry. A `custom_translation_table` keeps its own."""
-    registry = copy.copy(base or _stock_registry(lowering.opset or DEFAULT_OPSET))
+    registry = copy.copy(base or torchlib.stock_registry(lowering.opset or DEFAULT_OPSET))
     registry.functions = {key: list(metas) for key, metas in registry.functions.items()}
     for operator, translation in lowering.translations.items():
-        if not any(meta.is_custom for meta in registry.get_decomps(operator)):
+        if not _has_custom_translation(operator, registry):
             registry.register_op(operator, translation)
     return registry
 
 
 def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> ExportedProgram:
-    """Bring a program down to operators that have a translation."""
+    """Bring a program down to operators that have a translation, and add theirs to `registry`."""
     translated = set(_decomp.get_onnx_implemented_overloads(registry))
     table = _decomp.create_onnx_friendly_decomposition_table(translated)
+    custom = {op for op in lowering.decompositions if _has_custom_translation(op, registry)}
+    for operator, decomposition in lowering.decompositions.items():
+        if operator not in custom:
+            table[operator] = functools.partial(_either, decomposition, table.get(operator))
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):
-        program = program.run_decompositions({**table, **lowering.decompositions})
+        with _checks_removable(lowering):
+            program = program.run_decompositions(table)
         program = run_passes(lowering.decomposed_passes, program)
+        for target, translation in _hand_over(program, lowering, custom).items():
+            _register_as_is(registry, target, translation)
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)
     return program
+
+
+@contextlib.contextmanager
+def _checks_removable(lowering: Lowering) -> Iterator[None]:
+    """torch wraps an operator that has a side effect, after which no decomposition can drop it."""
+    check = torch.ops.aten._linalg_check_errors.default
+    holder = torch._library.simple_registry.singleton.find(check.name()).effect
+    effect = holder.effect
+    holder.register(None if check in lowering.decompositions else effect)
+    try:
+        yield
+    finally:
+        holder.register(effect)
+
+
+def _has_custom_translation(operator: Any, registry: Any) -> bool:
+    return any(meta.is_custom for meta in registry.get_decomps(operator))
+
+
+def _either(ours: Function, stock: Function | None, /, *args: Any, **kwargs: Any) -> Any:
+    """To torch, NotImplemented means that the operator stays whole."""
+    result = ours(*args, **kwargs)
+    if result is NotImplemented and stock is not None:
+        return stock(*args, **kwargs)
+    return NotImplemented if result is KEEP else result
+
+
+def _hand_over(
+    program: ExportedProgram, lowering: Lowering, custom: set[Any]
+) -> dict[Function, Function]:
+    """Give each node that an operator rule translates a target of its own.
+
+    The exporter picks a translation by target alone, so this is how a rule takes only some calls.
+    It also keeps the node from type promotion.
+    """
+    found = {}
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            if node.op != "call_function" or node.target in custom:
+                continue
+            translate = node.meta.pop(TRANSLATION, None)
+            rules = lowering.decompositions.get(node.target)
+            if translate is None and isinstance(rules, Translator):
+                translate = rules.translation_of(node)
+            if translate is not None:
+                node.target = _own_target(node)
+                found[node.target] = translate
+    return found
+
+
+def _own_target(node: torch.fx.Node) -> Function:
+    operator = node.target
+
+    def target(*args: Any, **kwargs: Any) -> Any:
+        return (
+            node.meta.get("val") if torch._guards.active_fake_mode() else operator(*args, **kwargs)
+        )
+
+    target.__name__ = target.__qualname__ = str(operator).replace(".", "_")
+    return target
+
+
+def _register_as_is(registry: Any, target: Function, translation: Function) -> None:
+    registry.functions[target] = [
+        _registration.OnnxDecompMeta(
+            translation, target, None, True, is_complex, skip_signature_inference=True
+        )
+        for is_complex in (False, True)
+    ]
 
 
 def untranslatable(program: ExportedProgram, registry: Any) -> list[torch.fx.Node]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.operators import parameters_of
+from mmrewrite.internals.overloads import parameters_of
 
 
 class OperatorCall:
@@ -42,7 +42,7 @@ class OperatorCall:
         return self.op
 
     def note(self, text: str) -> None:
-        """Add a remark, such as the error of an approximation, to the rule's entry in the report."""
+        """Add a remark, such as the error of an approximation, to the report."""
         self.notes.append(text)
 
     def run(self, body: Callable[..., Any], first: Sequence[Any], arguments: Any = None) -> Any:
@@ -90,4 +90,6 @@ def _parameters(body: Callable[..., Any]) -> tuple[float, frozenset[str]]:
     parameters = inspect.signature(body).parameters
     kinds = [parameter.kind for parameter in parameters.values()]
     room = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
-    return float("inf") if inspect.Parameter.VAR_POSITIONAL in kinds else room, frozenset(parameters)
+    return float("inf") if inspect.Parameter.VAR_POSITIONAL in kinds else room, frozenset(
+        parameters
+    )

@@ -1,4 +1,4 @@
-"""Offer each call of an operator to its rules while a model is captured, decomposed and translated."""
+"""Offer each call of an operator to its rules, at capture, decomposition and translation."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from mmrewrite.core.activation import Activation, Lowering
+from mmrewrite.core.activation import Activation
 from mmrewrite.core.selection import Binding
 from mmrewrite.errors import RuleError
-from mmrewrite.internals.operators import KEEP, has_fakes, is_recording
+from mmrewrite.internals.overloads import KEEP, TRANSLATION, Translator
+from mmrewrite.internals.stand_ins import is_recording
 from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, full
 from mmrewrite.rewriters.onnx_builder.builder import dtype_of
 from mmrewrite.rewriters.operator_call import OperatorCall, any_complex, bind
 
-FOLDED = "mmrewrite_folded"  # in a node's meta: its results, where they are known at export
 
-
-class Chain:
+class Chain(Translator):
     """The rules for one overload, in the order in which they are asked."""
 
     def __init__(self, op: Any, bindings: Sequence[Binding], activation: Activation):
@@ -39,7 +38,8 @@ class Chain:
             if options["when"] is None or options["when"](call):
                 yield binding, call
 
-    def decompose(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Decompose a call, keep it for a translation, or decline it."""
         for binding, call in self.takers(args, kwargs):
             if binding.rule.options["form"] == "translation":
                 return KEEP
@@ -50,7 +50,13 @@ class Chain:
                 return result
         return NotImplemented
 
-    def shapes(self, *args: Any, **kwargs: Any) -> Any:
+    def translation_of(self, node: torch.fx.Node) -> Callable[..., Any] | None:
+        for binding, call in self.takers(*map_arg((node.args, node.kwargs), _example)):
+            if binding.rule.options["form"] == "translation":
+                return _translation(node, binding, call)
+        return None
+
+    def shapes(self, /, *args: Any, **kwargs: Any) -> Any:
         for binding, call in self.takers(args, kwargs):
             shapes = binding.rule.options["shapes"]
             if shapes:
@@ -65,41 +71,14 @@ class Chain:
             self._running.discard(id(binding))
 
 
+def _example(node: torch.fx.Node) -> Any:
+    return node.meta.get("val")
+
+
 def _fire(binding: Binding, call: OperatorCall) -> None:
     record = binding.record
     record.fire()
     record.notes = tuple(dict.fromkeys((*record.notes, *call.notes)))
-
-
-def hand_over_translations(program: Any, chains: Mapping[Any, Chain], lowering: Lowering) -> Any:
-    """Give each node that a rule translates a target of its own, for `lowering.translations`.
-
-    The exporter picks a translation by target alone, so this is how a rule takes only some calls.
-    """
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes:
-            if node.op != "call_function":
-                continue
-            if FOLDED in node.meta:
-                _retarget(node, _folded(node), lowering)
-            elif node.target in chains:
-                args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
-                for binding, call in chains[node.target].takers(args, kwargs):
-                    if binding.rule.options["form"] == "translation":
-                        _retarget(node, _translation(node, binding, call), lowering)
-                        break
-    return program
-
-
-def _retarget(node: torch.fx.Node, translate: Callable[..., Any], lowering: Lowering) -> None:
-    op = node.target
-
-    def target(*args: Any, **kwargs: Any) -> Any:
-        return node.meta.get("val") if has_fakes([args, kwargs]) else op(*args, **kwargs)
-
-    target.__name__ = target.__qualname__ = str(op).replace(".", "_")
-    node.target = target
-    lowering.translations[target] = translate
 
 
 def _translation(node: torch.fx.Node, binding: Binding, call: OperatorCall) -> Callable[..., Any]:
@@ -117,15 +96,16 @@ def _translation(node: torch.fx.Node, binding: Binding, call: OperatorCall) -> C
     return translate
 
 
-def _folded(node: torch.fx.Node) -> Callable[..., Any]:
+def translate_as_constants(node: torch.fx.Node, results: Sequence[torch.Tensor]) -> None:
+    """Have the file hold the node's results, which are known at export."""
     call = OperatorCall(node.target, (), {}, {"cfg": None, "backend": None})
 
     def translate(*args: Any, **kwargs: Any) -> Any:
         g = Builder(call, node)
         with g.adding_to(g.nodes):
-            return _outputs(g, node, [constant(t) for t in node.meta[FOLDED]], "that folds weights")
+            return _outputs(g, node, list(map(constant, results)), "that folds weights")
 
-    return translate
+    node.meta[TRANSLATION] = translate
 
 
 def _outputs(g: Builder, node: torch.fx.Node, made: Any, rule: str) -> Any:
@@ -133,10 +113,10 @@ def _outputs(g: Builder, node: torch.fx.Node, made: Any, rule: str) -> Any:
     made = list(made) if isinstance(made, (list, tuple)) else [made]
     if len(made) != len(g.results) or not all(isinstance(value, Value) for value in made):
         raise RuleError(f"The rule {rule} must return {len(g.results)} values, not {made!r}.")
-    outputs = [
-        g.op("Identity", value.to(dtype_of(result))).onnx
-        for value, result in zip(made, g.results, strict=True)
-    ]
+    outputs = []
+    for value, result in zip(made, g.results, strict=True):
+        value = value.reshape() if value.ndim and not _dims(result) else value
+        outputs.append(g.op("Identity", value.to(dtype_of(result))).onnx)
     return outputs if isinstance(node.meta.get("val"), (list, tuple)) else outputs[0]
 
 
@@ -144,7 +124,9 @@ def _values(translated: Any, original: Any) -> Any:
     """Pair the exporter's arguments with the node's own, which know their dtypes and shapes."""
     if isinstance(original, torch.fx.Node):
         example = original.meta.get("val")
-        return Value(translated, dtype_of(example), _dims(example))
+        value = Value(translated, dtype_of(example), _dims(example))
+        value.is_complex = any_complex([example])
+        return value
     if isinstance(original, Mapping):
         return {key: _values(translated[key], item) for key, item in original.items()}
     if isinstance(original, (list, tuple)):

@@ -18,9 +18,11 @@ from mmrewrite.core.rule import Rule
 from mmrewrite.core.selection import Binding, tier_of
 from mmrewrite.core.targets import TargetMissing
 from mmrewrite.errors import RuleError, did_you_mean
-from mmrewrite.internals.operators import operator_names, overloads_of, split_name, standing_in
+from mmrewrite.internals.overloads import overload_names, overloads_of, split_name
+from mmrewrite.internals.stand_ins import standing_in
 from mmrewrite.rewriters.operator_call import OperatorCall
-from mmrewrite.rewriters.operator_lowering import Chain, hand_over_translations
+from mmrewrite.rewriters.operator_capture import intercept_during_capture
+from mmrewrite.rewriters.operator_lowering import Chain
 
 Condition = Callable[[OperatorCall], object]
 Numbers = Literal["real", "complex", "both"]
@@ -65,12 +67,13 @@ class OperatorRegistry(Registry):
         """
         return self._declare(operator, backend, "translation", when, numbers, shapes, options)
 
-    def register_pass(self, label: str, stage: str, **options: Any) -> Callable[[Body], Body]:
-        """Declare `rule(subject, record)`, for a fault that belongs to no one operator.
+    def register_capture(self, func_name: str, **options: Any) -> Callable[[Body], Body]:
+        """Declare `rule(origin, *args, **kwargs)` for a function that `torch.export` can't trace.
 
-        It edits the subject of the passes `Lowering.<stage>` in an ONNX export. Not public.
+        Unlike a function rule, it is in force only while an export traces, so it costs a context
+        nothing, and it declines with NotImplemented. It is for built-in rules, and not public.
         """
-        return self.declare(label, form="pass", stage=stage, **options)
+        return self.declare(func_name, form="capture", **options)
 
     def _declare(
         self,
@@ -96,7 +99,7 @@ class OperatorRegistry(Registry):
 
     def resolve(self, rule: Rule, may_import: bool) -> Target:
         # Built-in rules take different calls of an operator, so they never compete.
-        if not may_import:
+        if not may_import or rule.options["form"] == "capture":
             return Target(id(rule), None)
         names = rule.target.split() if isinstance(rule.target, str) else [rule.target]
         found = frozenset(op for name in names or [""] for op in _find(name))
@@ -105,18 +108,12 @@ class OperatorRegistry(Registry):
     def lower(self, bindings: Sequence[Binding], lowering: Lowering) -> None:
         if lowering.exporter == "torchscript":
             return
-        to_onnx = lowering.exporter == "dynamo"
-        chains = _chains([b for b in bindings if b.rule.options["form"] != "pass"], lowering)
-        lowering.decompositions.update({op: chain.decompose for op, chain in chains.items()})
+        captures = [b for b in bindings if b.rule.options["form"] == "capture"]
+        intercept_during_capture(captures, lowering)
+        chains = _chains([b for b in bindings if b.rule.options["form"] != "capture"], lowering)
+        lowering.decompositions.update(chains)
         stand_ins = {op: chain.shapes for op, chain in chains.items() if chain.has_shapes}
         lowering.undo.enter_context(standing_in(stand_ins))
-        for rule, _, record in bindings if to_onnx else ():
-            if rule.options["form"] == "pass":
-                run = functools.partial(rule.body, record=record)
-                getattr(lowering, rule.options["stage"]).append(run)
-        if to_onnx:
-            hand_over = functools.partial(hand_over_translations, chains=chains, lowering=lowering)
-            lowering.decomposed_passes.append(hand_over)
 
 
 def _find(target: object) -> tuple[Any, ...]:
@@ -126,7 +123,7 @@ def _find(target: object) -> tuple[Any, ...]:
         raise TargetMissing(f"{target!r} is not an operator, such as torch.ops.aten.cummax.")
     namespace, name, overload = split_name(target)
     wanted = f"{name}.{overload}" if overload else name
-    hint = did_you_mean(wanted, operator_names(namespace) - {wanted})
+    hint = did_you_mean(wanted, overload_names(namespace) - {wanted})
     raise TargetMissing(f"{namespace} has no operator {wanted!r} that returns a new tensor.{hint}")
 
 

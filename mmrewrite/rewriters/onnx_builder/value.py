@@ -86,6 +86,8 @@ def _reduction(op_type: str) -> Any:
 class Value:
     """`dtype` and `ndim` are always known. `dims` holds each size if it is static, else None."""
 
+    is_complex = False  # true of an argument whose last axis holds a real and an imaginary part
+
     def __init__(self, onnx: Any, dtype: torch.dtype, dims: Sequence[int | None]):
         self.onnx, self.dtype, self.dims = onnx, dtype, tuple(dims)
 

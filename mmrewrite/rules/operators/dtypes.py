@@ -1,0 +1,18 @@
+"""Cast around each node for whose dtype ONNX Runtime has no kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mmrewrite.graph.registry import GRAPH_REWRITERS
+
+
+@GRAPH_REWRITERS.register_pass("onnx", backend="onnxruntime", order=900)
+def cast_around_missing_kernels(rewriter: Any, model: Any) -> int:
+    from mmrewrite.internals.runtime_kernels import cast_around
+
+    casts = cast_around(model)
+    for op_type, wanted, used, exact in dict.fromkeys(casts):
+        loss = "which loses nothing" if exact else "which has less precision or range"
+        rewriter.note(f"ONNX Runtime has no {op_type} for {wanted}. It runs in {used}, {loss}.")
+    return len(casts)

@@ -1,0 +1,73 @@
+"""Compute at export what depends on weights alone and would otherwise run on every call.
+
+The exporter folds small ONNX nodes, but no Loop, and no operator that it can't translate.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from mmrewrite.graph.registry import GRAPH_REWRITERS
+from mmrewrite.internals.overloads import writes_or_is_random
+from mmrewrite.rewriters.operator_lowering import translate_as_constants
+
+# Whatever has one of these words in its name is iterative, or has no translation at all.
+_COSTLY = (
+    "linalg", "cholesky", "lu_", "solve", "det", "qr", "special_", "gamma", "erfinv", "i0",
+    "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "median", "dist", "hist", "fft",
+)  # fmt: skip
+_CHEAP = ("linalg_vector_norm", "linalg_cross", "detach")
+
+
+def _is_costly(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+    return any(word in name for word in _COSTLY) and not name.startswith(_CHEAP)
+
+
+def _is_pure(node: Node) -> bool:
+    """Quantizers must stay in the graph, and so must whatever isn't PyTorch's own."""
+    name = getattr(node.target, "__name__", "")
+    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+        return name == "getitem"
+    return not writes_or_is_random(node.target) and "quantize" not in name
+
+
+def _weights(program: Any) -> dict[str, torch.Tensor]:
+    stored = {**program.state_dict, **program.constants}
+    changing = set(program.graph_signature.buffers_to_mutate.values())
+    specs = program.graph_signature.input_specs
+    found = {s.arg.name: stored.get(s.target) for s in specs if s.target not in changing}
+    return {name: tensor for name, tensor in found.items() if isinstance(tensor, torch.Tensor)}
+
+
+@GRAPH_REWRITERS.register_pass("decomposed", ir="onnx", order=900)
+def fold_weights(rewriter: Any, program: Any) -> int:
+    nodes = list(program.graph.nodes)
+    if not any(map(_is_costly, nodes)):
+        return 0
+    weights = _weights(program)
+    values: dict[Node, Any] = {node: weights[node.name] for node in nodes if node.name in weights}
+    fixed = set(values)
+    for node in nodes:
+        if node.op == "call_function" and _is_pure(node) and fixed.issuperset(node.all_input_nodes):
+            fixed.add(node)
+    wanted = [node for node in nodes if node in fixed and _is_costly(node)]
+    needed = set(wanted)
+    for node in reversed(nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    with torch.no_grad():
+        for node in (node for node in nodes if node in needed and node not in values):
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = node.target(*args, **kwargs)
+    for node in wanted:
+        results = values[node] if isinstance(values[node], (list, tuple)) else [values[node]]
+        translate_as_constants(node, [_as_real(torch.as_tensor(result)) for result in results])
+    return len(wanted)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -1,0 +1,145 @@
+"""Shapes, padding and broadcasting, in the cases that stock export mishandles."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Sequence
+from typing import Any
+
+from mmrewrite.rewriters.onnx_builder import (
+    Builder,
+    Size,
+    Value,
+    arange,
+    cat,
+    maximum,
+    minimum,
+    where,
+)
+from mmrewrite.rules.operators.common import along, known, per_axis, same_shape, static, translation
+
+
+def _stays(call: Any) -> bool:
+    return not call.input.ndim or not known(call.input.shape[call.dim] == 1)
+
+
+@translation("squeeze.dim", when=_stays, numbers="both")
+def squeeze_nothing(g: Builder, x: Value, dim: int) -> Value:
+    """torch leaves an axis that is longer than 1, where ONNX's Squeeze fails."""
+    return x if g.results[0].ndim == g.call.input.ndim else x.squeeze(dim % g.call.input.ndim)
+
+
+@translation("copy.default", when=lambda call: not same_shape(call.input, call.src))
+def copy_broadcast(g: Builder, x: Value, source: Value, _: bool) -> Value:
+    return source.to(x.dtype).expand_as(x).reshape(*x.shape)
+
+
+def _crops(call: Any) -> bool:
+    mode = call.arguments.get("mode")
+    amounts = call.pad if mode else call.padding
+    return mode == "circular" or (mode != "constant" and any(known(n < 0) for n in amounts))
+
+
+@translation(
+    "pad replication_pad1d replication_pad2d replication_pad3d "
+    "reflection_pad1d reflection_pad2d reflection_pad3d",
+    when=_crops,
+)
+def pad_by_index(
+    g: Builder, x: Value, amounts: Sequence[Size], mode: str = "", _: Any = None
+) -> Any:
+    """torch pads and then crops, and ONNX the other way round. Before opset 19 it can't wrap."""
+    mode = mode or g.call.op.name()
+    for axis, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        dim = x.ndim - 1 - axis
+        n = x.size(dim)
+        if mode == "circular":
+            x = x.slice(dim, maximum(-before, 0), n + minimum(after, 0))
+            head = x.slice(dim, x.size(dim) - maximum(before, 0))
+            x = cat([head, x, x.slice(dim, 0, maximum(after, 0))], dim)
+            continue
+        index = arange(n + before + after) - before
+        if "reflect" in mode:
+            index = where(index < n, index.abs(), 2 * (n - 1) - index)
+        x = x.take(dim, minimum(maximum(index, 0), n - 1))
+    return x
+
+
+def _ellipsis_ranks(equation: str, operands: Sequence[Any]) -> list[int | None]:
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    pairs = zip(terms, operands, strict=True)
+    return [x.ndim - len(term) + 3 if "..." in term else None for term, x in pairs]
+
+
+def spelt_out(equation: str, operands: Sequence[Any]) -> str:
+    """Write the output, and letters in place of each ellipsis."""
+    ranks, equation = _ellipsis_ranks(equation, operands), equation.replace(" ", "")
+    left, arrow, output = equation.partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    spare = spare[: max(rank or 0 for rank in ranks)]
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    pairs = zip(left.split(","), ranks, strict=True)
+    terms = [term.replace("...", spare[len(spare) - (rank or 0) :]) for term, rank in pairs]
+    return f"{','.join(terms)}->{output.replace('...', spare)}"
+
+
+def _ellipses_differ(call: Any) -> bool:
+    ranks = set(_ellipsis_ranks(call.equation, call.tensors)) - {None}
+    return len(ranks) > 1 or (bool(ranks) and "..." not in call.equation.rpartition("->")[2])
+
+
+@translation("einsum", when=_ellipses_differ)
+def einsum_broadcast(g: Builder, equation: str, operands: Sequence[Value], **_: Any) -> Value:
+    """ONNX wants every ellipsis to stand for the same number of axes, and never sums over one."""
+    return g.op("Einsum", *operands, equation=spelt_out(equation, operands), ndim=g.results[0].ndim)
+
+
+def _pads_past_stride(call: Any) -> bool:
+    pairs = zip(call.output_padding, call.stride, strict=False)
+    return call.transposed and any(static(extra) and extra >= step for extra, step in pairs)
+
+
+@translation("convolution", when=_pads_past_stride)
+def transposed_convolution_padded(
+    g: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    _: bool,
+    extra: list[int],
+    groups: int,
+) -> Value:
+    """With dilation, torch allows more output padding than ONNX does. Pad and crop afterwards."""
+    stride, padding, dilation, extra = (
+        per_axis(values, x.ndim - 2) for values in (stride, padding, dilation, extra)
+    )
+    y = g.op("ConvTranspose", x, weight, strides=stride, dilations=dilation, group=groups)
+    for dim, (crop, more) in enumerate(zip(padding, extra, strict=True), 2):
+        y = y.pad(dim, 0, more)
+        y = y.slice(dim, crop, y.size(dim) - crop)
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@translation("polar complex", when=lambda call: not same_shape(*call.args))
+def join_broadcast(g: Builder, a: Value, b: Value) -> Value:
+    joined = g.stock(a.expand_as(b), b.expand_as(a))
+    return joined.shaped([None] * (joined.ndim + 1))
+
+
+def _rolls_by_size(call: Any) -> bool:
+    return not static(*call.shifts) or (call.input.is_complex() and not static(*call.input.shape))
+
+
+@translation("roll", when=_rolls_by_size, numbers="both")
+def roll_by_size(g: Builder, x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
+    """Stock needs the shift to be a constant, which that of `fftshift` isn't."""
+    rank = g.call.input.ndim
+    y = x if dims else x.flatten(0, rank - 1)
+    for shift, dim in zip(shifts, [dim % rank for dim in dims] or [0], strict=True):
+        cut = -shift % maximum(y.size(dim), 1)
+        y = cat([y.slice(dim, cut), y.slice(dim, 0, cut)], dim)
+    return y if dims else y.reshape(*x.shape)

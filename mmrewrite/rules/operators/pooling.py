@@ -1,0 +1,158 @@
+"""Adaptive pools at any size, and average pools whose divisor isn't ONNX's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mmrewrite.internals.stand_ins import is_traced
+from mmrewrite.rewriters.onnx_builder import (
+    Builder,
+    Size,
+    Value,
+    arange,
+    maximum,
+    minimum,
+    where,
+)
+from mmrewrite.rules.operators.common import along, capture, per_axis, static, translation
+from mmrewrite.rules.operators.reductions import extreme
+
+
+def _windows(n: Size, count: Size) -> tuple[Value, Value]:
+    """Window i is [floor(i n / count), ceil((i + 1) n / count)), padded with its last element.
+
+    Returns the positions, a row for each window, and which of them are not padding.
+    """
+    i = arange(count).unsqueeze(-1)
+    start, stop = i * n / count, ((i + 1) * n + (count - 1)) / count
+    if static(n, count):
+        longest = max(-(-(k + 1) * n // count) - k * n // count for k in range(count))
+    else:
+        longest = (stop - start).amax()
+    index = start + arange(longest)
+    return minimum(index, stop - 1), index < stop
+
+
+def _is_uneven(call: Any) -> bool:
+    """Whether the windows may differ in size, so that no plain pool will do."""
+    wanted = call.output_size
+    pairs = zip(call.input.shape[-len(wanted) :], wanted, strict=True)
+    return any(not static(n, count) or not count or n % count for n, count in pairs)
+
+
+def _pooled(x: torch.Tensor, wanted: Sequence[Any]) -> torch.Tensor:
+    return x.new_empty(*x.shape[: -len(wanted)], *wanted)
+
+
+def _is_uneven_mean(call: Any) -> bool:
+    return _is_uneven(call) and not all(static(n) and n == 1 for n in call.output_size)
+
+
+@translation(
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d",
+    when=_is_uneven_mean,
+    shapes=_pooled,
+)
+@translation("_adaptive_avg_pool3d", shapes=_pooled)
+def adaptive_mean(g: Builder, x: Value, wanted: Sequence[Size]) -> Value:
+    """Average one axis at a time. Stock keeps the windows of the example's size."""
+    first, shape = x.ndim - len(wanted), x.shape
+    for dim, count in enumerate(wanted, first):
+        index, real = _windows(shape[dim], count)
+        padded = x.pad(dim, 0, 1)  # a weight of 0 would turn an infinity into NaN
+        total = padded.take(dim, where(real, index, shape[dim])).sum(dim + 1)
+        x = total / along(real.to(x.dtype).sum(-1), dim, x.ndim)
+    return x
+
+
+def _pooled_with_indices(x: torch.Tensor, wanted: Sequence[Any]) -> Any:
+    return _pooled(x, wanted), _pooled(x, wanted).long()
+
+
+def _define_adaptive_max() -> None:
+    """aten's adaptive max pools take plain ints, which would fix a dynamic output size."""
+    name = "mmrewrite::adaptive_max_pool"
+    torch.library.define(name, "(Tensor x, SymInt[] output_size) -> (Tensor, Tensor)")
+    torch.library.impl(
+        name, "default", lambda x, n: getattr(torch.ops.aten, f"adaptive_max_pool{len(n)}d")(x, n)
+    )
+    torch.library.register_fake(name, _pooled_with_indices)
+
+
+@capture(
+    " ".join(
+        f"torch.nn.functional.adaptive_max_pool{rank}d{suffix}"
+        for rank in (1, 2, 3)
+        for suffix in ("", "_with_indices")
+    ),
+    ir="onnx",
+)
+def adaptive_max_to_dynamic_size(
+    origin: Any, input: torch.Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    rank = int(next(c for c in origin.__name__ if c.isdigit()))
+    wanted = zip(per_axis(output_size, rank), input.shape[-rank:], strict=True)
+    sizes = [have if want is None else want for want, have in wanted]
+    if not is_traced(sizes):
+        return NotImplemented
+    result = torch.ops.mmrewrite.adaptive_max_pool(input, sizes)
+    return result if return_indices or origin.__name__.endswith("indices") else result[0]
+
+
+@translation(
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d mmrewrite::adaptive_max_pool",
+    shapes=_pooled_with_indices,
+)
+def adaptive_max(g: Builder, x: Value, wanted: Sequence[Size]) -> Any:
+    """Reduce the last axis first, so that a tie goes to the first element in memory."""
+    first, shape = x.ndim - len(wanted), x.shape
+    places = arange(math.prod(shape[first:])).reshape(*shape[first:]).expand_as(x)
+    for dim in reversed(range(first, x.ndim)):
+        index, _ = _windows(shape[dim], wanted[dim - first])
+        x, best = extreme(g, x.take(dim, index), dim + 1, largest=True)
+        x, places = x.squeeze(dim + 1), places.take(dim, index).gather(dim + 1, best)
+        places = places.squeeze(dim + 1)
+    return x, places
+
+
+def _has_other_divisor(call: Any) -> bool:
+    overridden = call.arguments.get("divisor_override") is not None
+    return overridden or (call.ceil_mode and (call.count_include_pad or any(call.padding)))
+
+
+@translation("avg_pool1d avg_pool2d avg_pool3d", when=_has_other_divisor)
+def mean_by_divisor(
+    g: Builder,
+    x: Value,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None = None,
+) -> Value:
+    """Pad by hand, pool without padding, and rescale. Stock ignores `divisor_override`."""
+    rank = int(g.call.op.name()[-2])
+    kernel, stride, padding = (per_axis(v, rank) for v in (kernel, stride or kernel, padding))
+    unbatched = x.ndim == rank + 1
+    x = x.unsqueeze(0) if unbatched else x
+    scale: Any = math.prod(kernel) / (divisor or 1)
+    for dim, n, k, s, p in zip(range(2, x.ndim), x.shape[2:], kernel, stride, padding, strict=True):
+        steps = (n + 2 * p - k + (s - 1) * ceil_mode) // s
+        steps = minimum(steps, (n + p - 1) // s)  # no window starts in the padding at the end
+        x = x.pad(dim, p, maximum(steps * s + k - n - p, 0))
+        if not divisor:
+            start = arange(steps + 1) * s - p
+            low, high = (-p, n + p) if count_padding else (0, n)
+            covered = minimum(start + k, high) - maximum(start, low)
+            scale = scale / along(covered.to(x.dtype), dim, x.ndim)
+    x = g.op("AveragePool", x, kernel_shape=kernel, strides=stride) * scale
+    return x.squeeze(0) if unbatched else x
+
+
+if not hasattr(torch.ops.mmrewrite, "adaptive_max_pool"):
+    _define_adaptive_max()

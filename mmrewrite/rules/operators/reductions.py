@@ -1,0 +1,80 @@
+"""Reductions with default or kept axes, and with NaN, which ONNX leaves to the runtime."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmrewrite.rewriters.onnx_builder import Builder, Value, where
+from mmrewrite.rules.operators.common import NAN, at_least_1d, is_float, translation
+
+
+def _spoilt(x: Value, dim: Any, keepdim: bool, result: Value) -> Value:
+    """A sum of magnitudes is NaN exactly if a term is, and costs less than IsNaN and a cast."""
+    if not x.dtype.is_floating_point:
+        return result
+    return where(x.abs().sum(dim, keepdim).isnan(), NAN, result)
+
+
+def extreme(g: Builder, x: Value, dim: int, largest: bool) -> tuple[Value, Value]:
+    """The maximum or minimum and its first position, with the axis kept. A NaN wins."""
+    x = x.to(torch.int32) if x.dtype is torch.bool else x
+    index = g.op("ArgMax" if largest else "ArgMin", x, axis=dim, keepdims=True, dtype=torch.int64)
+    if x.dtype.is_floating_point:
+        first_nan = x.isnan().to(torch.uint8).argmax(dim, keepdim=True)
+        index = where(x.gather(dim, first_nan).isnan(), first_nan, index)
+    return _spoilt(x, dim, True, x.amax(dim, True) if largest else x.amin(dim, True)), index
+
+
+def _has_no_axes(call: Any) -> bool:
+    return not call.dim or not call.input.ndim
+
+
+@translation("amax amin", when=_has_no_axes)
+@translation("amax amin max.default min.default", "onnxruntime", when=is_float)
+def extreme_value(g: Builder, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    reduce = x.amax if "max" in g.call.op.name() else x.amin
+    return _spoilt(x, dim, keepdim, reduce(dim, keepdim))
+
+
+@translation("max.dim min.dim", "onnxruntime", when=is_float)
+def extreme_with_index(g: Builder, x: Value, dim: int, keepdim: bool) -> Any:
+    found = extreme(g, at_least_1d(x), dim, "max" in g.call.op.name())
+    return found if keepdim else [value.squeeze(dim) for value in found]
+
+
+def _keeps_all_axes(call: Any) -> bool:
+    return call.dim is None and call.keepdim
+
+
+@translation("argmax argmin", when=_keeps_all_axes)
+@translation("argmax argmin", "onnxruntime", when=is_float)
+def extreme_index(g: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
+    largest = "max" in g.call.op.name()
+    if dim is None or not x.ndim:
+        return extreme(g, x.flatten(), 0, largest)[1].reshape(*[1] * g.results[0].ndim)
+    index = extreme(g, x, dim, largest)[1]
+    return index if keepdim else index.squeeze(dim)
+
+
+@translation("linalg_vector_norm", when=lambda call: _keeps_all_axes(call) or call.input.ndim == 0)
+def norm_of_all(g: Builder, x: Value, order: float, *_: Any, **__: Any) -> Value:
+    norm = g.stock(x.flatten().to(g.dtype), order, None, False)
+    return norm.reshape(*[1] * g.results[0].ndim)
+
+
+def _changes_dtype(call: Any) -> bool:
+    return call.dtype not in (None, call.input.dtype) or not call.input.ndim or call.dim is None
+
+
+@translation("mean.dim", when=_changes_dtype)
+def mean_in_dtype(g: Builder, x: Value, dim: Any, keepdim: bool, **_: Any) -> Value:
+    """Stock converts after it has averaged, and needs the axes to be listed."""
+    x = at_least_1d(x).to(g.dtype)
+    return g.stock(x, x.axes(dim), keepdim and g.results[0].ndim > 0)
+
+
+@translation("prod.dim_int", when=lambda call: not is_float(call) or not call.input.ndim)
+def product_in_dtype(g: Builder, x: Value, dim: int, keepdim: bool, **_: Any) -> Value:
+    return x.to(g.dtype).prod(dim, keepdim)

@@ -1,0 +1,143 @@
+"""Interpolation where ONNX's Resize samples other points than PyTorch, and 3-D grid sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmrewrite.rewriters.onnx_builder import (
+    Builder,
+    Size,
+    Value,
+    arange,
+    constant,
+    maximum,
+    minimum,
+    where,
+)
+from mmrewrite.rules.operators.common import along, static, translation
+
+Taps = tuple[Value, Value]  # for each output, a row of input positions and a row of weights
+
+
+def _geometry(arguments: dict[str, Any], rank: int) -> tuple[Sequence[Any] | None, list[Any]]:
+    """Return the output sizes, if given, and the scale factor or None for each axis."""
+    if "scale_factors" in arguments:
+        return arguments["output_size"], list(arguments["scale_factors"] or [None] * rank)
+    return arguments["output_size"], list(arguments.values())[-rank:]
+
+
+def _step(n: Size, count: Size, factor: float | None, corners: bool, dtype: Any) -> Value:
+    """The distance between two outputs, measured in inputs."""
+    if corners:
+        return constant(n - 1, dtype) / constant(maximum(count - 1, 1), dtype)
+    return constant(1 / factor, dtype) if factor else constant(n, dtype) / constant(count, dtype)
+
+
+def _cubic(distance: Value, a: float) -> Value:
+    inner = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    outer = (((distance - 5) * distance + 8) * distance - 4) * a
+    return where(distance < 1, inner, where(distance < 2, outer, 0))
+
+
+def _taps(n: Size, count: Size, step: Value, corners: bool, cubic: bool) -> Taps:
+    i = arange(count).to(step.dtype).unsqueeze(-1)
+    source = i * step if corners else (i + 0.5) * step - 0.5
+    if not cubic:
+        source = where(constant(n) == count, i, maximum(source, 0))
+    index = source.floor() + constant([-1, 0, 1, 2] if cubic else [0, 1], step.dtype)
+    distance = (index - source).abs()
+    weights = _cubic(distance, -0.75) if cubic else 1 - distance
+    return minimum(maximum(index.long(), 0), n - 1), weights
+
+
+def _smoothing_taps(n: Size, count: Size, step: Value, cubic: bool) -> Taps:
+    """The filter widens with the step, and is cut off and renormalised at the border."""
+    width = maximum(step, 1)
+    reach = width * (2 if cubic else 1)
+    centre = ((arange(count).to(step.dtype) + 0.5) * step).unsqueeze(-1)
+    index = maximum((centre - reach + 0.5).long(), 0) + arange(reach.ceil().long() * 2 + 1)
+    distance = ((index.to(step.dtype) - centre + 0.5) / width).abs()
+    weights = _cubic(distance, -0.5) if cubic else maximum(1 - distance, 0)
+    weights = weights * (index < n).to(step.dtype)
+    return minimum(index, n - 1), weights / weights.sum(-1, keepdim=True)
+
+
+def _nearest(n: Size, count: Size, step: Value) -> Value:
+    i = arange(count)
+    index = minimum((i.to(step.dtype) * step).long(), n - 1)
+    return where(constant(count) == n, i, where(constant(count) == 2 * n, i / 2, index))
+
+
+def _resize_agrees(name: str, n: Any, count: Any, factor: float | None, by_factor: bool) -> bool:
+    """Whether stock's Resize is right along one axis. It works from float32 factors or sizes."""
+    if factor is None:
+        if "nearest" not in name:
+            return True
+        if not static(n, count):
+            return False
+        i, n, count = np.arange(count, dtype=np.float32), np.float32(n), np.float32(count)
+        return bool(np.array_equal(np.floor(i * (n / count)), np.floor(i / (count / n))))
+    if float(factor).is_integer() and ("nearest" not in name or factor <= 8):
+        return True
+    halves = float(1 / factor).is_integer() and int(1 / factor).bit_count() == 1
+    return halves and (by_factor or (static(n) and (n * factor).is_integer()))
+
+
+def _needs_own_taps(call: Any) -> bool:
+    name, rank = call.op.name(), call.input.ndim - 2
+    if "_aa" in name and call.align_corners:
+        return True
+    counts, factors = _geometry(call.arguments, rank)
+    axes = zip(call.input.shape[2:], counts or [None] * rank, factors, strict=True)
+    return not all(_resize_agrees(name, *axis, name.endswith(".vec")) for axis in axes)
+
+
+@translation(
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d.default "
+    "upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+    "_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default",
+    when=_needs_own_taps,
+)
+def resample(g: Builder, x: Value, *args: Any) -> Value:
+    """Gather and weigh the inputs of each output, one axis at a time, by PyTorch's formulas."""
+    name, arguments = g.call.op.name(), dict(zip(g.call.arguments, (x, *args), strict=True))
+    counts, factors = _geometry(arguments, x.ndim - 2)
+    corners, shape = bool(arguments.get("align_corners")), x.shape
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    for dim in range(2, x.ndim):
+        n, factor = shape[dim], factors[dim - 2]
+        if counts:
+            count = counts[dim - 2]
+        else:
+            count = int(n * factor) if static(n) else (n * float(factor)).long()
+        step = _step(n, count, factor, corners, torch.float32 if "nearest" in name else dtype)
+        if "nearest" in name:
+            x = x.take(dim, _nearest(n, count, step))
+            continue
+        if "_aa" in name:
+            index, weights = _smoothing_taps(n, count, step, "cubic" in name)
+        else:
+            index, weights = _taps(n, count, step, corners, "cubic" in name)
+        x = (x.to(dtype).take(dim, index) * along(weights, dim, x.ndim)).sum(dim + 1)
+    if x.dtype.is_floating_point and not g.dtype.is_floating_point:
+        return minimum(maximum(x.round(), 0), 255)
+    return x
+
+
+@translation("grid_sampler_3d grid_sampler", when=lambda call: call.input.ndim == 5)
+def sample_volume(g: Builder, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Any:
+    if g.opset < 20:
+        raise NotImplementedError("Sampling a volume needs opset_version 20 or later.")
+    return g.op(
+        "GridSample",
+        x,
+        grid,
+        mode=("linear", "nearest", "cubic")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+        align_corners=corners,
+        version=20,
+    )
