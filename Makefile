@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+OLDEST_TORCH := $(shell sed -n 's/^ *torch>=//p' setup.cfg)
+CORE_TESTS := $(addprefix tests/,acceptance core rewriters compat)
 
-.PHONY: help demo test test-slow test-all lint clean
+.PHONY: help demo test test-slow test-all test-oldest test-newest lint clean
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
@@ -19,6 +21,13 @@ test-all: $(VENV)/.backends  ## The same, with every backend that runs on a CPU
 
 test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a model
 	$(PYTEST) -m slow
+
+test-oldest: TORCH = "torch==$(OLDEST_TORCH)"  ## Run the core tests on the oldest torch that setup.cfg allows
+test-newest: TORCH = torch  ## Run the core tests on the newest release of torch
+test-oldest test-newest:
+	$(PYTHON) -m venv .venv-$@
+	.venv-$@/bin/python -m pip install --upgrade $(TORCH) torchvision -e . pytest hypothesis
+	OMP_NUM_THREADS=1 .venv-$@/bin/python -m pytest -q $(CORE_TESTS)
 
 lint: $(VENV)/.test  ## Check style, types and the layers
 	$(BIN)/ruff check .

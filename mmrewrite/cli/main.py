@@ -65,7 +65,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     if not chosen:
         return parser.parse_args(argv or ["--help"])
     parser = subparsers.choices[chosen]
-    args, unknown = parser.parse_known_args(argv[1:])
+    args, unknown = parser.parse_known_intermixed_args(argv[1:])
     if unknown:
         options = [word.strip("[]") for word in parser.format_usage().split() if "--" in word]
         parser.error(f"{unknown[0]} is not understood.{did_you_mean(unknown[0], options)}")

@@ -38,6 +38,14 @@ class Subject:
     def kwargs(self) -> dict[str, Any]:
         return dict(self.example.kwargs)
 
+    def first_input(self, config: DeployConfig) -> str:
+        from mmrewrite.capture.inputs import positional_names
+
+        positional = positional_names(self.model, len(self.args))[: len(self.args)]
+        for name in (*config.ir.input_names, *positional, *self.kwargs):
+            return name
+        raise ConfigError("The model has no input whose axes could vary.")
+
     def natural_axes(self, config: DeployConfig) -> dict[str, Any] | None:
         """Text comes in any length, so its axes vary unless the config or backend says no."""
         axes = self.example.dynamic_axes
