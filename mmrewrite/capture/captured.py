@@ -17,6 +17,7 @@ from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.flat_model import FlatModel, Interface
 from mmrewrite.capture.locations import current_line
 from mmrewrite.capture.refusals import explaining, unsupported
+from mmrewrite.capture.retry import capture_with_retries
 from mmrewrite.capture.signature import Signature, Sizes, to_file
 from mmrewrite.capture.tracing import onnx_by_tracing
 from mmrewrite.core.activation import Lowering, run_passes
@@ -65,23 +66,22 @@ class Captured:
     def program(self) -> ExportedProgram:
         """The model as `torch.export` captures it, after the rules' program passes."""
         report_progress("Capturing the model")
-        specs, snapshot = self.signature.inputs, Snapshot(self.module)
-        dynamic = [[i for i, n in enumerate(spec.shape) if isinstance(n, str)] for spec in specs]
-        try:
-            with (
-                explaining("The model could not be captured", self.module.model),
-                torch.no_grad(),
-                contextlib.redirect_stderr(io.StringIO()),
-            ):  # torch dumps the graph there on failure
-                for_onnx = self.lowering.exporter == "dynamo"
-                program = export_program.export_program(
-                    self.module, self.example, dynamic, for_onnx
-                )
-        finally:
-            snapshot.restore()
-        self._symbols = export_program.SizeSymbols(self.module.interface.sizes)
+        with explaining("The model could not be captured", self.module.model):
+            program = capture_with_retries(self, self._attempt)
         with explaining("A rule failed on the captured program", graph=program.graph_module):
             return run_passes(self.lowering.program_passes, program)
+
+    def _attempt(self) -> ExportedProgram:
+        specs, snapshot = self.signature.inputs, Snapshot(self.module)
+        dynamic = [[i for i, n in enumerate(spec.shape) if isinstance(n, str)] for spec in specs]
+        for_onnx = self.lowering.exporter == "dynamo"
+        try:
+            # On failure, torch dumps the graph to stderr.
+            with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
+                return export_program.export_program(self.module, self.example, dynamic, for_onnx)
+        finally:
+            snapshot.restore()
+            self._symbols = export_program.SizeSymbols(self.module.interface.sizes)
 
     @cached_property
     def decomposed(self) -> ExportedProgram:
