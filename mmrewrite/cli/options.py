@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import shlex
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.deploy.config import DeployConfig, parse_config, read_config
 from mmrewrite.deploy.config.values import literal
 from mmrewrite.deploy.subject import Subject, example_of, model_of
+from mmrewrite.errors import MismatchError
 
 if TYPE_CHECKING:
     from mmrewrite.cli.terminal import Terminal
@@ -74,6 +78,22 @@ def subject_from(
     config = config or config_from(args, terminal)
     model = model_from(args, terminal, config)
     return Subject(model, example_of(config, model, args.input))
+
+
+@contextlib.contextmanager
+def spelling_out_the_model(args: argparse.Namespace) -> Iterator[None]:
+    """A mismatch ends with a command that repeats it. Here we know what its SPEC stands for."""
+    try:
+        yield
+    except MismatchError as error:
+        words = ["--trust-code"] if args.trust_code else []
+        for name in ("model", "checkpoint", "config"):
+            words += [f"--{name}", vars(args)[name]] if vars(args)[name] else []
+        for name in ("model_options", "cfg_options"):
+            pairs = [f"{key}={value!r}" for key, value in vars(args)[name]]
+            words += [f"--{name.replace('_', '-')}", *pairs] if pairs else []
+        error.args = (str(error).replace("--model SPEC", shlex.join(words)),)
+        raise
 
 
 def _add_pairs(parser: Any, flag: str, about: str) -> None:

@@ -1,5 +1,6 @@
 import json
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
@@ -26,6 +27,13 @@ def conv():
 
 def terminated():
     os.kill(os.getpid(), signal.SIGTERM)
+"""
+WRONG_RULE = """
+from mmrewrite import FUNCTION_REWRITERS
+
+@FUNCTION_REWRITERS.register_rewriter("torch.nn.ReLU.forward")
+def relu_as_abs(rewriter, self, x):
+    return x.abs()
 """
 CONV = ("--model", "nets.py:conv", "--work-dir", "out")
 
@@ -81,7 +89,8 @@ def test_a_config_names_the_model_and_its_inputs(tmp_path, monkeypatch, capsys):
     assert mmrewrite.load("out")(torch.rand(2, 3, 8, 8)).shape == (2, 2)
 
 
-RANGES = "backend_config.model_inputs=[{input_shapes: {input: {min_shape: [1,3,8,8], max_shape: [4,3,9,8]}}}]"
+BOUNDS = {"min_shape": [1, 3, 8, 8], "max_shape": [4, 3, 9, 8]}
+RANGES = f"backend_config.model_inputs={[{'input_shapes': {'input': BOUNDS}}]}"
 
 
 @pytest.mark.parametrize(
@@ -108,6 +117,17 @@ def test_bad_input_gets_one_paragraph_and_no_files(capfd, arguments, message):
     error = err[err.index("error: ") :]
     assert message in error and "\n\n" not in error and "Traceback" not in err
     assert out == "" and not list(Path().glob("out/*.onnx"))
+
+
+def test_the_command_in_a_mismatch_repeats_it(tmp_path, capsys):
+    (tmp_path / "wrong_rules.py").write_text(WRONG_RULE)
+    imports = "--cfg-options=custom_imports.imports=[wrong_rules]"
+    assert main(["deploy", "onnxruntime", *CONV, "--input=1x3x8x8", imports, "--json"]) == 1
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["culprits"] == ["relu_as_abs"]
+    again = shlex.split(answer["message"].rpartition(": mmrewrite ")[2])
+    assert main([*again, "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["error"] == "MismatchError"
 
 
 def test_a_traceback_is_shown_when_asked(capsys):

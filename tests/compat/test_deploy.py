@@ -1,5 +1,6 @@
 """mmdeploy's configs and its four-argument command, on models from mmengine's registry."""
 
+import subprocess
 import sys
 
 import onnx
@@ -104,8 +105,14 @@ def test_a_base_model_with_an_mmdeploy_config_and_rule(capsys):
     torch.testing.assert_close(mmrewrite.load("out")(x), model(x).softmax(1))
 
 
-def test_an_mmpretrain_classifier():
-    pytest.importorskip("mmpretrain")
+@pytest.mark.slow
+def test_an_mmpretrain_classifier(tmp_path, monkeypatch):
+    """It is installed on the side, as model-index ships a top-level package called `tests`."""
+    packages = ["mmpretrain==1.2.0", "mmcv-lite==2.2.0", "einops", "mat4py", "importlib-metadata"]
+    packages += ["zipp", "model-index", "markdown", "ordered-set"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, "--target", tmp_path / "site", *packages], check=True)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "site")])
     model = deploy("deploy.py", "classifier.py", (32, 32))
     x = torch.rand(2, 3, 64, 48)
     torch.testing.assert_close(mmrewrite.load("out")(x), model(x), rtol=1e-4, atol=1e-4)

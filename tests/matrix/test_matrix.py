@@ -40,7 +40,8 @@ ODD_NAME = "<b>|\x01 &"
 def write(folder, models, **rest):
     (folder / "nets.py").write_text(MODELS)
     models = [{"model": f"nets.py:{name}", "name": name, "inputs": "1x2"} for name in models]
-    (folder / "m.json").write_text(json.dumps({"models": models, "backends": "onnxruntime", **rest}))
+    matrix = {"models": models, "backends": "onnxruntime", **rest}
+    (folder / "m.json").write_text(json.dumps(matrix))
     return folder / "m.json"
 
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     if not os.path.exists(args.target):
         raise ConfigError(f"{args.target} doesn't exist. Give a work directory or an ONNX file.")
-    with terminal.working():
+    with terminal.working(), options.spelling_out_the_model(args):
         config = options.config_from(args, terminal)
         model = options.model_from(args, terminal, config)
         inputs = None

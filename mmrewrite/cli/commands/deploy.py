@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     terminal.notes(mmdeploy.translate(args))
-    with terminal.working():
+    with terminal.working(), options.spelling_out_the_model(args):
         config = options.config_from(args, terminal)
         if reason := get_backend(config.backend).why_unavailable():
             raise ConfigError(reason)
