@@ -83,7 +83,7 @@ def _quantized(model: nn.Module, example: Any, config: DeployConfig) -> nn.Modul
 
 
 def _options(given: Mapping[str, Any], backend: str) -> dict[str, Any]:
-    symmetric = getattr(get_backend(backend), "symmetric_int8", False)
+    symmetric = get_backend(backend).symmetric_int8
     options: dict[str, Any] = {"symmetric": True, "weight_bits": 8} if symmetric else {}
     readers = {
         **dict.fromkeys(_NUMBERS, _number),

@@ -51,7 +51,6 @@ class Dataflow:
 
     calls: dict[nn.Module, list[Step]] = field(default_factory=lambda: defaultdict(list))
     entries: dict[nn.Module, list[Value]] = field(default_factory=lambda: defaultdict(list))
-    result: Any = None
 
 
 def watch(model: nn.Module, sample: Sample, is_leaf: Callable[[nn.Module], bool]) -> Dataflow:
@@ -64,8 +63,8 @@ def watch(model: nn.Module, sample: Sample, is_leaf: Callable[[nn.Module], bool]
                     module.register_forward_hook(watcher.leave, prepend=True, with_kwargs=True)
                 )
         with watcher:
-            watcher.flow.result = sample.run(model)
-    watcher.record("return", None, watcher.flow.result, None)
+            result = sample.run(model)
+    watcher.record("return", None, result, None)
     return watcher.flow
 
 

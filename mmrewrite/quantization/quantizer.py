@@ -11,9 +11,12 @@ from typing import Any
 import torch
 
 from mmrewrite.errors import ConfigError
+from mmrewrite.internals.fake_quantize import supply_shape_kernels
 from mmrewrite.quantization.state import Switched
 
 SMALLEST_SCALE = 1e-12
+
+supply_shape_kernels()
 
 
 @dataclass(frozen=True)

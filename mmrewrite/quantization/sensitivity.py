@@ -31,7 +31,8 @@ def estimate_errors(model: nn.Module, groups: Sequence[Group], samples: Sequence
             for group in groups:
                 for member in group.members.values():
                     hook = functools.partial(probe.compare, group)
-                    undo.enter_context(member.register_forward_hook(hook, with_kwargs=True))
+                    options = {"prepend": True, "with_kwargs": True}
+                    undo.enter_context(member.register_forward_hook(hook, **options))
             probe.weigh(model, sample, generator)
         report_progress("Finding sensitive layers", done, len(samples))
 

@@ -14,8 +14,7 @@ from mmrewrite.core.sections import Section, add_section
 from mmrewrite.core.selection import Binding
 from mmrewrite.core.targets import find
 from mmrewrite.errors import RuleError, summarize
-from mmrewrite.internals.dynamo import run_when_traced
-from mmrewrite.rewriters.functions import Rewriter
+from mmrewrite.rewriters.functions import Rewriter, count_call
 from mmrewrite.rewriters.interception import TABLE, Function, redirect
 from mmrewrite.rewriters.sites import Site
 from mmrewrite.source.functions import compile_function, function_tree, source_diff
@@ -110,16 +109,10 @@ def _edit(binding: Binding, activation: Activation) -> _Edit:
 
 def _counted(function: Function, counter: str) -> Callable[[Function], Function]:
     def run_rewritten(*args: Any, **kwargs: Any) -> Any:
-        _count(counter)
+        count_call(counter)
         return function(*args, **kwargs)
 
     return lambda origin: run_rewritten
-
-
-@run_when_traced
-def _count(counter: str) -> None:
-    if fire := TABLE.get().get(counter):
-        fire()
 
 
 def _show_source(copy: Any, function: FunctionType, undo: ExitStack) -> None:

@@ -1,4 +1,4 @@
-"""Run convolutions and matrix products in float16, and store their weights so.
+"""Run convolutions and linear layers in float16, and store their weights so.
 
 What lies between them follows if it is safe in half precision. Normalisation, softmax, powers,
 reductions and masks stay in float32, and so do the model's inputs and outputs.
@@ -63,7 +63,7 @@ class _Converter:
         if is_op(node, "Gather"):
             return not computed  # an embedding table
         if is_op(node, *_HEAVY):
-            return bool(fixed) or all(value in self.halves for value in computed)
+            return bool(fixed)  # attention scores can overflow
         return bool(computed) and all(value in self.halves for value in computed)
 
     def _half_of(self, value: ir.Value, user: ir.Node) -> ir.Value:
@@ -86,7 +86,8 @@ class _Converter:
         for index, output in enumerate(self.model.graph.outputs):
             if output is value:
                 self.model.graph.outputs[index] = cast.outputs[0]
-        self.halves[cast.outputs[0]] = value
+        if not is_op(node, "Gather"):  # a language model's residual sums can outgrow float16
+            self.halves[cast.outputs[0]] = value
 
 
 def _fits(array: np.ndarray) -> bool:
