@@ -34,7 +34,8 @@ def calibrate(
 ) -> None:
     """Set the range of every quantizer in `model`, in place. Nothing is measured or tuned.
 
-    This is for a model built from quantized layers, and for one that has been fine-tuned.
+    This is for a model built from quantized layers, and for one that has been fine-tuned. Biases
+    are rounded to 32-bit steps.
     """
     chosen = Method(method, percentile)
     if not quantizers_in(model):
@@ -50,6 +51,7 @@ def calibrate(
     for layer in model.modules():
         if isinstance(layer, QuantLayer) and layer.input_quantizer.calibrated:
             set_weight_range(layer)
+            snap_bias(layer)
 
 
 def watch_layers(model: nn.Module, sample: Sample) -> Dataflow:
@@ -103,6 +105,16 @@ def set_weight_range(layer: QuantLayer) -> None:
         steps = layer.bias.abs() / layer.input_quantizer.scale
         high = torch.maximum(high, steps * quantizer.limits[1] / 2**30)
     quantizer.set_range(*((low[0], high[0]) if quantizer.axis < 0 else (low, high)))
+
+
+@torch.no_grad()
+def snap_bias(layer: QuantLayer) -> None:
+    """Round the bias to the steps of the integer sum, as some runtimes do, so that all agree."""
+    inputs, weights = layer.input_quantizer, layer.weight_quantizer
+    summed = inputs.active and weights.active and not getattr(layer, "dynamic", False)
+    if summed and layer.bias is not None and inputs.axis < 0 and weights.axis <= 0:
+        step = inputs.scale * weights.scale
+        layer.bias.copy_((layer.bias / step).round() * step)
 
 
 class Observers:

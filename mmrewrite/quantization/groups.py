@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mmrewrite.quantization.balancing import balancing_factors
-from mmrewrite.quantization.calibration import Observers, quantizers_in, set_weight_range
+from mmrewrite.quantization.calibration import Observers, quantizers_in, set_weight_range, snap_bias
 from mmrewrite.quantization.observers import Method, Observer
 from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer, QuantLinear
 from mmrewrite.quantization.quantizer import TensorQuantizer
@@ -101,6 +101,7 @@ def _prepare_modes(group: Group, observer: Observer, observers: Observers, metho
             if isinstance(member, QuantLayer):
                 set_weight_range(member)
                 _correct_bias(member, observer)
+                snap_bias(member)
         group.remember(mode)
         group.use(FLOAT)
 

@@ -106,7 +106,8 @@ def test_the_tolerance_still_catches_a_wrong_scale(residual_net, images, tmp_pat
 def test_only_what_changes_nothing_is_dropped(zero, scale, left):
     model = ir.from_onnx_text(f"""
         <ir_version: 9, opset_import: ["": 18]>
-        g (float[4] x) => (float[4] y) <float s = {{0.1}}, float t = {{{scale}}}, uint8 z = {{{zero}}}> {{
+        g (float[4] x) => (float[4] y)
+        <float s = {{0.1}}, float t = {{{scale}}}, uint8 z = {{{zero}}}> {{
             a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)  c = Relu(b)
             d = QuantizeLinear(c, t, z)  y = DequantizeLinear(d, t, z)
         }}""")
