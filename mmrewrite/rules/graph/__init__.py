@@ -1,0 +1,1 @@
+"""Passes that make an exported graph faster. Each leaves alone whatever it isn't sure of."""
