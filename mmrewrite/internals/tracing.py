@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,20 @@ def announcing_capture() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+@contextlib.contextmanager
+def allowing_early_exit() -> Iterator[None]:
+    """Let an exception that the block catches leave submodules, which upsets `torch.export`."""
+    proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    tracer = getattr(proxy_tensor and proxy_tensor.get_proxy_mode(), "tracer", None)
+    stack = getattr(tracer, "module_stack", {})
+    depth = len(stack)
+    try:
+        yield
+    finally:
+        while len(stack) > depth:
+            stack.popitem()
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -47,3 +62,8 @@ def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[
 
 def is_saved_buffer(module: nn.Module, name: str) -> bool:
     return name in module._buffers and name not in module._non_persistent_buffers_set
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
