@@ -8,7 +8,7 @@ CORE_TESTS := $(addprefix tests/,acceptance core rewriters compat)
 .PHONY: help demo test test-slow test-all test-oldest test-newest lint clean
 
 help:  ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z -]+:.*## / {printf "%-24s %s\n", $$1, $$2}' Makefile
 
 demo: $(VENV)/.core  ## Install into .venv, then export, check and run a model offline
 	$(BIN)/python examples/demo.py
@@ -22,9 +22,10 @@ test-all: $(VENV)/.backends  ## The same, with every backend that runs on a CPU
 test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a model
 	$(PYTEST) -m slow
 
-test-oldest: TORCH = "torch==$(OLDEST_TORCH)"  ## Run the core tests on the oldest torch that setup.cfg allows
-test-newest: TORCH = torch  ## Run the core tests on the newest release of torch
-test-oldest test-newest:
+# "===" passes over a local build such as 2.13.0+cpu, which the index's torchvision doesn't fit.
+test-oldest: TORCH = "torch===$(OLDEST_TORCH)"
+test-newest: TORCH = torch
+test-oldest test-newest:  ## Run the core tests on the oldest torch in setup.cfg, or on the newest
 	$(PYTHON) -m venv .venv-$@
 	.venv-$@/bin/python -m pip install --upgrade $(TORCH) torchvision -e . pytest hypothesis
 	OMP_NUM_THREADS=1 .venv-$@/bin/python -m pytest -q $(CORE_TESTS)

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         [
             {
                 "kind": each.kind,
-                "target": each.target,
+                "target": each.target if args.target else _brief(each.target),
                 "rule": each.name,
                 "from": each.package or each.location,
                 "status": each.status,
@@ -43,3 +43,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     )
     selected = sum(each.status == "selected" for each in found)
     terminal.print(f"\n{selected} of {len(found)} selected for {backend}.")
+
+
+def _brief(targets: str) -> str:
+    """One operator rule may list dozens of operators."""
+    first, *others = targets.split() or [""]
+    return f"{first} and {len(others)} more" if len(targets) > 40 and others else targets

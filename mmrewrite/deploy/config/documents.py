@@ -19,6 +19,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# Indentation and a key. Pasted from a web page, they have no-break spaces, which YAML takes as text.
+_YAML_LAYOUT = re.compile(r"^[- \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 _JSON_COMMENT = re.compile(rf"({_JSON_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _JSON_TRAILING_COMMA = re.compile(rf"({_JSON_STRING})|,(?=\s*[\]}}])")
@@ -93,12 +95,14 @@ def _parse_yaml(text: str, path: Path) -> Any:
     # mmengine writes this tag when it dumps a tuple.
     as_list: Any = Loader.construct_sequence
     Loader.add_constructor("tag:yaml.org,2002:python/tuple", as_list)
+    text = _YAML_LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
     try:
         return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}," if mark else path
         problem = getattr(error, "problem", None) or summarize(error)
+        problem = "it has a tab; indent with spaces" if "'\\t'" in problem else problem
         raise ConfigError(f"{place} is not plain YAML: {problem}.") from error
 
 

@@ -108,8 +108,12 @@ class _Copies:
             return made
         beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
         known = [*builtin, *BACKENDS, *(file for file in beside if file.endswith(SUFFIXES))]
-        hint = did_you_mean(path.name, known) or f" Give a file or one of {', '.join(builtin)}."
-        raise ConfigError(f"There is no config {str(path)!r}.{hint}")
+        hint = (
+            did_you_mean(path.name.lower(), known)
+            or f" Give a file or one of {', '.join(builtin)}."
+        )
+        place = "" if folder == Path() else f" in {folder}"
+        raise ConfigError(f"There is no config {name!r}{place}.{hint}")
 
     def of(self, path: Path, heirs: tuple[Path, ...] = ()) -> Path:
         path = path.resolve()
@@ -137,6 +141,8 @@ class _Copies:
             tree = ast.parse(_PLACEHOLDER.sub("0", text))
         except SyntaxError as error:
             raise ConfigError(f"{path}, line {error.lineno}: {error.msg}.") from error
+        if not tree.body and len(chain) == 1:
+            raise ConfigError(f"{path} is empty.")
         for node in tree.body:
             if isinstance(node, ast.With):
                 return path  # `with read_base():` imports by the file's own location
@@ -166,7 +172,7 @@ class _Copies:
             name  # "package::path" is mmengine's to find
             if "::" in name
             else str(self.of(self.locate(name.replace("\\", "/"), chain[-1].parent), chain))
-            for name in values.names(given, f"_base_ in {chain[-1]}")
+            for name in values.names(given, f"{chain[-1]}: _base_")
         ]
 
     def _write(self, path: Path, suffix: str, text: str) -> Path:

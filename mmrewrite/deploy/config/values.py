@@ -18,6 +18,7 @@ from mmrewrite.errors import ConfigError, did_you_mean
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
 _FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -61,7 +62,7 @@ def flag(value: object, where: str) -> bool | None:
 
 def text(value: object, where: str) -> str:
     value = getattr(value, "value", value)  # an enum member
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or not value.strip() or _CONTROL.search(value):
         raise wrong(where, "a name", value)
     return value.strip()
 

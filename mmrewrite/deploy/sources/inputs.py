@@ -21,7 +21,13 @@ from mmrewrite.deploy.sources.shapes import (
     require_memory,
     require_memory_to_run,
 )
-from mmrewrite.deploy.sources.tensors import TENSOR_SUFFIXES, as_call, read_value
+from mmrewrite.deploy.sources.tensors import (
+    NUMPY_SUFFIXES,
+    TENSOR_SUFFIXES,
+    as_call,
+    in_models_precision,
+    read_value,
+)
 from mmrewrite.errors import ConfigError, RewriteError, did_you_mean, summarize
 
 _SUFFIXES = (*TENSOR_SUFFIXES, ".txt", *IMAGE_SUFFIXES)
@@ -128,6 +134,8 @@ def _read(
         return Example((value,))
     if kind == "tensors":
         found = read_value(value)
+        if value.suffix.lower() in NUMPY_SUFFIXES:
+            found = in_models_precision(found, value, model.module)
         return Example((found,)) if name else as_call(found, value, parameters)
     return prepare(model, kind, [item.value for item in group], size)
 

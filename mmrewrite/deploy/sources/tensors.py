@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,12 +12,29 @@ from mmrewrite.deploy.sources.base import Example
 from mmrewrite.deploy.sources.checkpoints import read_tensors
 from mmrewrite.errors import ConfigError, summarize
 
-TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+NUMPY_SUFFIXES = (".npy", ".npz")
+TENSOR_SUFFIXES = (*NUMPY_SUFFIXES, ".pt", ".pth", ".safetensors")
 
 
 def read_value(path: Path) -> Any:
     """Return a tensor, or tensors in lists and dicts."""
-    return _read_numpy(path) if path.suffix.lower() in (".npy", ".npz") else read_tensors(path)
+    return _read_numpy(path) if path.suffix.lower() in NUMPY_SUFFIXES else read_tensors(path)
+
+
+def in_models_precision(value: Any, path: Path, module: Any) -> Any:
+    """NumPy's default is float64, which a model with narrower weights nearly always rejects."""
+    import torch
+
+    if isinstance(value, Mapping):
+        return {key: in_models_precision(item, path, module) for key, item in value.items()}
+    dtypes = [weight.dtype for weight in module.parameters() if weight.is_floating_point()]
+    if value.dtype != torch.float64 or not dtypes or torch.float64 in dtypes:
+        return value
+    warnings.warn(
+        f"{path} holds float64, and is read as the model's {dtypes[0]}. A .pt file keeps its dtype.",
+        stacklevel=2,
+    )
+    return value.to(dtypes[0])
 
 
 def as_call(value: Any, path: Path, parameters: Collection[str]) -> Example:

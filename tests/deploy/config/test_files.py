@@ -35,6 +35,12 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, name, encoding):
     assert (config.backend, config.ir.dynamic_axes) == ("ncnn", {"é": {0: "n"}})
 
 
+def test_yaml_pasted_from_a_web_page(tmp_path):
+    pasted = SAME["a.yaml"].replace("\n  ", "\n\xa0\xa0").replace(": ncnn", ":\xa0ncnn")
+    config = parse_config(write(tmp_path, {"a.yaml": pasted}))
+    assert (config.backend, config.ir.dynamic_axes) == ("ncnn", {"é": {0: "n"}})
+
+
 def test_mmengines_inheritance_works_across_formats(tmp_path):
     files = {
         "top.yaml": "_base_: sub/mid.py\nonnx_config: {opset_version: {{_base_.newest}} }",
@@ -71,11 +77,12 @@ LAUGHS = "k0: &k0 [1, 1]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" fo
         ({"a.py": "_base_ = ['onnxruntim']"}, "Did you mean 'onnxruntime'"),
         ({"a.py": "x = 1\ny = (\n"}, "a.py, line 2"),
         ({"a.py": "_base_ = [\n'ncnn']\n\ny = undefined\n"}, "a.py, line 4: NameError"),
-        ({"a.yaml": "a: 1\n\tb: 2"}, "a.yaml, line 2"),
+        ({"a.yaml": "a: 1\n\tb: 2"}, "a.yaml, line 2.*indent with spaces"),
         ({"a.yaml": "a: 1\na: 2"}, "line 2, gives 'a' again"),
         ({"a.yaml": "a: !!python/object/apply:os.getcwd []"}, "not plain YAML"),
         ({"a.yaml": "- 1"}, "top level"),
         ({"a.yaml": LAUGHS}, "aliases"),
+        ({"a.py": ""}, "is empty"),
         ({"a.json": ""}, "is empty"),
         ({"a.json": '{"a": 1, "a": 2}'}, "twice"),
         ({"a.toml": ""}, "not a config"),

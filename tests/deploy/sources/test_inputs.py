@@ -53,6 +53,14 @@ def test_tensor_files(tmp_path, name, save, args, kwargs):
     torch.testing.assert_close((example.args, example.kwargs), (args, kwargs))
 
 
+def test_numpys_default_dtype_becomes_the_models(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(2))
+    with pytest.warns(UserWarning, match="float64"):
+        narrow = read_inputs(SourcedModel(nn.Linear(2, 1)), [str(tmp_path / "a.npy")])
+    wide = read_inputs(SourcedModel(nn.Linear(2, 1).double()), [str(tmp_path / "a.npy")])
+    assert (narrow.args[0].dtype, wide.args[0].dtype) == (torch.float32, torch.float64)
+
+
 def test_an_array_file_is_never_unpickled(tmp_path):
     np.save(tmp_path / "a.npy", np.array([{}]), allow_pickle=True)
     with pytest.raises(ConfigError, match="arrays of numbers"):
