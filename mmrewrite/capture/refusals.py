@@ -67,7 +67,7 @@ def unsupported(nodes: Sequence[torch.fx.Node]) -> ExportError:
     """List every operator that has no translation, with a rule to start from."""
     by_operator: dict[object, list[torch.fx.Node]] = {}
     for node in nodes:
-        by_operator.setdefault(node.target, []).append(node)
+        by_operator.setdefault(_as_written(node), []).append(node)
     lines = ["These operators have no ONNX translation:"]
     for operator, uses in by_operator.items():
         values = [item.meta.get("val") for item in uses[0].all_input_nodes]
@@ -78,6 +78,12 @@ def unsupported(nodes: Sequence[torch.fx.Node]) -> ExportError:
     lines.append("Write a rule for each: a function rule that avoids it, or a symbolic such as")
     lines += [_skeleton(operator) for operator in by_operator if hasattr(operator, "name")]
     return ExportError("\n".join(lines))
+
+
+def _as_written(node: torch.fx.Node) -> object:
+    """A `prims` operator comes from a decomposition; the user knows the one that was decomposed."""
+    is_primitive = getattr(node.target, "namespace", None) == "prims"
+    return (node.meta.get("original_aten") if is_primitive else None) or node.target
 
 
 def _skeleton(operator: object) -> str:

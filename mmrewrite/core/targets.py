@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
+import pkgutil
 import sys
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -99,10 +101,21 @@ def _class_attribute(owner: type, name: str) -> Any:
     return inspect.getattr_static(owner, name, _ABSENT)
 
 
+def _is_submodule(package: ModuleType, name: str) -> bool:
+    return name in _submodules(tuple(package.__path__))
+
+
+@functools.cache
+def _submodules(folders: tuple[str, ...]) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules(folders)}
+
+
 def _package_attribute(package: ModuleType, parts: list[str], may_import: bool) -> Any:
     if parts[-1] in vars(package):
         return vars(package)[parts[-1]]
     if not may_import:  # a lazy package would import on getattr
+        if type(package) is ModuleType and not _is_submodule(package, parts[-1]):
+            return _ABSENT
         raise LibraryAbsent(f"{'.'.join(parts)} is not imported.")
     value = getattr(package, parts[-1], _ABSENT)
     return (_import(".".join(parts)) or _ABSENT) if value is _ABSENT else value

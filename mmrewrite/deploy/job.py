@@ -27,8 +27,11 @@ from mmrewrite.core.sections import collecting_sections
 from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.ranges import apply_ranges
 from mmrewrite.errors import ConfigError, ExportError, RewriteError
+from mmrewrite.internals.node_stacks import FRAME_FILTER, keeping_helpers
 from mmrewrite.internals.onnx_exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
+from mmrewrite.rewriters.interception import redirect
+from mmrewrite.rewriters.sites import site_of
 
 Definition = tuple[str, str]
 
@@ -94,6 +97,7 @@ class Job:
                 with Lowering(
                     activation, *((exporter, opset) if is_onnx else ("program", None))
                 ) as lowering:
+                    redirect(lowering, site_of(FRAME_FILTER), keeping_helpers)
                     yield Captured(lowering, interface, tensors, self.config.ir.optimize)
         finally:
             self.reference.state.restore()

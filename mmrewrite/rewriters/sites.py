@@ -87,7 +87,7 @@ def _site_of_value(value: Any) -> Site | None:
 def _home_of(target: Any) -> Attribute:
     """Find the owner of something that can only be replaced on its owner, such as a builtin."""
     name = getattr(target, "__name__", None)
-    if name and getattr(torch, name, None) is target:
+    if name and target in (found := vars(torch).get(name), getattr(found, "__wrapped__", None)):
         return Attribute(torch, name, target)
     owner = getattr(target, "__objclass__", None)
     if owner is not None and name:

@@ -35,7 +35,7 @@ class Nested(nn.Module):
         x = x.masked_fill(mask, 0)
         return {
             "x": x,
-            "pair": Pair(x.amin(), x.amax()),
+            "pair": Pair(x.min(), x.max()),
             "rest": [None, mode, len(batch.extras), x.shape[0], Cache(x), unread],
         }
 
