@@ -19,7 +19,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# Indentation and a key. Pasted from a web page, they have no-break spaces, which YAML takes as text.
+# Indentation and a key. Pasted from a web page, these have no-break spaces: text, to YAML.
 _YAML_LAYOUT = re.compile(r"^[- \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 _JSON_COMMENT = re.compile(rf"({_JSON_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)

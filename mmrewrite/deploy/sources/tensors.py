@@ -31,7 +31,7 @@ def in_models_precision(value: Any, path: Path, module: Any) -> Any:
     if value.dtype != torch.float64 or not dtypes or torch.float64 in dtypes:
         return value
     warnings.warn(
-        f"{path} holds float64, and is read as the model's {dtypes[0]}. A .pt file keeps its dtype.",
+        f"{path} holds float64, and is read as {dtypes[0]}. A .pt file keeps its dtype.",
         stacklevel=2,
     )
     return value.to(dtypes[0])
