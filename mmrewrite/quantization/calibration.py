@@ -161,6 +161,8 @@ class Observers:
             self._shared[key] = Observer(axis)
             self._watched[quantizer] = bounds
         self.of[quantizer] = self._shared[key]
+        if bounds != _UNBOUNDED:
+            self.of[quantizer].bounds = bounds
 
     def observe(self, sample: Sample) -> None:
         with ExitStack() as undo, torch.no_grad():

@@ -109,7 +109,8 @@ def _prepare_modes(group: Group, observer: Observer, observers: Observers, metho
 def _smooth(layer: QuantLinear, smoothing: torch.Tensor, observer: Observer, dynamic: bool) -> None:
     layer.smoothing = smoothing.to(layer.weight.dtype)
     layer.switch(smoothed=True, dynamic=dynamic)
-    low, high = (observer.channel_low * smoothing).min(), (observer.channel_high * smoothing).max()
+    factors = smoothing * observer.headroom
+    low, high = (observer.channel_low * factors).min(), (observer.channel_high * factors).max()
     layer.input_quantizer.set_range(*((-float(low < 0), 1.0) if dynamic else (low, high)))
 
 

@@ -11,6 +11,7 @@ from mmrewrite.errors import ConfigError, did_you_mean
 
 METHODS = ("max", "percentile", "mse")
 _BINS = 4096
+_CAUTION = 6  # standard errors
 _MOST_COUNTED = 2**17  # of a larger tensor, evenly spaced values stand for the rest
 _LARGEST = 1e30  # beyond this a value stands for infinity, as in an attention mask
 
@@ -39,6 +40,8 @@ class Observer:
         self.counts, self.reach = torch.zeros(_BINS, dtype=torch.float64), 0.0
         self.channel_low = self.channel_high = self.channel_sum = torch.zeros(())
         self.rows = 0
+        self.peaks = (0, 0.0, 0.0)  # of each call's largest magnitude: count, sum, sum of squares
+        self.bounds = (-math.inf, math.inf)  # what the tensor is known to stay within
 
     @property
     def usable(self) -> bool:
@@ -64,6 +67,8 @@ class Observer:
         self.channel_sum = sums + self.channel_sum
         self.rows += x.numel() // lows.numel()
         self.low, self.high = min(low, self.low), max(high, self.high)
+        calls, total, squares = self.peaks
+        self.peaks = calls + 1, total + max(-low, high), squares + max(-low, high) ** 2
         if low or high:
             self._widen(max(-low, high, 1 / _LARGEST))
             self._count(x.reshape(-1))
@@ -90,7 +95,15 @@ class Observer:
         edges = torch.linspace(-self.reach, self.reach, _BINS + 1, dtype=torch.float64)
         if method.name == "percentile":
             return self._percentile(edges, method.percentile)
-        return self._least_error((edges[1:] + edges[:-1]) / 2, symmetric)
+        low, high = self._least_error((edges[1:] + edges[:-1]) / 2, symmetric)
+        return max(low * self.headroom, self.bounds[0]), min(high * self.headroom, self.bounds[1])
+
+    @property
+    def headroom(self) -> float:
+        """Unseen inputs go further than the samples did, more so if those are few and unalike."""
+        calls, total, squares = self.peaks
+        variation = math.sqrt(max(calls * squares / total**2 - 1, 0)) if total else 0
+        return min(1 + _CAUTION * variation / math.sqrt(calls), 2)
 
     def _percentile(self, edges: torch.Tensor, percentile: float) -> tuple[float, float]:
         spare = self.counts.sum() * (1 - percentile / 100)

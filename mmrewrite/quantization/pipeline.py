@@ -74,10 +74,14 @@ def quantize(
     count, held_out, tuning = _observe(observers, stream)
     kept = {m for name, m in result.named_modules() if any(_is_under(name, k) for k in kept_names)}
     groups = make_groups(result, observers, chosen, kept)
-    estimate_errors(result, groups, tuning)
 
     judge = Judge(reference, held_out or tuning, metric)
-    error = meet_budget(groups, lambda: judge.measure(result), max_error, max_float, not metric)
+    # Only samples that set no range show where ranges fall short, so they choose the float layers.
+    for evidence, share in ((tuning, 0.0), (judge.samples, max_float)):
+        estimate_errors(result, groups, evidence)
+        error = meet_budget(groups, lambda: judge.measure(result), max_error, share, not metric)
+        if error <= max_error:
+            break
     layers = _results(result, groups, kept)
     if error > max_error or all(group.mode == FLOAT for group in groups):
         raise _out_of_reach(layers, error, max_error, max_float)
@@ -151,18 +155,15 @@ def _out_of_reach(
 ) -> AccuracyError:
     ranked = sorted(layers, key=lambda name: -layers[name].sensitivity)
     ranked = [name for name in ranked if layers[name].sensitivity] or ranked
-    worst = ", ".join(
-        f"{name} ({layers[name].note or layers[name].mode}, {layers[name].sensitivity:.2g})"
-        for name in ranked[:5]
-    )
+    worst = ", ".join(f"{name} ({layers[name].sensitivity:.2g})" for name in ranked[:5])
     outcome = (
         f"the error is still {error:.3g} with up to {max_float:.0%} of the work left in float"
         if error > max_error
-        else "no layer can be quantized"
+        else "every layer is in keep_float, or was not reached"
     )
     return AccuracyError(
         f"INT8 can't meet max_error={max_error:g}: {outcome}. The most sensitive layers, with the "
         f"error that each gives alone, are {worst}. Raise max_error or max_float, calibrate on "
-        "more typical data, or export in float.",
+        "more data, or more typical data, or export in float.",
         ranked,
     )

@@ -18,12 +18,17 @@ from torch import nn
 from mmrewrite.core.progress import report_progress
 from mmrewrite.quantization.accuracy import spread
 from mmrewrite.quantization.groups import FLOAT, Group
+from mmrewrite.quantization.quant_nn import QuantConv
 from mmrewrite.quantization.quantizer import is_float_tensor
 from mmrewrite.quantization.samples import Sample, tensors_in
 
 
 def estimate_errors(model: nn.Module, groups: Sequence[Group], samples: Sequence[Sample]) -> None:
-    """Fill in the `errors`, `work` and `size` of `groups`, which are in float."""
+    """Fill in the `errors`, `work` and `size` of `groups`, and leave them in float."""
+    for group in groups:
+        group.use(FLOAT)
+        group.errors.clear()
+        group.work = group.size = 0
     generator = torch.Generator().manual_seed(0)
     for done, sample in enumerate(samples, 1):
         probe = _Probe(1 / len(samples))
@@ -71,10 +76,12 @@ class _Probe:
         with torch.no_grad():
             for mode in group.modes[:-1]:
                 group.put(member, mode)
-                changes[mode] = (member.forward(*args, **kwargs) - y).float().square_()
+                changes[mode] = (member.forward(*args, **kwargs) - y).float()
             group.put(member, FLOAT)
             size = y.float().square().sum().item() or 1.0
-            self.local += [(group, member, m, d.sum().item() / size) for m, d in changes.items()]
+            self.local += [
+                (group, member, m, d.square().sum().item() / size) for m, d in changes.items()
+            ]
         if not changes or not torch.is_grad_enabled():
             return None
         y = y + self.anchor
@@ -84,9 +91,11 @@ class _Probe:
     def _add(
         self, group: Group, member: nn.Module, changes: dict[str, torch.Tensor], g: torch.Tensor
     ) -> None:
-        weights = g.float().square().nan_to_num_(0.0, 0.0)
         for mode, change in changes.items():
-            group.errors[member, mode] += (weights * change).sum().item() * self.share
+            effect = (g * change).nan_to_num_(0.0, 0.0, 0.0)
+            if isinstance(member, QuantConv):  # clipping errs one way over a whole feature map
+                effect = effect.flatten(-len(member.stride)).sum(-1)
+            group.errors[member, mode] += effect.square().sum().item() * self.share
 
 
 def _projection(y: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -147,3 +147,10 @@ def test_a_calib_config_that_cannot_work(calib, message, tmp_path):
     cfg = {"backend_config": {"precision": "int8"}, "calib_config": calib}
     with pytest.raises(ConfigError, match=message):
         export(nn.Linear(4, 4), (torch.ones(1, 4),), work_dir=tmp_path, cfg=cfg)
+
+
+def test_a_layer_left_in_float_stays_so_in_the_runtime(residual_net, images, tmp_path):
+    quantized = quantize(residual_net, images, keep_float=["4.conv1", "5.conv2"])
+    export(quantized, images[0], work_dir=tmp_path, check=False)
+    assert kernels(tmp_path)["QLinearConv"] == 4
+    assert difference(tmp_path, quantized, images[1][0]) < 0.005

@@ -52,7 +52,7 @@ def test_methods_differ_in_how_much_of_a_long_tail_they_keep():
     x, scales, errors = torch.cat(parts), {}, {}
     for method in ("max", "mse", "percentile"):
         quantizer = TensorQuantizer()
-        calibrate(quantizer, parts, method=method, percentile=99)
+        calibrate(quantizer, [x] if method == "mse" else parts, method=method, percentile=99)
         scales[method], errors[method] = (
             quantizer.scale.item() * 255,
             (quantizer(x) - x).square().mean(),
@@ -60,6 +60,16 @@ def test_methods_differ_in_how_much_of_a_long_tail_they_keep():
     assert scales["max"] == pytest.approx(x.max().item())
     assert scales["percentile"] == pytest.approx(x.quantile(0.99).item(), rel=0.01)
     assert errors["mse"] < errors["max"] < errors["percentile"]
+
+
+def test_few_and_unalike_samples_get_headroom():
+    def reach(peaks):
+        quantizer = TensorQuantizer()
+        calibrate(quantizer, [torch.linspace(0, peak, 500) for peak in peaks])
+        return quantizer.scale.item() * 255
+
+    assert reach([2, 2]) == pytest.approx(2, rel=0.02)
+    assert reach([1, 2]) > reach([1, 2] * 50) > 2
 
 
 def test_a_tensor_of_zeros_and_a_mask_can_be_calibrated():

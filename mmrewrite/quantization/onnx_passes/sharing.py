@@ -20,6 +20,8 @@ from mmrewrite.quantization.onnx_passes.editing import (
 )
 
 _LONGEST_SMOOTHING = 2**16
+# Runtimes carry DequantizeLinear across these.
+_MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
 
 def share_quantizers(model: ir.Model) -> int:
@@ -56,3 +58,19 @@ def _lies_within(grid: tuple[float, int, np.dtype], node: ir.Node) -> bool:
     slack = scale / 1000  # 255 * (6 / 255) may round to just over 6
     least, most = ((end - zero) * scale for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
     return not node.attributes and bool(bounds[0] - slack <= least and most <= bounds[1] + slack)
+
+
+def shield_float_layers(model: ir.Model) -> int:
+    """Conv(DQ(x), W) -> Conv(Sum(DQ(x)), W), for a layer whose weight is not quantized."""
+    changes = 0
+    for node in nodes_of(model, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+        x, weight = node.inputs[:2]
+        source = x.producer()
+        while is_op(source, *_MOVES):
+            source = source.inputs[0].producer()
+        if is_op(source, "DequantizeLinear") and constant(weight) is not None:
+            copy = ir.Value(name=f"{node.outputs[0].name}.input", type=x.type, shape=x.shape)
+            node.prepend(ir.node("Sum", [x], outputs=[copy]))
+            node.replace_input_with(0, copy)
+            changes += 1
+    return changes

@@ -45,3 +45,13 @@ def int8_biases(rewriter: Any, model: Any) -> int:
     from mmrewrite.quantization.onnx_passes.constants import raise_bias_ranks, store_biases
 
     return store_biases(model) + raise_bias_ranks(model)
+
+
+@GRAPH_REWRITERS.register_pass("onnx", backend="onnxruntime", order=230)
+def keep_float_layers(rewriter: Any, model: Any) -> int:
+    """x = Sum(x). On loading, the runtime quantizes any layer that it finds between DQ and Q."""
+    if not _is_quantized(model):
+        return 0
+    from mmrewrite.quantization.onnx_passes.sharing import shield_float_layers
+
+    return shield_float_layers(model)
