@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from rich.console import Console
-from rich.status import Status
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
@@ -84,7 +85,8 @@ class _Steps:
 
     def __init__(self, console: Console):
         self._console = console
-        self._spinner = Status("", console=console) if console.is_terminal else None
+        self._spinner = Spinner("dots")
+        self._live = Live(self._spinner, console=console, transient=True, redirect_stderr=False)
         self._label = ""
         self._start = time.monotonic()
 
@@ -93,13 +95,12 @@ class _Steps:
             self._label = label
             clock = f"{time.monotonic() - self._start:5.1f} s  "
             self._console.print(Text.assemble((clock, "dim"), _plain(label)), soft_wrap=True)
-        if self._spinner:
-            self._spinner.update("" if done is None else f"{done} of {total or '?'}")
-            self._spinner.start()
+        self._spinner.text = " of ".join(str(n) for n in (done, total) if n is not None)
+        if self._console.is_terminal:
+            self._live.start()
 
     def close(self) -> None:
-        if self._spinner:
-            self._spinner.stop()
+        self._live.stop()
 
 
 def _plain(text: object, style: str = "") -> Text:

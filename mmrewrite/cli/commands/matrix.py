@@ -47,7 +47,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
         terminal.print()
         for result in results:
             if result.status in FAILURES:
-                terminal.print(f"{result.name}: {result.message.splitlines()[0]}")
+                terminal.print(f"{result.name}: " + result.message.partition("\n")[0])
         for name, before in worse.items():
             terminal.print(f"Regression: {name} was {before}.", "bold red")
         counts = Counter(result.status for result in results)
