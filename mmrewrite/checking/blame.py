@@ -17,7 +17,7 @@ from mmrewrite.checking.check import Check, describe
 from mmrewrite.checking.probing import Failure
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import PASSED
-from mmrewrite.checking.sizes import holds, working_range
+from mmrewrite.checking.sizes import holds, readable, working_range
 from mmrewrite.core.plugins import Tier
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport
@@ -156,7 +156,9 @@ class Inquiry:
         broken.sort(key=lambda assumption: not assumption.is_branch)
         by_line = {assumption.line: assumption for assumption in reversed(broken)}
         shown = [assumption for assumption in broken if assumption in by_line.values()][:3]
-        listed = "".join(f"\n  {a.text:.200}{at(a.line).replace('  at', '    at')}" for a in shown)
+        listed = "".join(
+            f"\n  {readable(a):.200}{at(a.line).replace('  at', '    at')}" for a in shown
+        )
         return Finding("capture", f"Stage: capture, which assumed:{listed}\n{self._remedy(broken)}")
 
     def _remedy(self, broken: Sequence[Assumption]) -> str:

@@ -17,6 +17,7 @@ from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, AssumptionResult, CheckResult
 
 TRIES = 5  # sizes to try beyond an assumption before concluding that the model accepts none
+SMALL = 2**16  # elements in the largest tensor of a model that is cheap to probe further
 EXPLORATIONS = 4  # captures made beyond a branch, to find the branches behind it
 
 
@@ -96,6 +97,15 @@ class Check:
                 prober.at_sizes(name, [sizes])
             else:
                 self.result.notes.append(f"The {name}, {describe(sizes)}, is too large to probe.")
+        self._probe_each_axis()
+        if prober.cost(start) <= SMALL:
+            for name, sizes in choose.scattered(axes, start):
+                if prober.cost(sizes) <= 16 * SMALL:
+                    prober.at_sizes(name, [sizes], True)
+
+    def _probe_each_axis(self) -> None:
+        """Where the model rejected a move of all axes, move them one by one."""
+        prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
         for name, axis in axes.items():
             seen = [sizes[name] for sizes in prober.probed()]
             if min(seen, default=0) > axis.smallest:
@@ -104,6 +114,11 @@ class Check:
                 prober.at_sizes(f"larger {name}", choose.alone(axis, start, upwards=True), True)
             if all(sizes[name] == start[name] for sizes in prober.probed()):
                 self._try_with_equal_axes(axis)
+        least = {name: min(sizes[name] for sizes in [start, *prober.probed()]) for name in axes}
+        prober.at_sizes("smallest sizes that the model takes", [least], True)
+        odd = [name for name in axes if all(sizes[name] % 2 for sizes in prober.probed())]
+        even = {name: axes[name].nearest(start[name] + 1) for name in odd}
+        prober.at_sizes("even sizes", [{**start, **even}], True)
 
     def _try_with_equal_axes(self, axis: Axis) -> None:
         """Two names may stand for one size.
@@ -136,7 +151,9 @@ class Check:
             verdict, sizes = self._probe_beyond(assumption, start)
             if verdict:
                 line = str(assumption.line or "")
-                self.result.assumptions.append(AssumptionResult(assumption.text, line, verdict))
+                self.result.assumptions.append(
+                    AssumptionResult(choose.readable(assumption), line, verdict)
+                )
             leads_on = sizes and assumption.is_branch and max(sizes[n] for n in assumption.axes) > 2
             if leads_on and not self.prober.failures and sizes not in explored:
                 explored.append(sizes)
@@ -157,7 +174,9 @@ class Check:
             affordable = [sizes for sizes in choices if prober.is_affordable(sizes)]
             if not affordable:
                 return self._leave_untested(assumption, choices), None
-            found = prober.at_sizes(f"beyond {assumption.text:.60}", affordable[:TRIES], True)
+            found = prober.at_sizes(
+                f"beyond {choose.readable(assumption):.60}", affordable[:TRIES], True
+            )
             if not found:
                 return "the model rejects the sizes beyond it too", None
             past = [found]

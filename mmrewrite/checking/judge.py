@@ -55,6 +55,6 @@ class Judge:
             excused = within_rounding(self.reference, tensors, expected, differing, self.tolerance)
             verdict.excused = {names[index]: swamped for index, swamped in excused.items()}
             wrong = [f"{names[i]} {problem}" for i, problem in problems.items() if i not in excused]
-            others = f"; {len(wrong) - 1} more outputs differ" if len(wrong) > 1 else ""
+            others = f"; {len(wrong)} outputs differ in all" if len(wrong) > 1 else ""
             verdict.problem = wrong[0] + others if wrong else None
         return verdict

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
+import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -46,6 +48,24 @@ def alone(axis: Axis, example: Sizes, *, upwards: bool) -> list[Sizes]:
         sizes = [n for n in (1, 2, 3, 4, 8, 16, 32, 64, size // 2, size - 1) if 0 < n < size]
     allowed = dict.fromkeys(axis.nearest(n) for n in sizes)
     return [{**example, axis.name: n} for n in allowed if n != size]
+
+
+def scattered(axes: Axes, example: Sizes) -> Iterator[tuple[str, Sizes]]:
+    """Yield seeded sizes with no pattern to them, and last some that are far from the example."""
+    chooser = random.Random(0)
+    for _ in range(4):
+        drawn = {name: chooser.randint(2, 3 * size + 8) for name, size in example.items()}
+        yield "random sizes", {name: axes[name].nearest(size) for name, size in drawn.items()}
+    for name, size in list(example.items())[:4]:
+        yield f"far larger {name}", {**example, name: axes[name].nearest(max(8 * size + 3, 67))}
+
+
+def readable(assumption: Assumption) -> str:
+    """The condition without the parentheses that torch prints round every term."""
+    try:
+        return ast.unparse(ast.parse(assumption.text, mode="eval"))
+    except (SyntaxError, RecursionError):
+        return assumption.text
 
 
 def holds(assumption: Assumption, sizes: Sizes) -> bool:

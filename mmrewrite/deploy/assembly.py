@@ -129,6 +129,7 @@ class Assembly:
             [_outline(tensor) for tensor in job.tensors],
             [sizes for index, sizes in enumerate(probed) if sizes and sizes not in probed[:index]],
             self.tolerance,
+            bool(job.config.partition),
         )
 
     def _manifest(self, parts: Sequence[Part], status: str) -> Manifest:

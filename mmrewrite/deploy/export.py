@@ -24,6 +24,7 @@ from mmrewrite.deploy.precision import apply_precision
 from mmrewrite.deploy.report import Report
 from mmrewrite.deploy.workdir import publish, staging_for
 from mmrewrite.errors import ExportError
+from mmrewrite.graph.frozen import report_frozen_globals
 from mmrewrite.internals.noise import quiet_libraries
 
 
@@ -65,6 +66,7 @@ def export(
     report.notes += config.ignored
     with staging_for(folder) as staging, collecting_sections() as report.sections:
         with Runtime(target, start=check) as runtime, in_eval_mode(module), quiet_libraries():
+            report_frozen_globals(module)
             module, tolerance = apply_precision(module, example, config)
             assembly = Assembly(staging, runtime, report, check, tolerance)
             if config.partition:

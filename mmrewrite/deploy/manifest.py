@@ -25,7 +25,7 @@ LARGEST_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Part:
-    """One file that runs, with its weights. The last three fields let a later check repeat ours."""
+    """One file that runs, with its weights. The optional fields let a later check repeat ours."""
 
     name: str
     artifact: Artifact
@@ -33,6 +33,7 @@ class Part:
     example: Sequence[Mapping[str, Any]] = ()  # each input's shape, and least and greatest value
     probed_sizes: Sequence[Mapping[str, int]] = ()
     tolerance: float | None = None
+    is_cut: bool = False  # it computes a piece of the model, not the model
 
 
 @dataclass(frozen=True)

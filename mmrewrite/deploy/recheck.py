@@ -90,6 +90,11 @@ def _of_work_dir(
     model: Any, folder: Path, given: Inputs | None, cfg: Any, name: str | None, trust_code: bool
 ) -> Verification:
     manifest = read_manifest(folder)
+    if name is None and manifest.parts[0].is_cut:
+        raise ConfigError(
+            f"{folder} holds parts that were cut from a model, so none of them computes the model. "
+            "Export again to check them, or give part= and a module that computes that part."
+        )
     part = manifest.part(name)
     backend = backend_for(folder, manifest, part, trust_code)
     config = dataclasses.replace(_config(cfg, manifest.backend), backend=manifest.backend)
