@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from mmrewrite.core.catalog import BACKENDS
+from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.errors import RuleError, summarize
 
 GROUP = "mmrewrite.plugins"
@@ -82,7 +83,8 @@ def load_plugins(block: Sequence[str] = (), strict: bool = False) -> None:
 def _load(plugin: Plugin) -> None:
     backends = dict(BACKENDS)
     try:
-        importlib.import_module(plugin.module)
+        with explaining_moved_names():
+            importlib.import_module(plugin.module)
     except (Exception, SystemExit) as error:
         if plugin.tier is Tier.BUILTIN:
             raise
