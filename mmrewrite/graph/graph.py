@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,8 +32,8 @@ from mmrewrite.graph.routine import Routine
 class Graph:
     """A view of `owner`'s `forward`. A refused edit raises `GraphError` and changes nothing.
 
-    Searches go through the graphs of submodules too, unless `recursive=False`. Edit a node in the
-    graph that it is in, which is `node.owner.graph`.
+    Searches go through the graphs of submodules too, unless `recursive=False`. What they find can
+    be edited from here, but one edit can't join the nodes of two graphs.
     """
 
     def __init__(self, owner: TracedModule):
@@ -133,15 +134,19 @@ class Graph:
         or `add_output` says so. A module becomes a submodule that shares its weights.
         """
         layout, leaves = split((args, kwargs), is_leaf=lambda item: isinstance(item, (Node, Expr)))
-        gives, nodes = insert(self.owner, func, layout, [self._own(leaf) for _, leaf in leaves])
-        return gives.build(Node(self.owner, node) for node in nodes)
+        graph = self._graph_of(leaves[0][1]) if leaves else self
+        gives, nodes = insert(graph.owner, func, layout, [graph._own(leaf) for _, leaf in leaves])
+        return gives.build(Node(graph.owner, node) for node in nodes)
 
     def replace_node(self, replacements: Mapping[Node, Node]) -> None:
         """Give every use of each key to its value, but for the uses that compute that value."""
         if not isinstance(replacements, Mapping):
             raise GraphError(f"replace_node takes a dict {{old: new}}, not {replacements!r}.")
-        pairs = {self._own(old): self._own(new) for old, new in replacements.items()}
-        replace(self.owner.routine, pairs)
+        pairs: dict[Routine, dict[torch.fx.Node, torch.fx.Node]] = defaultdict(dict)
+        for old, new in replacements.items():
+            graph = self._graph_of(old)
+            pairs[graph.owner.routine][graph._own(old)] = graph._own(new)
+        replace(pairs)
 
     def add_input(self, example: torch.Tensor, name: str = "input") -> Node:
         """Add a last argument to `forward`, and return its node."""
@@ -179,8 +184,7 @@ class Graph:
         watched: dict[Routine, Any] = {}
         views = {}
         for given in nodes:
-            is_inside = isinstance(given, (Node, Expr)) and given.owner in set(self.owner.modules())
-            node = Graph(given.owner if is_inside else self.owner)._own(given)
+            node = self._graph_of(given)._own(given)
             views[node] = given
             watched.setdefault(given.owner.routine, set()).add(node)
 
@@ -190,6 +194,11 @@ class Graph:
         with observing(watched, observe):
             yield values
 
+    def _graph_of(self, node: Any) -> Graph:
+        """Return the graph of the submodule that `node` is in, or else this one."""
+        is_inside = isinstance(node, (Node, Expr)) and node.owner in self.owner.modules()
+        return Graph(node.owner) if is_inside and isinstance(node.owner, TracedModule) else self
+
     def _own(self, node: Any) -> torch.fx.Node:
         """Return the fx node behind a node of this graph, or behind an operation's only output."""
         if isinstance(node, Expr) and not node.fx.meta.get("erased") and len(node.outputs) == 1:
@@ -198,8 +207,8 @@ class Graph:
             raise GraphError(f"Expected a node of the graph, not {node!r}.")
         if node.fx.graph is not self.fx:
             raise GraphError(
-                f"The node {node.name} ({node.location}) is in another graph. Edit that one, "
-                "node.owner.graph, or flatten() the module and search it again."
+                f"The node {node.name} ({node.location}) is in another graph than the one being "
+                "edited. If that is a submodule's, flatten() the module and search the result."
             )
         if node.fx.meta.get("erased"):
             raise GraphError(f"The node {node.name} was dropped as dead code. Make it again.")

@@ -41,10 +41,11 @@ class _Forward:
     """Gives each traced module a `forward` with its own signature."""
 
     def __get__(self, module: TracedModule | None, kind: type | None = None) -> Any:
-        return self if module is None else types.MethodType(module.routine.entry(), module)
+        return _forward if module is None else types.MethodType(module.routine.entry(), module)
 
-    def __call__(self, module: TracedModule, /, *args: Any, **kwargs: Any) -> Any:
-        return module.routine.entry()(module, *args, **kwargs)
+
+def _forward(self: TracedModule, *args: Any, **kwargs: Any) -> Any:
+    return self.routine.entry()(self, *args, **kwargs)
 
 
 class TracedModule(Holder):

@@ -64,6 +64,17 @@ def test_editing_one_instance_leaves_the_other_alone():
     assert_close(before(X), model(X))
 
 
+def test_nested_nodes_can_be_edited_from_the_outermost_graph():
+    model = nn.Sequential(Block(), Block())
+    traced = trace_module(model, X)
+    graph = traced.graph
+    first, second = (call.outputs[0] for call in graph.get_function_by_type(torch.tanh))
+    with pytest.raises(GraphError, match="another graph"):
+        graph.replace_node({first: first.expr.inputs[0], second: first})
+    graph.replace_node({node: graph.insert_function(torch.neg, node) for node in (first, second)})
+    assert_close(traced(X), -model[1](-model[0](X)))
+
+
 def test_an_inserted_module_shares_its_weights_and_trains():
     block = nn.Sequential(nn.Linear(4, 4))
     traced, head = trace_module(block, X), nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))

@@ -16,11 +16,16 @@ from mmrewrite.graph.runtime import assume, pick
 Rewiring = dict[fx.Node, dict[fx.Node, fx.Node]]  # for each user, its new inputs by its old ones
 
 
-def replace(routine: Routine, pairs: dict[fx.Node, fx.Node]) -> None:
+def replace(edits: dict[Routine, dict[fx.Node, fx.Node]]) -> None:
     """The work is local: it grows with the distance between old and new, not with the graph."""
-    pairs = {old: new for old, new in pairs.items() if old is not new}
-    rewiring = _plan(pairs)
-    _refuse_cycles(rewiring)
+    plans = {routine: _plan(pairs) for routine, pairs in edits.items()}
+    for rewiring in plans.values():
+        _refuse_cycles(rewiring)
+    for routine, rewiring in plans.items():
+        _apply(routine, edits[routine], rewiring)
+
+
+def _apply(routine: Routine, pairs: dict[fx.Node, fx.Node], rewiring: Rewiring) -> None:
     for old, new in pairs.items():
         routine.stale |= any(
             old.meta.get(key) != new.meta.get(key) for key in ("shape", "dtype", "value")
@@ -40,6 +45,8 @@ def _plan(pairs: dict[fx.Node, fx.Node]) -> Rewiring:
     rewiring: Rewiring = defaultdict(dict)
     unused = _only_computing(pairs.values())
     for old, new in pairs.items():
+        if old is new:
+            continue
         kinds = old.meta.get("kind"), new.meta.get("kind")
         if ("module" in kinds or "flag" in kinds) and kinds[0] != kinds[1]:
             raise GraphError(

@@ -1,0 +1,113 @@
+"""Latency in ONNX Runtime of mmrewrite's float files, against two peers.
+
+    python benchmarks/graph_latency.py [MODEL ...] [--rounds 30] [--disable RULE ...]
+
+The peers are `torch.onnx.export`, and its file after `onnxruntime.transformers.optimizer`. All have
+dynamic axes and run a batch of one at one thread, in turns. A ratio is the median, over the rounds,
+of our CPU time to the peer's in the same round. The weights are random.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from onnxruntime.transformers import optimizer
+
+import mmrewrite
+
+
+def resnet50():
+    import torchvision
+
+    return torchvision.models.resnet50(), {"x": torch.randn(2, 3, 224, 224)}, None
+
+
+def vit():
+    import transformers
+
+    model = transformers.ViTForImageClassification(transformers.ViTConfig())
+    return model, {"pixel_values": torch.randn(2, 3, 224, 224)}, "vit"
+
+
+def distilbert():
+    import transformers
+
+    tokens = torch.randint(1000, (2, 128))
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    return transformers.DistilBertModel(transformers.DistilBertConfig()), inputs, "bert"
+
+
+def gpt2():
+    import transformers
+
+    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=2, use_cache=False))
+    return model, {"input_ids": torch.randint(1000, (2, 128))}, "gpt2"
+
+
+MODELS = {make.__name__: make for make in (resnet50, vit, distilbert, gpt2)}
+
+
+def build(name, folder, disable):
+    model, inputs, family = MODELS[name]()
+    model.eval()
+    axes = {
+        key: {0: "batch"} if tensor.is_floating_point() else {0: "batch", 1: "tokens"}
+        for key, tensor in inputs.items()
+    }
+    cfg = {"rewrite_config": {"disable": disable}}
+    result = mmrewrite.export(
+        model, (), inputs, work_dir=folder / "ours", dynamic_axes=axes, cfg=cfg, check=False
+    )
+    files = {"mmrewrite": result.files[0], "stock": folder / "stock.onnx"}
+    shapes = {key: dict.fromkeys(each, torch.export.Dim.DYNAMIC) for key, each in axes.items()}
+    torch.onnx.export(model, (), files["stock"], kwargs=inputs, dynamic_shapes=shapes, verbose=False)
+    if family:
+        files["optimizer"] = folder / "optimized.onnx"
+        optimized = optimizer.optimize_model(str(files["stock"]), family, 12, 768)
+        optimized.save_model_to_file(str(files["optimizer"]))
+    fired = [key for key, rule in result.report.rules.items() if rule.calls]
+    return files, {key: tensor[:1].numpy() for key, tensor in inputs.items()}, fired
+
+
+def race(files, feed, rounds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    sessions = {key: onnxruntime.InferenceSession(str(path), options) for key, path in files.items()}
+    outputs = {key: session.run(None, feed)[0] for key, session in sessions.items()}
+    scale = np.abs(outputs["stock"]).max()
+    np.testing.assert_allclose(outputs["mmrewrite"], outputs["stock"], atol=1e-4 * scale)
+    seconds, order = {key: [] for key in sessions}, list(sessions)
+    for _ in range(rounds):
+        order.append(order.pop(0))
+        for key in order:
+            start = time.process_time()
+            sessions[key].run(None, feed)
+            seconds[key].append(time.process_time() - start)
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--disable", nargs="+", default=[], metavar="RULE")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    for name in args.models or ["resnet50", "vit", "distilbert"]:
+        with tempfile.TemporaryDirectory() as folder:
+            files, feed, fired = build(name, Path(folder), args.disable)
+            seconds = race(files, feed, args.rounds)
+        ours = seconds.pop("mmrewrite")
+        print(f"{name}: {statistics.median(ours) * 1000:.0f} ms, with {fired or 'no rules'}")
+        for peer, theirs in seconds.items():
+            low, middle, high = statistics.quantiles(a / b for a, b in zip(ours, theirs, strict=True))
+            print(f"  ours / {peer}: {middle:.3f} (quartiles {low:.3f} to {high:.3f})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
