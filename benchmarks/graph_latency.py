@@ -65,7 +65,9 @@ def build(name, folder, disable):
     )
     files = {"mmrewrite": result.files[0], "stock": folder / "stock.onnx"}
     shapes = {key: dict.fromkeys(each, torch.export.Dim.DYNAMIC) for key, each in axes.items()}
-    torch.onnx.export(model, (), files["stock"], kwargs=inputs, dynamic_shapes=shapes, verbose=False)
+    torch.onnx.export(
+        model, (), files["stock"], kwargs=inputs, dynamic_shapes=shapes, verbose=False
+    )
     if family:
         files["optimizer"] = folder / "optimized.onnx"
         optimized = optimizer.optimize_model(str(files["stock"]), family, 12, 768)
@@ -77,7 +79,9 @@ def build(name, folder, disable):
 def race(files, feed, rounds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    sessions = {key: onnxruntime.InferenceSession(str(path), options) for key, path in files.items()}
+    sessions = {
+        key: onnxruntime.InferenceSession(str(path), options) for key, path in files.items()
+    }
     outputs = {key: session.run(None, feed)[0] for key, session in sessions.items()}
     scale = np.abs(outputs["stock"]).max()
     np.testing.assert_allclose(outputs["mmrewrite"], outputs["stock"], atol=1e-4 * scale)
@@ -105,7 +109,9 @@ def main():
         ours = seconds.pop("mmrewrite")
         print(f"{name}: {statistics.median(ours) * 1000:.0f} ms, with {fired or 'no rules'}")
         for peer, theirs in seconds.items():
-            low, middle, high = statistics.quantiles(a / b for a, b in zip(ours, theirs, strict=True))
+            low, middle, high = statistics.quantiles(
+                a / b for a, b in zip(ours, theirs, strict=True)
+            )
             print(f"  ours / {peer}: {middle:.3f} (quartiles {low:.3f} to {high:.3f})", flush=True)
 
 

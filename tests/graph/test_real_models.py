@@ -13,7 +13,12 @@ from mmrewrite.cli.main import main
 from mmrewrite.graph import GetAttr, TracedModule, trace_module
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+TINY = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 
 
 def images(size):
@@ -41,7 +46,10 @@ def bert(**sizes):
     ("make", "inputs"),
     [
         (torchvision.models.resnet50, images(32)),
-        (lambda: vit(lambda: torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32)), images(32)),
+        (
+            lambda: vit(lambda: torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32)),
+            images(32),
+        ),
         (lambda: bert(vocab_size=100, **TINY), tokens),
         pytest.param(lambda: vit(torchvision.models.vit_b_16), images(224), marks=pytest.mark.slow),
         pytest.param(bert, tokens, marks=pytest.mark.slow),
@@ -70,7 +78,9 @@ def test_bert_is_cut_between_two_layers(tmp_path):
     parts = [{"end": "encoder.layer.1:input"}, {"start": "encoder.layer.1:input"}]
     cfg = {"partition_config": {"partition_cfg": parts}}
     example, other = tokens(2), tokens(3)
-    export(model, (), example, work_dir=tmp_path, cfg=cfg, dynamic_axes=dict.fromkeys(example, axes))
+    export(
+        model, (), example, work_dir=tmp_path, cfg=cfg, dynamic_axes=dict.fromkeys(example, axes)
+    )
     result = load(tmp_path, part="part1")(*load(tmp_path, part="part0")(**other))
     assert_close(result.last_hidden_state, model(**other).last_hidden_state)
 
