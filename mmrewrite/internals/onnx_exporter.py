@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -39,6 +39,17 @@ def stock_translation(overload: Any, opset: int | None) -> Function | None:
     return torchlib.stock_translation(overload, max(opset or DEFAULT_OPSET, LOWEST_OPSET))
 
 
+def stock_support(overloads: Sequence[Any]) -> str:
+    """Say whether torch has a "translation", a "decomposition" or "none" for any of `overloads`."""
+    if any(stock_translation(overload, None) for overload in overloads):
+        return "translation"
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    table = torch._decomp.decomposition_table
+    if any(op in table or op.has_kernel_for_dispatch_key(composite) for op in overloads):
+        return "decomposition"
+    return "none"
+
+
 def registry_for(lowering: Lowering, base: Any = None) -> Any:
     """Add the rules' translations to a registry. A `custom_translation_table` keeps its own."""
     registry = copy.copy(base or torchlib.stock_registry(lowering.opset or DEFAULT_OPSET))
@@ -61,9 +72,10 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> Ex
         with _checks_removable(lowering):
             program = program.run_decompositions(table)
         program = run_passes(lowering.decomposed_passes, program)
-        for target, translation in _hand_over(program, lowering, custom).items():
-            _register_as_is(registry, target, translation)
+        _hand_over(program, lowering, registry, lambda operator: operator not in custom)
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        promoted = {torch.ops.aten.scalar_tensor.default} - custom  # what promotion has added
+        _hand_over(program, lowering, registry, promoted.__contains__)
         _fx_passes.remove_assertion_nodes(program.graph_module)
     return program
 
@@ -94,17 +106,16 @@ def _either(ours: Function, stock: Function | None, /, *args: Any, **kwargs: Any
 
 
 def _hand_over(
-    program: ExportedProgram, lowering: Lowering, custom: set[Any]
-) -> dict[Function, Function]:
+    program: ExportedProgram, lowering: Lowering, registry: Any, offered: Callable[[Any], bool]
+) -> None:
     """Give each node that an operator rule translates a target of its own.
 
     The exporter picks a translation by target alone, so this is how a rule takes only some calls.
     It also keeps the node from type promotion.
     """
-    found = {}
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
-            if node.op != "call_function" or node.target in custom:
+            if node.op != "call_function" or not offered(node.target):
                 continue
             translate = node.meta.pop(TRANSLATION, None)
             rules = lowering.decompositions.get(node.target)
@@ -112,8 +123,7 @@ def _hand_over(
                 translate = rules.translation_of(node)
             if translate is not None:
                 node.target = _own_target(node)
-                found[node.target] = translate
-    return found
+                _register_as_is(registry, node.target, translate)
 
 
 def _own_target(node: torch.fx.Node) -> Function:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,11 @@ from torch._ops import OpOverload, OpOverloadPacket
 KEEP = object()
 
 TRANSLATION = "mmrewrite_translation"  # a key of a node's meta: a translation for that node alone
+
+_NOT_FOR_MODELS = (
+    r"^_|\.|backward|_grad|_jvp|_copy$|_functional$|^is_|^sym_|quantiz|^q_|fbgemm|mkldnn|cudnn|miopen"
+    r"|^slow_|^thnn_|sparse|_indices$"
+)
 
 
 class Translator(ABC):
@@ -65,6 +71,18 @@ def overload_names(namespace: str) -> set[str]:
     names = torch._C._dispatch_get_all_op_names()
     found = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
     return found | {name.partition(".")[0] for name in found}
+
+
+def public_operators() -> dict[str, list[Any]]:
+    """The aten operators that a model can call on dense CPU tensors, with their overloads."""
+    keys = ("CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
+    keys += ("CompositeExplicitAutogradNonFunctional",)
+    found = {}
+    for name in overload_names("aten"):
+        if not re.search(_NOT_FOR_MODELS, name):
+            has = torch._C._dispatch_has_kernel_for_dispatch_key
+            found[name] = [op for op in overloads_of(name) if any(has(op.name(), k) for k in keys)]
+    return {name: overloads for name, overloads in found.items() if overloads}
 
 
 @functools.cache

@@ -31,7 +31,7 @@ class Builder:
         self._names = (f"{node.name}__t{count}" for count in itertools.count())
         self._constants: dict[tuple[torch.dtype, str], Value] = {}
         self.call, self.cfg, self.backend, self.note = call, call.cfg, call.backend, call.note
-        self.opset = torchlib.target_opset()
+        self.node, self.opset = node, torchlib.target_opset()
         result = node.meta.get("val")
         self.results = list(result) if isinstance(result, (list, tuple)) else [result]
 

@@ -40,7 +40,7 @@ def sizes(items: Sequence[Size]) -> Value:
 def promote(*operands: Any) -> list[Value]:
     """Bring values and numbers to one dtype. A number widens only a lower kind of value."""
     dtypes = [x.dtype for x in operands if isinstance(x, Value)]
-    dtype = functools.reduce(torch.promote_types, dtypes, torch.bool)
+    dtype = functools.reduce(torch.promote_types, dtypes or [torch.bool])
     if not dtype.is_floating_point and any(isinstance(x, float) for x in operands):
         dtype = torch.float64
     elif dtype is torch.bool and any(type(x) is int for x in operands):

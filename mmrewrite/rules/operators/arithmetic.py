@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, loop, maximum, where
@@ -35,9 +36,9 @@ def log_one_plus(x: Value) -> Value:
     return u.log() - where(lost.isnan(), 0, lost)
 
 
-def log_add_exp(a: Value, b: Value) -> Value:
+def log_add_exp(a: Value, b: Value, base: float = math.e) -> Value:
     gap = where(a == b, 0, (a - b).abs())  # inf - inf is NaN
-    return maximum(a, b) + log_one_plus((-gap).exp())
+    return maximum(a, b) + log_one_plus((gap * -math.log(base)).exp()) / math.log(base)
 
 
 def angle_of(y: Value, x: Value) -> Value:
@@ -103,9 +104,7 @@ def expm1_near_zero(g: Builder, x: Value) -> Value:
 @translation("logaddexp logaddexp2")
 def logaddexp_without_overflow(g: Builder, a: Value, b: Value) -> Value:
     a, b = operands(g, a, b)
-    if g.call.op is aten.logaddexp.default:
-        return log_add_exp(a, b)
-    return log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2)
+    return log_add_exp(a, b, math.e if g.call.op is aten.logaddexp.default else 2)
 
 
 @translation("log_sigmoid")
@@ -151,7 +150,9 @@ def exact_quotient(g: Builder, a: Any, b: Any, rounding_mode: str = "floor") -> 
     a, b = operands(g, a, b)
     if a.dtype.is_floating_point:
         return _floor_divmod(a, b)[0]
-    return a // b if rounding_mode == "floor" else a / b
+    if rounding_mode == "trunc":
+        return a / b
+    return a / b - ((a % b != 0) & ((a < 0) != (b < 0))).to(a.dtype)  # a // b could overflow
 
 
 @translation("gcd.default prims::gcd")
@@ -199,3 +200,38 @@ def _needs_promotion(call: Any) -> bool:
 def promote_alias(call: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The exporter promotes the operands of `div`, but not those of its alias `divide`."""
     return getattr(torch, _ALIASES[call.op.overloadpacket.__name__])(*args, **kwargs)
+
+
+def _is_one_sided(call: Any) -> bool:
+    bounds = [call.arguments.get(name) for name in ("min", "max")]
+    return bool(call.input.is_floating_point() and sum(bound is None for bound in bounds) == 1)
+
+
+@translation("clamp.default clamp_min.default clamp_max.default", when=_is_one_sided)
+def clamp_keeps_infinity(g: Builder, x: Value, first: Any, second: Any = None) -> Value:
+    """Clip's missing bound is the largest finite number, not infinity."""
+    low, high = (None, first) if g.call.op is aten.clamp_max.default else (first, second)
+    bounds = (-INF if low is None else low, INF if high is None else high)
+    return g.op("Clip", x, *(constant(bound, x.dtype) for bound in bounds))
+
+
+@translation("angle.default", when=lambda call: call.input.is_floating_point())
+def angle_of_real(g: Builder, x: Value) -> Value:
+    return where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+def _is_rounded(number: Any) -> bool:
+    return isinstance(number, float) and abs(number) < 1e38 and float(np.float32(number)) != number
+
+
+@translation("scalar_tensor", when=lambda call: call.dtype is torch.float64 and _is_rounded(call.s))
+def number_in_float64(g: Builder, number: float, **_: Any) -> Value:
+    """Stock rounds a Python number to float32 on its way into a float64 tensor."""
+    return constant(number, torch.float64)
+
+
+@translation(
+    "pow.Scalar", when=lambda c: c.exponent.dtype is torch.float64 and _is_rounded(c.input)
+)
+def base_in_float64(g: Builder, base: float, exponent: Value) -> Value:
+    return base**exponent

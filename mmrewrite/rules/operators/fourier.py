@@ -63,11 +63,12 @@ def _stft_shapes(
     return spectrum if wanted else torch.view_as_real(spectrum)
 
 
-def _is_plain_stft(call: Any) -> bool:
-    return _has_real_window(call) and not call.align_to_window
+def _is_beyond_stock(call: Any) -> bool:
+    unusual = is_dynamic(call) or call.input.is_complex()
+    return unusual and _has_real_window(call) and not call.align_to_window
 
 
-@translation("stft.default", when=_is_plain_stft, shapes=_stft_shapes, numbers="both")
+@translation("stft.default", when=_is_beyond_stock, shapes=_stft_shapes, numbers="both")
 def short_time_transform(
     g: Builder,
     x: Value,

@@ -15,6 +15,8 @@ from mmrewrite.rewriters.onnx_builder import (
     arange,
     constant,
     full,
+    maximum,
+    minimum,
     where,
 )
 from mmrewrite.rules.operators.common import (
@@ -204,12 +206,28 @@ def nonzero_padded(g: Builder, x: Value, size: Size, fill_value: int) -> Value:
     return x.nonzero().mT.pad(0, 0, size, fill_value).slice(0, 0, size)
 
 
+def _plane_last(x: Value, first: int, second: int) -> list[int]:
+    plane = x.axes([first, second])
+    return [*(d for d in range(x.ndim) if d not in plane), *plane]
+
+
+def _diagonal_places(matrices: Value, offset: int) -> Value:
+    """The positions of a diagonal in the flattened matrix."""
+    (rows, columns), down, right = matrices.shape[-2:], max(-offset, 0), max(offset, 0)
+    count = maximum(minimum(rows - down, columns - right), 0)
+    return arange(count) * (columns + 1) + (down * columns + right)
+
+
+@translation("diagonal.default diagonal_copy")
+def take_diagonal(g: Builder, x: Value, offset: int, first: int, second: int) -> Value:
+    """Stock multiplies by a mask and sums, so an infinity beside the diagonal spoils it."""
+    moved = x.permute(*_plane_last(x, first, second))
+    return moved.flatten(-2).take(-1, _diagonal_places(moved, offset))
+
+
 @translation("diagonal_scatter")
 def put_diagonal(g: Builder, x: Value, source: Value, offset: int, first: int, second: int) -> Any:
-    plane = x.axes([first, second])
-    order = [*(d for d in range(x.ndim) if d not in plane), *plane]
+    order = _plane_last(x, first, second)
     moved = x.permute(*order)
-    columns = moved.size(-1)
-    index = arange(source.size(-1)) * (columns + 1) + max(offset, 0) + max(-offset, 0) * columns
-    flat = moved.flatten(-2).scatter(-1, index.expand_as(source), source)
+    flat = moved.flatten(-2).scatter(-1, _diagonal_places(moved, offset).expand_as(source), source)
     return flat.reshape(*moved.shape).permute(*map(order.index, range(x.ndim)))

@@ -76,7 +76,7 @@ def unpack_by_index(
     return rows[index.mT if batch_first else index], present.sum(0)
 
 
-@capture("torch.nn.RNNBase.check_forward_args torch.nn.LSTM.check_forward_args", ir="onnx")
+@capture("torch.nn.RNNBase.check_forward_args", ir="onnx")
 def trust_packed_sizes(origin: Any, layer: Any, input: Any, hidden: Any, batch_sizes: Any) -> Any:
     """The check reads the batch size out of a tensor."""
     return None if is_traced(batch_sizes) else NotImplemented

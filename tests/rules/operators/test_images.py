@@ -1,0 +1,71 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+IMAGES = ((1, 2, 12, 18), (1, 2, 13, 7), (1, 2, 5, 31))
+
+
+def test_adaptive_pools(agrees):
+    def pools(x, peer):
+        return {
+            "mean": (F.adaptive_avg_pool2d(x, (3, 6)), F.adaptive_avg_pool1d(x[0], 4)),
+            "volume": F.adaptive_avg_pool3d(x, (1, None, 5)),
+            "area": F.interpolate(x, peer.shape, mode="area"),
+            "max": F.adaptive_max_pool2d(x.round(), (4, 9), return_indices=True),
+            "peer": (F.adaptive_max_pool2d(x, peer.shape), F.adaptive_max_pool1d(x[0], 3)),
+        }
+
+    peers = randn(4, 6), randn(5, 9), randn(1, 2)
+    examples = [(randn(shape), peer) for shape, peer in zip(IMAGES, peers, strict=True)]
+    examples[2][0][0, 0, 2, 3] = float("inf")
+    agrees(pools, *examples, fires="adaptive_mean adaptive_max adaptive_max_to_dynamic_size")
+
+
+def test_plain_pools(agrees):
+    def pools(x):
+        values, indices = F.max_pool2d(x, 2, return_indices=True)
+        return {
+            "divisor": F.avg_pool2d(x, (2, 3), padding=1, divisor_override=5),
+            "ceil": [F.avg_pool2d(x, 3, 2, p, True, c) for p in (0, 1) for c in (True, False)],
+            "past the end": (F.avg_pool1d(x[0], 2, 3, 1, True), F.max_pool2d(x, 2, 3, 1, 1, True)),
+            "unpool": F.max_unpool2d(values, indices, 2, output_size=x.shape[2:]),
+        }
+
+    agrees(pools, *map(randn, IMAGES), fires="mean_by_divisor")
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_interpolation(agrees, mode):
+    def resized(x):
+        options = [{}] if mode == "nearest" else [{}, {"antialias": True}, {"align_corners": True}]
+        sizes = [{"scale_factor": (0.7, 2.3)}, {"size": (1, 26)}, {"scale_factor": 0.5}]
+        return [F.interpolate(x, mode=mode, **a, **b) for a in sizes for b in options]
+
+    agrees(resized, *map(randn, IMAGES), randn(1, 2, 10, 14), fires="resample", atol=1e-4)
+
+
+def test_volume_sampling(agrees):
+    def sampled(x, grid):
+        return [F.grid_sample(x, grid, "bilinear", p, False) for p in ("zeros", "reflection")]
+
+    examples = [(randn(1, 2, n, 4, 5), randn(1, 2, n + 1, 2, 3)) for n in (3, 6)]
+    agrees(sampled, *examples, fires="sample_volume")
+
+
+def test_layout(agrees):
+    def layouts(x):
+        weight, copy = x.new_ones(2, 1, 2, 2), x.clone()
+        copy.copy_(x[:, :1])
+        return {
+            "pads": [
+                F.pad(x, (-2, 3, 1, -1), mode) for mode in ("replicate", "reflect", "circular")
+            ],
+            "squeeze": x.squeeze(1),
+            "copy": copy,
+            "einsum": torch.einsum("...ij,...ij->...i", x, x[0]),
+            "transposed": F.conv_transpose2d(x, weight, None, 1, 1, 2, 2, 3),
+        }
+
+    fires = "pad_by_index squeeze_nothing einsum_broadcast transposed_convolution_padded"
+    agrees(layouts, *map(randn, IMAGES), fires=fires)
