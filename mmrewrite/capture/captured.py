@@ -18,11 +18,13 @@ from mmrewrite.capture.flat_model import FlatModel, Interface
 from mmrewrite.capture.locations import current_line
 from mmrewrite.capture.refusals import explaining, unsupported
 from mmrewrite.capture.retry import capture_with_retries
+from mmrewrite.capture.shortcuts import shortcuts
 from mmrewrite.capture.signature import Signature, Sizes, to_file
 from mmrewrite.capture.tracing import onnx_by_tracing
 from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.core.progress import report_progress
 from mmrewrite.internals import export_program, onnx_exporter
+from mmrewrite.internals.fast_sizes import FastSizes
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.rewriters.sites import site_of
@@ -50,6 +52,7 @@ class Captured:
         )
         self._symbols = export_program.SizeSymbols(())
         self._onnx: ir.Model | None = None
+        self._shortcuts = functools.partial(shortcuts, FastSizes())
         locate = functools.partial(export_program.locating_guards, current_line)
         redirect(lowering, site_of(export_program.GUARD_LOCATOR), locate)
 
@@ -66,7 +69,7 @@ class Captured:
     def program(self) -> ExportedProgram:
         """The model as `torch.export` captures it, after the rules' program passes."""
         report_progress("Capturing the model")
-        with explaining("The model could not be captured", self.module.model):
+        with explaining("The model could not be captured", self.module.model), self._shortcuts():
             program = capture_with_retries(self, self._attempt)
         with explaining("A rule failed on the captured program", graph=program.graph_module):
             return run_passes(self.lowering.program_passes, program)
@@ -88,7 +91,8 @@ class Captured:
         """The program in operators that ONNX has a translation for."""
         program = self.program
         report_progress("Converting to ONNX")
-        with explaining("An operator could not be decomposed", graph=program.graph_module):
+        graph = program.graph_module
+        with explaining("An operator could not be decomposed", graph=graph), self._shortcuts():
             return onnx_exporter.decompose(program, self.lowering, self._registry)
 
     @cached_property
@@ -109,7 +113,8 @@ class Captured:
         program = self.decomposed
         if missing := onnx_exporter.untranslatable(program, self._registry):
             raise unsupported(missing)
-        with explaining("An operator could not be translated", graph=program.graph_module):
+        graph = program.graph_module
+        with explaining("An operator could not be translated", graph=graph), self._shortcuts():
             return onnx_exporter.translate(program, lowering, self._registry, optimize)
 
     def _named(self, model: ir.Model) -> ir.Model:

@@ -13,6 +13,7 @@ from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.signature import Signature, flatten_result, from_file, to_file
 from mmrewrite.errors import ExportError
 from mmrewrite.internals.export_program import assume
+from mmrewrite.internals.fast_sizes import declare_ranges
 
 
 def call_model(model: Callable[..., Any], example: Inputs, tensors: Sequence[torch.Tensor]) -> Any:
@@ -73,3 +74,5 @@ def _declare_ranges(signature: Signature, sizes: Sequence[tuple[str, Any]]) -> N
             assume(size <= axis.largest)
         if axis.step > 1:
             assume(size % axis.step == 0)
+    for size in list(first.values())[:1]:
+        declare_ranges(size)
