@@ -6,12 +6,13 @@ import contextlib
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental import _config, symbolic_shapes
+from torch.fx.experimental import _config, recording, symbolic_shapes
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -19,6 +20,12 @@ Function = Callable[..., Any]
 Formula = Callable[[Mapping[str, int]], Any]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_GUARD_MACHINERY = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(symbolic_shapes.__file__) + os.sep + "sym",
+    recording.__file__,
+    torch.__file__,
+)
 GUARD_LOCATOR: Function = symbolic_shapes.ShapeEnv._get_sloc
 
 
@@ -51,9 +58,18 @@ def locating_guards(locate: Callable[[], Any], origin: Function) -> Function:
     def get_sloc(*args: Any, **kwargs: Any) -> Any:
         location = origin(*args, **kwargs)
         object.__setattr__(location, "mmrewrite_line", locate())
+        object.__setattr__(location, "mmrewrite_is_branch", _asked_by_model())
         return location
 
     return get_sloc
+
+
+def _asked_by_model() -> bool:
+    """Whether the guard being made comes from the model's own code, and not from an operator's."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_GUARD_MACHINERY):
+        frame = frame.f_back
+    return bool(frame) and not frame.f_code.co_filename.startswith(_TORCH)
 
 
 class SizeSymbols:
@@ -83,8 +99,8 @@ class SizeSymbols:
                 text = PythonPrinter().doprint(expression)
                 text = re.sub(r"\bs\d+\b", lambda match: self.names[match[0]], text)
                 line = getattr(location, "mmrewrite_line", None)
-                asker = getattr(getattr(location, "framework_loc", None), "filename", _TORCH)
-                yield text, axes, self.formula(expression), line, not asker.startswith(_TORCH)
+                is_branch = getattr(location, "mmrewrite_is_branch", False)
+                yield text, axes, self.formula(expression), line, is_branch
 
     def formula(self, expression: Any) -> Formula:
         """Compile an expression, as substituting into it takes sympy a thousand times longer."""

@@ -36,8 +36,11 @@ def _bounds(env: Any) -> tuple[tuple[Expr, tuple[float, float]], ...]:
     def number(bound: Any, otherwise: float) -> float:
         return int(bound) if isinstance(bound, sympy.Integer) else otherwise
 
+    def lowest(symbol: Expr, span: Any) -> float:
+        return max(number(span.lower, -math.inf), 1 if symbol.is_positive else -math.inf)
+
     return tuple(
-        (symbol, (number(span.lower, -math.inf), number(span.upper, math.inf)))
+        (symbol, (lowest(symbol, span), number(span.upper, math.inf)))
         for symbol, span in env.var_to_range.items()
         if symbol_is_type(symbol, SymT.SIZE)
     )
@@ -98,6 +101,7 @@ class FastSizes:
         }
         for name, (on_numbers, on_formulas) in _BINARY.items():
             found[getattr(SymNode, name)] = functools.partial(self._binary, on_numbers, on_formulas)
+        found[SymNode.maybe_as_int] = _unless_plainly_symbolic
         for name, rounding in _ROUNDING.items():
             found[getattr(SymNode, name)] = functools.partial(self._rounding, rounding)
         return found
@@ -176,3 +180,9 @@ def _unless_the_example_answers(origin: Function) -> Function:
         return default if hint is default else origin(condition, default)
 
     return guard_or
+
+
+def _unless_plainly_symbolic(origin: Function) -> Function:
+    """sympy walks a whole formula to tell that it isn't a number."""
+    is_number = functools.cache(lambda expr: expr.is_number)
+    return lambda node: origin(node) if is_number(node.expr) else None

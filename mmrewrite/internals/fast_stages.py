@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 
 from mmrewrite.core.targets import TargetMissing, find
+from mmrewrite.internals.decomposing import run_decompositions
+from mmrewrite.internals.stand_ins import is_recording
 
 Function = Callable[..., Any]
 
@@ -37,7 +39,7 @@ def _batch_norm(origin: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 8 and type(x) is FakeTensor and x.device.type == "cpu":
         mean, variance, training = args[2:5]
         fits = not training and x.ndim > 1 and mean is not None and mean.dtype == x.dtype
-        if fits and not proxy_tensor.get_proxy_mode():
+        if fits and not proxy_tensor.get_proxy_mode() and not is_recording():
             return torch.empty_like(x), x.new_zeros((0,)), x.new_zeros((0,)), mean, variance
     return origin(x, *args, **kwargs)
 
@@ -58,6 +60,7 @@ def _rewrite(origin: Function, rule: Any, model: Any, graph: Any, node: Any, **o
 
 
 _SHORTCUTS: dict[str, Function] = {
+    "torch.export.ExportedProgram.run_decompositions": run_decompositions,
     "torch.fx.passes.shape_prop._extract_tensor_metadata": _metadata,
     "torch.onnx._internal.fx.passes.type_promotion._TypePromotionInterpreter.run_node": (
         _promotion_step

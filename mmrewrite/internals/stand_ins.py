@@ -17,6 +17,8 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 def is_recording() -> bool:
     """Tell the run that records a decomposition from the one that only works out its shapes."""
+    if getattr(torch.utils._python_dispatch._get_current_dispatch_mode(), "records", False):
+        return True
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
