@@ -51,6 +51,7 @@ class Captured:
             to_file(tensor).clone(memory_format=torch.contiguous_format) for tensor in tensors
         )
         self._symbols = export_program.SizeSymbols(())
+        self.baked: list[Assumption] = []  # what the TorchScript tracer took for granted
         self._onnx: ir.Model | None = None
         self._shortcuts = functools.partial(shortcuts, FastSizes())
         locate = functools.partial(export_program.locating_guards, current_line)
@@ -127,7 +128,7 @@ class Captured:
         return model
 
     def assumptions(self) -> list[Assumption]:
-        return [Assumption(*guard) for guard in self._symbols.guards()]
+        return [Assumption(*guard) for guard in self._symbols.guards()] + self.baked
 
     def largest_value(self, sizes: Sizes) -> int:
         """Estimate how many elements the largest tensor has when the model runs at `sizes`."""
