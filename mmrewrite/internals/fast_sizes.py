@@ -107,7 +107,7 @@ class FastSizes:
         return found
 
     def _prover(self, env: Any) -> Prover:
-        """The graph's own arithmetic may rely on declared ranges alone, as a file outlives guards."""
+        """The graph's own arithmetic may rely on declared ranges alone: a file has no guards."""
         if self._recording:
             return getattr(env, _DECLARED, self._unbounded)
         spans = list(env.var_to_range.values())

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
-from builtins import max, min  # noqa: A004, UP029 (torch.export swaps these for slow ones)
+from builtins import max, min  # noqa: UP029 (torch.export swaps these for slow ones)
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
