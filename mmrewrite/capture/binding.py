@@ -49,6 +49,8 @@ def _match(layout: Layout, value: Any, where: str, found: dict[int, Any]) -> Non
     if "tensor" in layout:
         found[layout["tensor"]] = value
     elif "constant" in layout or "repr" in layout:
+        if torch.is_tensor(value) and value.dim() == 0:  # a flag of a cache that a file returned
+            value = value.item() if constant(value.item()) == layout else value
         if constant(value) not in (layout, {"constant": layout.get("repr")}):
             shown = "a tensor" if torch.is_tensor(value) else f"{value!r:.80}"
             raise ExportError(
