@@ -95,6 +95,7 @@ class _Recorder(TorchDispatchMode):
 
     def add(self, node: Node) -> None:
         self._meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+        self._meta["from_node"] = [fx_traceback.NodeSource(node)]
         known = node.meta.get("val")
         if node.op == "placeholder":
             self._made[node] = known
@@ -104,7 +105,9 @@ class _Recorder(TorchDispatchMode):
         if node.op == "output":
             self._finish(args[0])
         elif node.target is operator.getitem:
-            self._made[node] = self._as_known(args[0][args[1]], known)
+            self._made[node] = item = self._as_known(args[0][args[1]], known)
+            if torch.is_tensor(item):
+                self._node_of(item).meta["from_node"] = self._meta["from_node"]
         elif not isinstance(node.target, OpOverload) or isinstance(known, _SYMBOLIC):
             if node.users and not isinstance(known, (int, float, *_SYMBOLIC)):
                 raise Unsuited(f"a call of {node.target}")

@@ -51,7 +51,9 @@ def _heads(layer: Any, x: Tensor) -> Tensor:
 
 
 def _weights(layer: Any, scores: Tensor, visible: Tensor) -> Tensor:
-    scores = (scores / math.sqrt(layer.head_dim)).masked_fill(~visible, torch.finfo(scores.dtype).min)
+    scores = (scores / math.sqrt(layer.head_dim)).masked_fill(
+        ~visible, torch.finfo(scores.dtype).min
+    )
     return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
 
 
@@ -99,6 +101,11 @@ def longformer_unpadded(
 
 @replaces(f"{_LED}.LEDEncoder._pad_to_window_size", uses="attention_window pad")
 def led_unpadded(
-    origin: Any, self: Any, input_ids: Any, attention_mask: Any, inputs_embeds: Any, pad_token_id: int
+    origin: Any,
+    self: Any,
+    input_ids: Any,
+    attention_mask: Any,
+    inputs_embeds: Any,
+    pad_token_id: int,
 ) -> Any:
     return 0, input_ids, attention_mask, inputs_embeds
