@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from mmrewrite.rules.conditions import replaces
 from mmrewrite.rules.operators.common import static
-from mmrewrite.rules.torchvision.detection.conditions import replaces
 
 
 @replaces("torchvision.models.detection._utils.BoxCoder.decode", uses="cat reshape decode_single")

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from mmrewrite.internals.derived_sizes import derived_size, example_of, require
+from mmrewrite.rules.conditions import replaces
 from mmrewrite.rules.operators.common import static
-from mmrewrite.rules.torchvision.detection.conditions import replaces
 
 _TRANSFORM = "torchvision.models.detection.transform"
 

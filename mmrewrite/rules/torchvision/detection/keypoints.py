@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from mmrewrite.rewriters.onnx_builder import Builder, Value, cat, constant, loop
+from mmrewrite.rules.conditions import replaces
 from mmrewrite.rules.operators.common import translation
-from mmrewrite.rules.torchvision.detection.conditions import replaces
 from mmrewrite.rules.torchvision.detection.own_operators import bound_for_onnx, define
 
 

@@ -8,8 +8,8 @@ import torch
 
 from mmrewrite.internals.derived_sizes import example_of, untraced
 from mmrewrite.rewriters.onnx_builder import Builder, Value, full
+from mmrewrite.rules.conditions import replaces
 from mmrewrite.rules.operators.common import decomposition, translation
-from mmrewrite.rules.torchvision.detection.conditions import replaces
 
 
 @replaces("torchvision.ops.poolers._setup_scales", uses="_infer_scale initLevelMapper")

@@ -12,9 +12,9 @@ from mmrewrite.core.selection import tier_of
 from mmrewrite.internals.stand_ins import new_size
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, cat, constant, maximum, where
+from mmrewrite.rules.conditions import replaces
 from mmrewrite.rules.operators.common import INF, translation
 from mmrewrite.rules.operators.order import top
-from mmrewrite.rules.torchvision.detection.conditions import replaces
 from mmrewrite.rules.torchvision.detection.own_operators import bound_for_onnx, define
 
 _ALL = 2**31 - 1
