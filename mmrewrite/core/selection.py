@@ -38,7 +38,7 @@ def select(rules: Sequence[Rule], env: Environment, *, lenient: bool = False) ->
     _check_backend(rules, env.backend)
     disabled = _disabled(rules, env)
     records = [TargetRecord(rule) for rule in rules]
-    rivals: dict[tuple[Registry, Hashable], list[Binding]] = defaultdict(list)
+    rivals: dict[Registry, dict[Hashable, list[Binding]]] = defaultdict(dict)
     for record in records:
         rule = record.rule
         if rule.definition in disabled:
@@ -51,11 +51,12 @@ def select(rules: Sequence[Rule], env: Environment, *, lenient: bool = False) ->
             except TargetMissing as error:
                 _note_missing(record, error, env.strict, lenient)
             else:
-                rivals[rule.registry, key].append(Binding(rule, value, record))
-    chosen: dict[Registry, list[Binding]] = defaultdict(list)
-    for (registry, _), bindings in rivals.items():
-        chosen[registry].append(bindings[0] if len(bindings) == 1 else _winner(bindings, lenient))
-    return Plan(dict(sorted(chosen.items(), key=lambda item: item[0].order)), RuleReport(records))
+                rivals[rule.registry].setdefault(key, []).append(Binding(rule, value, record))
+    chosen = {
+        registry: [few[0] if len(few) == 1 else _winner(few, lenient) for few in by_target.values()]
+        for registry, by_target in sorted(rivals.items(), key=lambda item: item[0].order)
+    }
+    return Plan(chosen, RuleReport(records))
 
 
 def tier_of(rule: Rule) -> Tier:
@@ -100,10 +101,11 @@ def _unmet_condition(rule: Rule, env: Environment) -> str | None:
     if rule.ir not in (DEFAULT, env.ir):
         return f"it is for ir {rule.ir}, not {env.ir}"
     plugin = plugin_of(rule.module)
-    if plugin and plugin.error:
-        return f"its plugin {plugin.name} failed to import"
-    if plugin and plugin.is_blocked(env.block_plugins):
-        return f"its plugin {plugin.name} is blocked"
+    if plugin and plugin.tier is Tier.PLUGIN:
+        if plugin.error:
+            return f"its plugin {plugin.name} failed to import"
+        if plugin.is_blocked(env.block_plugins):
+            return f"its plugin {plugin.name} is blocked"
     for checker in rule.checkers:
         if not checker.check(env):
             return f"{checker!r} does not hold"

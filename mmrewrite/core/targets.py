@@ -39,25 +39,26 @@ def label_of(target: object) -> str:
     return f"{module}.{name}" if module and name else name or repr(target)
 
 
-def is_dotted_name(name: str) -> bool:
-    return "." in name and all(part and not part.isspace() for part in name.split("."))
+@functools.lru_cache(maxsize=8192)
+def _paths(name: str) -> tuple[str, ...]:
+    """Return ("a", "a.b", "a.b.c") for "a.b.c"."""
+    parts = name.split(".")
+    if len(parts) < 2 or not all(part.strip() for part in parts):
+        raise TargetMissing(f"{name!r} is not a dotted name such as 'torch.Tensor.topk'.")
+    return tuple(".".join(parts[:length]) for length in range(1, len(parts) + 1))
 
 
 def find(name: str, *, may_import: bool = True) -> Attribute:
     """Look up `package.module.Class.attribute`, importing on the way only if `may_import`."""
-    if not is_dotted_name(name):
-        raise TargetMissing(f"{name!r} is not a dotted name such as 'torch.Tensor.topk'.")
-    parts = name.split(".")
-    depth = next((n for n in range(len(parts) - 1, 0, -1) if _imported(parts[:n])), 0)
-    owner = sys.modules[".".join(parts[:depth])] if depth else _library(parts[0], may_import)
-    for index in range(max(depth, 1), len(parts)):
-        found = _step(owner, parts[: index + 1], may_import)
+    paths = _paths(name)
+    depth = len(paths) - 1
+    while depth and sys.modules.get(paths[depth - 1]) is None:
+        depth -= 1
+    owner = sys.modules[paths[depth - 1]] if depth else _library(paths[0], may_import)
+    for path in paths[depth or 1 :]:
+        found = _step(owner, path, may_import)
         owner = found.value
     return found
-
-
-def _imported(parts: list[str]) -> bool:
-    return sys.modules.get(".".join(parts)) is not None
 
 
 def _library(name: str, may_import: bool) -> ModuleType:
@@ -79,16 +80,15 @@ def _import(name: str) -> ModuleType | None:
         raise LibraryAbsent(f"{name} failed to import ({summarize(error)}).") from error
 
 
-def _step(owner: Any, parts: list[str], may_import: bool) -> Attribute:
-    name = parts[-1]
+def _step(owner: Any, path: str, may_import: bool) -> Attribute:
+    prefix, _, name = path.rpartition(".")
     if isinstance(owner, type):
         value = _class_attribute(owner, name)
-    elif isinstance(owner, ModuleType) and hasattr(owner, "__path__"):
-        value = _package_attribute(owner, parts, may_import)
+    elif isinstance(owner, ModuleType) and "__path__" in vars(owner):
+        value = _package_attribute(owner, name, may_import)
     else:
         value = getattr(owner, name, _ABSENT)
     if value is _ABSENT:
-        prefix = ".".join(parts[:-1])
         hint = did_you_mean(name, dir(owner)).replace("'", f"'{prefix}.", 1)
         raise TargetMissing(f"{prefix} has no attribute {name!r}.{hint}")
     return Attribute(owner, name, value)
@@ -110,12 +110,12 @@ def _submodules(folders: tuple[str, ...]) -> set[str]:
     return {module.name for module in pkgutil.iter_modules(folders)}
 
 
-def _package_attribute(package: ModuleType, parts: list[str], may_import: bool) -> Any:
-    if parts[-1] in vars(package):
-        return vars(package)[parts[-1]]
+def _package_attribute(package: ModuleType, name: str, may_import: bool) -> Any:
+    if name in vars(package):
+        return vars(package)[name]
     if not may_import:  # a lazy package would import on getattr
-        if type(package) is ModuleType and not _is_submodule(package, parts[-1]):
+        if type(package) is ModuleType and not _is_submodule(package, name):
             return _ABSENT
-        raise LibraryAbsent(f"{'.'.join(parts)} is not imported.")
-    value = getattr(package, parts[-1], _ABSENT)
-    return (_import(".".join(parts)) or _ABSENT) if value is _ABSENT else value
+        raise LibraryAbsent(f"{package.__name__}.{name} is not imported.")
+    value = getattr(package, name, _ABSENT)
+    return (_import(f"{package.__name__}.{name}") or _ABSENT) if value is _ABSENT else value

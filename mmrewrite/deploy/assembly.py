@@ -78,6 +78,8 @@ class Assembly:
             else:
                 entry.check.not_run.append("The check was switched off.")
             stage.status = entry.check.status
+        if report.precision == "int8":  # PyTorch only simulates it, and would flatter the file
+            entry.check.latency_ms.pop("pytorch", None)
         entry.signature = verification.signature
         self.parts.append(self._part(verification))
         return self.parts[-1]

@@ -68,6 +68,8 @@ def export(
         with Runtime(target, start=check) as runtime, in_eval_mode(module), quiet_libraries():
             report_frozen_globals(module)
             module, tolerance = apply_precision(module, example, config)
+            if tolerance is not None and report.precision == "fp32":
+                report.precision = "int8"  # the model came with its quantizers
             assembly = Assembly(staging, runtime, report, check, tolerance)
             if config.partition:
                 from mmrewrite.deploy.partition import export_parts

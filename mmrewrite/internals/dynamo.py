@@ -40,9 +40,9 @@ def traceable_getter(variable: ContextVar[Value]) -> Callable[[], Value]:
 
 def forget_signature(function: Callable[..., Any]) -> None:
     """Dynamo remembers a function's parameters by its identity, and its code has changed."""
-    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(
-        function, None
-    )
+    cache = getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", ())
+    if function in cache:
+        del cache[function]  # type: ignore[union-attr]
 
 
 @functools.cache

@@ -47,11 +47,10 @@ _MACHINERY = (
 def reaches_mode(function: object) -> bool:
     """Say whether a call of `function` is offered to a torch function mode."""
     if isinstance(function, types.FunctionType):
-        if function in torch._jit_internal.boolean_dispatched:
-            return True
-        return "handle_torch_function" in function.__code__.co_names and function.__globals__[
-            "__name__"
-        ].startswith("torch.")
+        return function.__globals__.get("__name__", "").startswith("torch.") and (
+            "handle_torch_function" in function.__code__.co_names
+            or function in torch._jit_internal.boolean_dispatched
+        )
     if is_operator(function):
         return True
     name = getattr(function, "__name__", "")
@@ -72,8 +71,7 @@ def mode_key(function: Any) -> str:
     """A key that all spellings of a function share. It is text, so that Dynamo can guard on it."""
     if type(function) is types.MethodWrapperType:  # a property's getter, made anew on each access
         return f"{function.__name__} {id(function.__self__)}"
-    method = _METHODS.get(id(function))
-    return f"mode {id(function)}" if method is None else f"Tensor.{id(method)}"
+    return _METHOD_KEYS.get(id(function)) or f"mode {id(function)}"
 
 
 def _operator_methods() -> dict[int, Any]:
@@ -91,6 +89,7 @@ def _operator_methods() -> dict[int, Any]:
 
 
 _METHODS = _operator_methods()
+_METHOD_KEYS = {spelling: f"Tensor.{id(method)}" for spelling, method in _METHODS.items()}
 
 
 def is_operator(function: object) -> bool:

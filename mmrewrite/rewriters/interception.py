@@ -43,13 +43,14 @@ class HasUndo(Protocol):
 
 TABLE: ContextVar[dict[str, Function]] = ContextVar("mmrewrite_table", default={})  # noqa: B039
 _table = traceable_getter(TABLE)
+_UNDO = "the undo log of the scope"
 _thread = _ThreadState()
 _everywhere: dict[str, Function] = {}  # replacements that hold outside any context
 
 
 def open_scope(undo: ExitStack) -> None:
     """Start an empty table, which hides any outer one until `undo` unwinds."""
-    table: dict[str, Function] = {}
+    table: dict[str, Any] = {_UNDO: undo}
     undo.callback(TABLE.set, TABLE.get())
     undo.callback(table.clear)  # for the tasks that were started inside, and outlive it
     TABLE.set(table)
@@ -81,7 +82,8 @@ def redirect(holder: HasUndo, site: Site, make: Callable[[Function], Function]) 
     if site.how == "mode" and not isinstance(replacement, Once):
         replacement = Once(replacement, origin)
     table[site.key] = replacement
-    holder.undo.callback(_put_back, table, site.key, before)
+    if holder.undo is not table.get(_UNDO):  # else the whole table goes at that time
+        holder.undo.callback(_put_back, table, site.key, before)
 
 
 def redirect_everywhere(undo: ExitStack, site: Site, make: Callable[[Function], Function]) -> None:

@@ -14,6 +14,8 @@ from mmrewrite.core.targets import Attribute, TargetMissing, find, label_of
 from mmrewrite.internals.torch_function import method_of, mode_key, reaches_mode
 from mmrewrite.rewriters.gates import behind, function_of
 
+_WRAPPERS = (staticmethod, classmethod, property, types.DynamicClassAttribute)
+
 
 @dataclass(slots=True)
 class Site:
@@ -75,8 +77,7 @@ def _site_of_value(value: Any) -> Site | None:
     if reaches_mode(function):
         function = value.__get__ if is_getter else method_of(function)
         return Site("mode", mode_key(function), function)
-    wrappers = (staticmethod, classmethod, property, types.DynamicClassAttribute)
-    while isinstance(function, wrappers):
+    while isinstance(function, _WRAPPERS):
         function = getattr(function, "__func__", None) or function.fget  # type: ignore[union-attr]
     if isinstance(function, types.FunctionType):
         key = str(id(function))
