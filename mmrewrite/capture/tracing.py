@@ -1,35 +1,81 @@
-"""Capture with the TorchScript tracer, for opsets below 18."""
+"""Capture with the TorchScript tracer: for ONNX below opset 18, and for TorchScript itself."""
 
 from __future__ import annotations
 
 import contextlib
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 import torch
 
+from mmrewrite.capture.baking import Watcher
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.core.activation import run_passes
+from mmrewrite.core.progress import report_progress
+from mmrewrite.core.sections import Section, add_section
 from mmrewrite.errors import ExportError
+from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.rewriters.sites import site_of
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
 
 
+class Traced(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, watcher: Watcher):
+        super().__init__()
+        self.flat, self.watcher, self.training = module, watcher, False
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.watcher.call(self.flat, tensors)
+
+
+@contextlib.contextmanager
+def _tracing(captured: Captured) -> Iterator[Traced]:
+    """Yield the module to trace. Afterwards, `captured` knows the sizes that were baked in."""
+    signature = captured.signature
+    if signature.axes:
+        with contextlib.suppress(ExportError):
+            _ = captured.program  # its guards are exact where the tracer's graph says little
+    report_progress("Tracing the model")
+    watcher = Watcher([s.shape for s in signature.inputs], signature.sizes_of(captured.example))
+    snapshot = Snapshot(captured.module)
+    try:
+        with explaining("The model could not be traced", captured.module.model), torch.no_grad():
+            yield Traced(captured.module, watcher)
+    finally:
+        snapshot.restore()
+    captured.baked += watcher.assumptions
+    if watcher.opaque and captured.made("program") is None:
+        text = (
+            "The tracer fixed a value at these lines, and how it follows the dynamic axes is not "
+            "known. The file is shown to be right only at the sizes that were probed."
+        )
+        lines = dict.fromkeys(str(each.line) for each in watcher.opaque)
+        add_section(Section("Sizes fixed by the tracer", [text, *lines]))
+
+
+def _copies(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor.clone() for tensor in tensors)
+
+
+def script_by_tracing(captured: Captured) -> torch.jit.ScriptModule:
+    with _tracing(captured) as module:
+        return torch.jit.trace(module, _copies(captured.example), check_trace=False)
+
+
 def onnx_by_tracing(captured: Captured) -> ir.Model:
-    with contextlib.suppress(ExportError):
-        _ = captured.program  # its guards show which sizes the tracer bakes in
     specs, lowering = captured.signature.inputs, captured.lowering
     axes = {s.name: {i: n for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs}
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "traced.onnx")
-        with explaining("The model could not be traced", captured.module.model):
+        with _tracing(captured) as module:
             site_of(torch.onnx.export).origin(
-                captured.module,
-                tuple(tensor.clone() for tensor in captured.example),
+                module,
+                _copies(captured.example),
                 str(path),
                 dynamo=False,
                 opset_version=lowering.opset,

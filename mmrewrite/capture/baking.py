@@ -1,0 +1,198 @@
+"""Watch the TorchScript tracer for values that leave torch, which it fixes at the example's.
+
+One that follows the inputs' data is refused. One that follows their sizes becomes an assumption.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import linecache
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from mmrewrite.capture.assumptions import Assumption
+from mmrewrite.capture.locations import Line, at, current_line
+from mmrewrite.capture.signature import Sizes
+from mmrewrite.errors import ExportError
+from mmrewrite.internals import jit_trace
+from mmrewrite.internals.jit_trace import DATA, Provenance
+
+_READERS = {
+    "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__", "__array__",
+    "__dlpack__", "item", "tolist", "numpy", "is_nonzero", "equal", "allclose", "data_ptr",
+}  # fmt: skip
+_CHECKS = ("_assert", "_check", "torch_compilable_check")
+_REMARKS = ("print", "warn", "warning", "warning_once", "info", "debug", "error")
+_RELAYS = ("torch.overrides", "torch._tensor", "mmrewrite.rewriters.interception", __name__)
+_APPLY = torch.autograd.Function.apply.__func__.__code__
+
+
+@dataclass
+class _Read:
+    """A tensor's contents, or with `length` the size of its first axis, were handed to Python."""
+
+    number: int | None
+    how: str
+    line: Line | None
+    place: tuple[int, int]  # the frame and its instruction
+    length: bool = False
+
+
+class Watcher(TorchFunctionMode):
+    """Calls a model that is being traced. `dims` has each input's sizes, or names where dynamic."""
+
+    def __init__(self, dims: Sequence[Sequence[Any]], sizes: Sizes):
+        super().__init__()
+        self.dims, self.sizes = dims, sizes
+        self.assumptions: list[Assumption] = []
+        self.opaque: list[Assumption] = []  # those among them of which only the axes are known
+        self._reads: list[_Read] = []
+        self._warned: list[Any] = []
+
+    def call(self, model: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        inputs = dict(zip(map(jit_trace.value_number, tensors), self.dims, strict=True))
+        self._reads = []
+        with warnings.catch_warnings(record=True) as self._warned:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", torch.jit.TracerWarning)
+            with jit_trace.beneath_other_modes(self):
+                result = model(*tensors)
+            self._conclude(jit_trace.provenances(inputs) if self._reads else {})
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, warned = getattr(func, "__name__", ""), kwargs or {}, len(self._warned)
+        if name == "__get__" and func.__self__ is torch.Tensor.data:
+            return args[0].detach()  # the tracer would take `.data` for a constant
+        if name != "__index__" and self._reads and self._reads[-1].how == "__index__":
+            self._forgive_arguments(_caller())
+        result = func(*args, **kwargs)
+        given = (args, list(kwargs.values()))
+        if name in _READERS:
+            self._note(name, _tensors(given))
+        elif name == "__len__" or (name == "unbind" and _is_iterating()):
+            self._note(name, args[:1], length=True)
+        elif name in ("tensor", "as_tensor", "new_tensor") and len(self._warned) > warned:
+            self._note(name, _tensors(given[0][name == "new_tensor" :]))
+        elif len(self._warned) > warned and not name.startswith(_CHECKS):
+            self._note(name, (tensor for tensor in _tensors(given) if not tensor.ndim))
+        return result
+
+    def _forgive_arguments(self, frame: FrameType) -> None:
+        """torch tries `__index__` on a call's arguments, and then traces them all the same."""
+        place = (id(frame), frame.f_lasti)
+        while self._reads and (self._reads[-1].how, self._reads[-1].place) == ("__index__", place):
+            self._reads.pop()
+
+    def _note(self, how: str, tensors: Any, length: bool = False) -> None:
+        frame, numbers = _caller(), list(map(jit_trace.value_number, tensors))
+        if numbers and not _only_raises(frame) and not _inside_symbolic(frame):
+            line, place = current_line(), (id(frame), frame.f_lasti)
+            self._reads += [_Read(number, how, line, place, length) for number in numbers]
+
+    def _conclude(self, found: dict[int | None, Provenance]) -> None:
+        refused: dict[Line | None, None] = {}
+        assumed: dict[tuple[str, Line | None], tuple[Assumption, bool]] = {}
+        for read in self._reads:
+            value = found.get(read.number) or Provenance()
+            value = value.of_dim(0) if read.length else value
+            if DATA in value.contents:
+                refused[read.line] = None
+            elif value.contents:
+                each = self._assumption(read, value)
+                assumed[each.text, each.line] = each, value.formula is None
+        if refused:
+            raise ExportError(
+                "The TorchScript tracer would fix a value that depends on the input's data, so "
+                f"the file would be right only for the example:{''.join(map(at, [*refused][:5]))}\n"
+                "Keep that value in tensors, as torch.where does, in the model or in a function "
+                "rule. ONNX from opset 18 on is exported without this tracer."
+            )
+        self.assumptions = [each for each, _ in assumed.values()]
+        self.opaque = [each for each, is_opaque in assumed.values() if is_opaque]
+
+    def _assumption(self, read: _Read, value: Provenance) -> Assumption:
+        axes, example, formula = tuple(sorted(value.contents)), self.sizes, value.formula
+        if formula is None:
+            text = " and ".join(f"{name} == {example[name]}" for name in axes)
+            return Assumption(text, axes, lambda s: all(s[n] == example[n] for n in axes), read.line)
+        kind: Any = {"__bool__": bool, "__int__": int}.get(read.how, lambda number: number)
+        fixed = kind(formula.at(example))
+        text = f"{formula.text} == {fixed}"
+        if kind is bool:
+            text = formula.text if fixed else f"not ({formula.text})"
+        return Assumption(text, axes, lambda s: kind(formula.at(s)) == fixed, read.line, True)
+
+
+def _tensors(item: Any) -> Iterator[torch.Tensor]:
+    if torch.is_tensor(item):
+        yield item
+    elif isinstance(item, (list, tuple)):
+        yield from itertools.chain.from_iterable(map(_tensors, item))
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _caller() -> FrameType:
+    return next(f for f in _frames(sys._getframe()) if f.f_globals.get("__name__") not in _RELAYS)
+
+
+def _is_iterating() -> bool:
+    nearest = itertools.islice(_frames(sys._getframe()), 8)
+    return any(frame.f_code is torch.Tensor.__iter__.__code__ for frame in nearest)
+
+
+def _inside_symbolic(frame: FrameType) -> bool:
+    """What the `forward` of a `Function` with a symbolic does is not in the ONNX file."""
+    applying = (each for each in _frames(frame) if each.f_code is _APPLY)
+    return torch.onnx.is_in_onnx_export() and any(
+        hasattr(each.f_locals["cls"], "symbolic") for each in applying
+    )
+
+
+def _only_raises(frame: FrameType) -> bool:
+    """Whether the running statement decides no more than an error or a remark."""
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    return frame.f_lineno in _harmless_lines(source)
+
+
+@functools.lru_cache(maxsize=16)
+def _harmless_lines(source: str) -> set[int]:
+    try:
+        statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    except (SyntaxError, ValueError):
+        return set()
+    harmless: set[int] = set()
+    others: set[int] = set()
+    for statement in statements:
+        head = getattr(statement, "test", statement)
+        last = head.lineno if hasattr(head, "body") else head.end_lineno or head.lineno
+        (harmless if _is_harmless(statement) else others).update(range(statement.lineno, last + 1))
+    return harmless - others
+
+
+def _is_harmless(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        body, orelse = statement.body, statement.orelse
+        raises = any(side and isinstance(side[-1], ast.Raise) for side in (body, orelse))
+        leaves = (ast.Return, ast.Break, ast.Continue)
+        escapes = any(isinstance(node, leaves) for node in ast.walk(statement))
+        sure = [side for side in (body, orelse) if len(side) == 1 and isinstance(side[0], ast.Raise)]
+        return bool(sure) or (raises and not escapes) or all(map(_is_harmless, (*body, *orelse)))
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        name = ast.unparse(statement.value.func).rpartition(".")[2]
+        return name in _REMARKS or name.startswith(_CHECKS)
+    return isinstance(statement, (ast.Assert, ast.Raise, ast.Pass))
