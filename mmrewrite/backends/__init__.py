@@ -6,8 +6,8 @@ DEFAULT_BACKEND = "onnxruntime"
 
 register_backend("onnxruntime", "onnx", f"{__name__}.onnxruntime.OnnxRuntime")
 register_backend("openvino", "onnx", f"{__name__}.openvino.OpenVino")
-register_backend("tensorrt", "onnx", f"{__name__}.tensorrt.TensorRt")
-register_backend("ncnn", "torchscript", f"{__name__}.ncnn.Ncnn")
+register_backend("tensorrt", "onnx", f"{__name__}.tensorrt.backend.TensorRt")
+register_backend("ncnn", "torchscript", f"{__name__}.ncnn.backend.Ncnn")
 register_backend("torchscript", "torchscript", f"{__name__}.torchscript.TorchScript")
 register_backend("executorch", "program", f"{__name__}.executorch.ExecuTorch")
 register_backend("aotinductor", "program", f"{__name__}.aotinductor.AotInductor")

@@ -57,6 +57,7 @@ class Backend(ABC):
     """Turns a captured model into files, and runs them."""
 
     requires: ClassVar[Sequence[str]] = ()  # modules that must be installed
+    extra: ClassVar[str | None] = None  # the extra of mmrewrite that installs them
     precisions: ClassVar[Sequence[str]] = ("fp32",)
     setting_names: ClassVar[Sequence[str]] = ()  # further keys that backend_config may have
     symmetric_int8: ClassVar[bool] = False  # its Q/DQ must be int8 with a zero point of 0
@@ -69,9 +70,10 @@ class Backend(ABC):
         absent = [module for module in self.requires if importlib.util.find_spec(module) is None]
         if not absent:
             return None
+        wanted = f'"mmrewrite[{self.extra}]"' if self.extra else " ".join(absent)
         return (
             f"The {self.name} backend needs {' and '.join(absent)}. "
-            f"Install it with: pip install {' '.join(absent)}"
+            f"Install it with: pip install {wanted}"
         )
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Write an ONNX model, for the backends that build from one."""
+"""What the backends that build from an ONNX model share."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+    from mmrewrite.capture.captured import Captured
+    from mmrewrite.capture.locations import Line
 
 # Above this, weights go into a file of their own. That file is written and read without a copy in
 # memory, and has no limit of 2 GB.
@@ -25,3 +28,21 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
         files.append(f"{stem}.onnx.data")
     ir.save(model, folder / files[0], external_data=files[1] if len(files) > 1 else None)
     return files
+
+
+def onnx_at(captured: Captured, precision: str) -> ir.Model:
+    """The model with its arithmetic at `precision`. INT8 is in the captured model already."""
+    model = captured.onnx()
+    if precision == "fp16":
+        from mmrewrite.quantization.onnx_passes.half import convert_to_half
+
+        convert_to_half(model)
+    return model
+
+
+def line_of(node: ir.Node) -> Line | None:
+    from mmrewrite.capture.locations import line_of_meta
+
+    traced = node.meta.get("node")
+    stack = {"stack_trace": node.metadata_props.get("pkg.torch.onnx.stack_trace")}
+    return line_of_meta(traced.meta if traced else stack)

@@ -3,53 +3,68 @@
 from __future__ import annotations
 
 import importlib
-import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
-from mmrewrite.backends.onnx_files import save_onnx
+from mmrewrite.backends import libraries
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
+from mmrewrite.backends.onnx_files import onnx_at, save_onnx
+from mmrewrite.backends.onnx_session import open_onnx
+from mmrewrite.errors import ConfigError, did_you_mean
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
-
-_UNKNOWN_OPERATOR = re.compile(r"([\w.]+):(\w+)\(-?\d+\) is not a registered function/op")
 
 
 class OnnxRuntime(Backend):
     requires = ("onnxruntime",)
     precisions = ("fp32", "fp16", "int8")
+    setting_names = ("providers", libraries.LIBRARY)
+
+    def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
+        super().validate(options, dynamic_axes)
+        libraries.given_library(options)
+        if (providers := _providers(options)) and not self.why_unavailable():
+            import onnxruntime
+
+            known = {*onnxruntime.get_all_providers(), *onnxruntime.get_available_providers()}
+            for name in providers.keys() - known:
+                hint = did_you_mean(name, known) or f" Use one of {', '.join(sorted(known))}."
+                raise ConfigError(f"ONNX Runtime has no execution provider {name!r}.{hint}")
+
+    def runs_code(self, artifact: Artifact) -> bool:
+        """A provider's options can name a library to load, too."""
+        providers = artifact.settings.get("providers") or {}
+        plain = isinstance(providers, dict) and not any(providers.values())
+        return libraries.LIBRARY in artifact.settings or not plain
 
     def warm_up(self) -> None:
         importlib.import_module("onnxruntime")
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
-        model = captured.onnx()
-        if options.precision == "fp16":
-            from mmrewrite.quantization.onnx_passes.half import convert_to_half
-
-            convert_to_half(model)
-        return Artifact(save_onnx(model, folder, options.stem))
+        files = save_onnx(onnx_at(captured, options.precision), folder, options.stem)
+        library, providers = libraries.copy_library(options, folder), _providers(options)
+        settings = {**library, **({"providers": providers} if providers else {})}
+        return Artifact([*files, *library.values()], settings)
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
-        import onnxruntime
+        library = libraries.stored_library(folder, artifact)
+        return open_onnx(folder / artifact.files[0], artifact.settings, threads, library)
 
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # what matters is raised
-        options.intra_op_num_threads = threads or 0
-        if artifact.settings.get("optimize") is False:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        try:
-            session = onnxruntime.InferenceSession(
-                str(folder / artifact.files[0]), options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:
-            if unknown := _UNKNOWN_OPERATOR.search(str(error)):
-                raise NotRunnable(
-                    "ONNX Runtime has no kernel for the custom operator "
-                    f"{unknown[1]}::{unknown[2]}."
-                ) from error
-            raise
-        names = [item.name for item in session.get_inputs()]
-        feeds = dict(zip(names, artifact.settings.get("inputs", range(len(names))), strict=True))
-        return lambda arrays: session.run(None, {name: arrays[i] for name, i in feeds.items()})
+
+def _providers(options: BuildOptions) -> dict[str, dict[str, str]]:
+    """Read a name, a dict of options by name, or a list of names and (name, options) pairs."""
+    given: Any = options.settings.get("providers") or []
+    items = list(given.items()) if isinstance(given, Mapping) else given
+    found = {}
+    for item in items if isinstance(items, (list, tuple)) else [items]:
+        match (item, {}) if isinstance(item, str) else item:
+            case [str(name), Mapping() as own]:
+                found[name] = {str(key): str(value) for key, value in own.items()}
+            case _:
+                raise ConfigError(
+                    "backend_config.providers must list names such as 'CUDAExecutionProvider', or "
+                    f"pairs of a name and a dict of its options, not {item!r}."
+                )
+    return found

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import itertools
 import linecache
 import sys
@@ -33,7 +34,6 @@ _READERS = {
 _CHECKS = ("_assert", "_check", "torch_compilable_check")
 _REMARKS = ("print", "warn", "warning", "warning_once", "info", "debug", "error")
 _RELAYS = ("torch.overrides", "torch._tensor", "mmrewrite.rewriters.interception", __name__)
-_APPLY = torch.autograd.Function.apply.__func__.__code__
 
 
 @dataclass
@@ -57,10 +57,12 @@ class Watcher(TorchFunctionMode):
         self.opaque: list[Assumption] = []  # those among them of which only the axes are known
         self._reads: list[_Read] = []
         self._warned: list[Any] = []
+        self._replaced: set[Any] = set()
 
     def call(self, model: Any, tensors: Sequence[torch.Tensor]) -> Any:
         inputs = dict(zip(map(jit_trace.value_number, tensors), self.dims, strict=True))
         self._reads = []
+        self._replaced = set(_replaced_code() if torch.onnx.is_in_onnx_export() else ())
         with warnings.catch_warnings(record=True) as self._warned:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", torch.jit.TracerWarning)
@@ -95,7 +97,8 @@ class Watcher(TorchFunctionMode):
 
     def _note(self, how: str, tensors: Any, length: bool = False) -> None:
         frame, numbers = _caller(), list(map(jit_trace.value_number, tensors))
-        if numbers and not _only_raises(frame) and not _inside_symbolic(frame):
+        is_replaced = any(each.f_code in self._replaced for each in _frames(frame))
+        if numbers and not is_replaced and not _only_raises(frame):
             line, place = current_line(), (id(frame), frame.f_lasti)
             self._reads += [_Read(number, how, line, place, length) for number in numbers]
 
@@ -155,12 +158,12 @@ def _is_iterating() -> bool:
     return any(frame.f_code is torch.Tensor.__iter__.__code__ for frame in nearest)
 
 
-def _inside_symbolic(frame: FrameType) -> bool:
+def _replaced_code(kind: Any = torch.autograd.Function) -> Iterator[Any]:
     """What the `forward` of a `Function` with a symbolic does is not in the ONNX file."""
-    applying = (each for each in _frames(frame) if each.f_code is _APPLY)
-    return torch.onnx.is_in_onnx_export() and any(
-        hasattr(each.f_locals["cls"], "symbolic") for each in applying
-    )
+    for child in kind.__subclasses__():
+        if hasattr(child, "symbolic"):
+            yield getattr(inspect.unwrap(child.forward), "__code__", None)
+        yield from _replaced_code(child)
 
 
 def _only_raises(frame: FrameType) -> bool:

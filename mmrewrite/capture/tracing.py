@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnx_ir as ir
 import torch
 
 from mmrewrite.capture.baking import Watcher
+from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.core.activation import run_passes
 from mmrewrite.core.progress import report_progress
@@ -22,6 +24,8 @@ from mmrewrite.rewriters.sites import site_of
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+
+_STACK_ENTRY = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 
 
 class Traced(torch.nn.Module):
@@ -48,7 +52,7 @@ def _tracing(captured: Captured) -> Iterator[Traced]:
             yield Traced(captured.module, watcher)
     finally:
         snapshot.restore()
-    captured.baked += watcher.assumptions
+    vars(captured).setdefault("baked", []).extend(watcher.assumptions)
     if watcher.opaque and captured.made("program") is None:
         text = (
             "The tracer fixed a value at these lines, and how it follows the dynamic axes is not "
@@ -65,6 +69,14 @@ def _copies(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
 def script_by_tracing(captured: Captured) -> torch.jit.ScriptModule:
     with _tracing(captured) as module:
         return torch.jit.trace(module, _copies(captured.example), check_trace=False)
+
+
+def lines_of_operator(module: torch.jit.ScriptModule, name: str) -> list[Line | None]:
+    """The model's lines at which the traced module calls an operator, such as "cummax"."""
+    nodes = (n for n in module.inlined_graph.nodes() if n.kind().rstrip("_").endswith(f"::{name}"))
+    stacks = (_STACK_ENTRY.findall(node.sourceRange())[::-1] for node in nodes)
+    texts = ("".join(f'File "{file}", line {n}\n' for file, n in stack) for stack in stacks)
+    return [line_of_meta({"stack_trace": text}) for text in texts]
 
 
 def onnx_by_tracing(captured: Captured) -> ir.Model:

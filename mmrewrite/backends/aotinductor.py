@@ -1,0 +1,81 @@
+"""AOTInductor, which compiles the program into a shared library for this kind of machine."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
+from mmrewrite.backends.programs import (
+    device_of,
+    import_operators,
+    lowered,
+    nodes_of,
+    operator_libraries,
+    torch_session,
+    usable_device,
+)
+from mmrewrite.core.progress import report_progress
+from mmrewrite.errors import ConfigError, ExportError, did_you_mean
+
+if TYPE_CHECKING:
+    from mmrewrite.capture.captured import Captured
+
+_COMPILERS = {"win32": "cl", "darwin": "clang++"}
+_DEFAULTS = {"cpp.dynamic_threads": True}  # or the thread count of the export is compiled in
+
+
+class AotInductor(Backend):
+    requires = ("torch",)
+    setting_names = ("inductor_configs",)
+
+    def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
+        super().validate(options, dynamic_axes)
+        compiler = os.environ.get("CXX") or _COMPILERS.get(sys.platform, "g++")
+        if not shutil.which(compiler):  # only building needs it, so the backend is still available
+            raise ExportError(
+                f"The {self.name} backend needs a C++ compiler, and there is no {compiler}. "
+                "Install one (apt-get install g++), or name it in the variable CXX."
+            )
+        given = options.settings.get("inductor_configs") or {}
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"backend_config.inductor_configs must be a dict, not {given!r}.")
+        if given:
+            from mmrewrite.internals.aot_inductor import option_names
+
+            known = option_names()
+            for name in (name for name in given if name not in known):
+                raise ConfigError(f"Inductor has no option {name!r}.{did_you_mean(name, known)}")
+
+    def runs_code(self, artifact: Artifact) -> bool:
+        return True
+
+    def warm_up(self) -> None:
+        importlib.import_module("torch")
+
+    def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        from mmrewrite.capture.refusals import explaining
+        from mmrewrite.internals.aot_inductor import compile_package
+        from mmrewrite.rewriters.interception import suspended
+
+        name, program = f"{options.stem}.pt2", lowered(captured)
+        configs = {**_DEFAULTS, **(options.settings.get("inductor_configs") or {})}
+        report_progress("Compiling with AOTInductor")
+        with suspended(), explaining("AOTInductor failed", graph=program.graph_module):
+            compile_package(program, str(folder / name), configs)
+        targets = [node.target for node in nodes_of(program.graph_module)]
+        libraries = operator_libraries(op.name() for op in targets if hasattr(op, "overloadpacket"))
+        return Artifact([name], {"device": device_of(captured), "operators": libraries})
+
+    def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
+        from mmrewrite.internals.aot_inductor import load_package
+
+        import_operators(artifact)
+        device = usable_device(artifact.settings.get("device", "cpu"))
+        index = -1 if device.index is None else device.index
+        return torch_session(load_package(str(folder / artifact.files[0]), index), device, threads)

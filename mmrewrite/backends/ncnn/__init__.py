@@ -1,0 +1,1 @@
+"""ncnn, through the pnnx converter."""

@@ -1,0 +1,53 @@
+"""Run an ONNX file in ONNX Runtime, for any backend that writes one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmrewrite.backends.base import NotRunnable, Session
+
+CPU = "CPUExecutionProvider"
+
+_UNKNOWN_OPERATOR = re.compile(r"([\w.]+):(\w+)\(-?\d+\) is not a registered function/op")
+
+
+def open_onnx(
+    path: Path, settings: Mapping[str, Any], threads: int | None, library: str | None = None
+) -> Session:
+    """`settings` may have `providers` with their options, `optimize`, and which `inputs` to feed."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # what matters is raised
+    options.intra_op_num_threads = threads or 0
+    if settings.get("optimize") is False:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if library:
+        options.register_custom_ops_library(library)
+    providers = settings.get("providers") or {CPU: {}}
+    _require(providers, onnxruntime.get_available_providers())
+    try:
+        session = onnxruntime.InferenceSession(
+            str(path), options, list(providers), list(providers.values()), enable_fallback=0
+        )
+    except Exception as error:
+        if unknown := _UNKNOWN_OPERATOR.search(str(error)):
+            raise NotRunnable(
+                f"ONNX Runtime has no kernel for the custom operator {unknown[1]}::{unknown[2]}."
+            ) from error
+        raise
+    _require(providers, session.get_providers())  # one that fails to start is left out silently
+    names = [item.name for item in session.get_inputs()]
+    feeds = dict(zip(names, settings.get("inputs", range(len(names))), strict=True))
+    return lambda arrays: session.run(None, {name: arrays[i] for name, i in feeds.items()})
+
+
+def _require(wanted: Mapping[str, Any], present: list[str]) -> None:
+    if absent := [name for name in wanted if name not in present]:
+        raise NotRunnable(
+            f"ONNX Runtime can't use {' or '.join(absent)} here, only {', '.join(present)}. "
+            "Install the build of onnxruntime that has it, and the libraries that it needs."
+        )

@@ -1,0 +1,115 @@
+"""OpenVINO, from the ONNX model. Its telemetry is never loaded."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
+from mmrewrite.backends.converters import ConverterFailed, call_converter, refusal
+from mmrewrite.backends.onnx_files import line_of, save_onnx
+from mmrewrite.core.progress import report_progress
+from mmrewrite.errors import ConfigError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from mmrewrite.capture.captured import Captured
+
+_TELEMETRY = "openvino_telemetry"
+_DEVICE = re.compile(r"[A-Z]+(\.\d+)?")
+
+
+class OpenVino(Backend):
+    requires = ("openvino",)
+    extra = "openvino"
+    precisions = ("fp32", "fp16", "int8")
+    setting_names = ("device",)
+
+    def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
+        super().validate(options, dynamic_axes)
+        _device(options.settings)
+
+    def warm_up(self) -> None:
+        import_openvino()
+
+    def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        model = captured.onnx()
+        source = save_onnx(model, folder, "source")[0]
+        files = [f"{options.stem}.xml", f"{options.stem}.bin"]
+        inputs = [
+            (v.name, v.dtype.numpy().name, [n if isinstance(n, int) else -1 for n in v.shape])
+            for v in model.graph.inputs
+        ]
+        report_progress("Converting to OpenVINO")
+        try:
+            half = options.precision == "fp16"
+            call_converter("OpenVINO", convert, folder, source, files[0], inputs, half)
+        except ConverterFailed as error:
+            if found := _named_nodes(model, error.said):
+                raise refusal(f"{error}\nIt can't convert:", found, self.name) from None
+            raise
+        return Artifact(files, {"device": _device(options.settings), "half": half})
+
+    def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
+        core, device = import_openvino().Core(), _device(artifact.settings)
+        # Left to itself, it computes in 16 bits wherever the hardware can.
+        config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
+        if device == "CPU":
+            config |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
+        elif not any(f"{name}.".startswith(f"{device}.") for name in core.available_devices):
+            raise NotRunnable(f"OpenVINO finds no device {device} here.")
+        elif artifact.settings.get("half"):
+            config = {}
+        request = core.compile_model(folder / artifact.files[0], device, config)
+        request = request.create_infer_request()
+        return lambda arrays: request.infer(list(arrays)).to_tuple()
+
+
+def import_openvino() -> Any:
+    """Importing it reports to Intel, unless its telemetry package seems to be absent."""
+    absent = object()
+    before = sys.modules.get(_TELEMETRY, absent)
+    sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("openvino")
+    finally:
+        del sys.modules[_TELEMETRY]
+        if before is not absent:
+            sys.modules[_TELEMETRY] = before  # type: ignore[assignment]
+
+
+def convert(source: str, target: str, inputs: Sequence[Any], half: bool) -> None:
+    """The reader drops the inputs that are never used, so each is given with its dtype and shape."""
+    import numpy as np
+
+    ov = import_openvino()
+    model = ov.Core().read_model(source)
+    read = {name: p for p in model.get_parameters() for name in p.output(0).get_names()}
+    parameters = [
+        read[name] if name in read else ov.opset13.parameter(shape, np.dtype(dtype), name)
+        for name, dtype, shape in inputs
+    ]
+    for parameter, (name, _, _) in zip(parameters, inputs, strict=True):
+        parameter.output(0).get_tensor().add_names({name})
+    ov.save_model(ov.Model(model.get_results(), parameters, "model"), target, half)
+
+
+def _device(settings: Any) -> str:
+    device = settings.get("device", "CPU")
+    if not isinstance(device, str) or not _DEVICE.fullmatch(device.upper()):
+        raise ConfigError(f"backend_config.device must be CPU, GPU, GPU.1 or NPU, not {device!r}.")
+    return device.upper()
+
+
+def _named_nodes(model: ir.Model, message: str) -> list[Any]:
+    """Find the nodes that an error names, or failing that those of the types that it lists."""
+    nodes, words = list(model.graph.all_nodes()), set(re.findall(r"\w+", message))
+    lists = " ".join(re.findall(r"(?:for operations|is failed for): (.*)", message))
+    types = set(re.findall(r"\w+", lists))
+    found = [n for n in nodes if n.name in words] + [n for n in nodes if n.op_type in types]
+    return [(node.op_type, line_of(node)) for node in found]

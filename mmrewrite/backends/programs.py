@@ -1,0 +1,96 @@
+"""What the backends that run PyTorch's own operators share."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mmrewrite.backends.base import Artifact, NotRunnable, Session
+
+if TYPE_CHECKING:
+    import torch
+
+    from mmrewrite.capture.captured import Captured
+
+_OWN_LIBRARIES = ("aten", "prim", "prims", "higher_order", "quantized")
+
+
+def lowered(captured: Captured) -> torch.export.ExportedProgram:
+    """The program after the operator rules, and the graph rules that follow them."""
+    from mmrewrite.capture.refusals import explaining
+    from mmrewrite.core.activation import run_passes
+
+    program, lowering = captured.program, captured.lowering
+    used = {node.target for node in nodes_of(program.graph_module)}
+    if not lowering.decomposed_passes and used.isdisjoint(lowering.decompositions):
+        return program
+    with explaining("An operator could not be decomposed", graph=program.graph_module):
+        program = program.run_decompositions(dict(lowering.decompositions))
+        return run_passes(lowering.decomposed_passes, program)
+
+
+def nodes_of(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    """The calls in a graph, and in the branches and loops inside it."""
+    for each in module.modules():
+        nodes = each.graph.nodes if hasattr(each, "graph") else ()
+        yield from (node for node in nodes if node.op == "call_function")
+
+
+def operator_libraries(operators: Iterable[str]) -> list[str]:
+    """Of operators named `library::name` or `library.name`, those that torch itself lacks."""
+    names = {".".join(name.replace("::", ".").split(".")[:2]) for name in operators}
+    return sorted(n for n in names if "." in n and n.partition(".")[0] not in _OWN_LIBRARIES)
+
+
+def import_operators(artifact: Artifact) -> None:
+    """A file holds only the names of custom operators. Their kernels must be in the process."""
+    import torch
+
+    for operator in artifact.settings.get("operators", ()):
+        library, _, name = operator.partition(".")
+        if library == "torchvision":
+            importlib.import_module(library)
+        if not hasattr(getattr(torch.ops, library), name):
+            raise NotRunnable(
+                f"The file calls the custom operator {library}::{name}. Import the package that "
+                "defines it before load()."
+            )
+
+
+def device_of(captured: Captured) -> str:
+    tensors = (*captured.example, *captured.module.parameters())
+    return next((str(tensor.device) for tensor in tensors if tensor.device.type != "cpu"), "cpu")
+
+
+def usable_device(name: str) -> torch.device:
+    import torch
+
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise NotRunnable(f"It was exported for {device}, which this machine lacks.")
+    return device
+
+
+def torch_session(
+    run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]],
+    device: torch.device,
+    threads: int | None,
+) -> Session:
+    """torch's thread count belongs to the process, so it is changed only for the call."""
+    import torch
+
+    def session(arrays: Sequence[Any]) -> list[Any]:
+        before = torch.get_num_threads()
+        changes = threads not in (None, before)
+        try:
+            if changes:
+                torch.set_num_threads(threads)
+            with torch.no_grad():  # on copies, as a model may write to its inputs
+                outputs = run([torch.tensor(array, device=device) for array in arrays])
+            return [output.numpy(force=True).copy() for output in outputs]
+        finally:
+            if changes:
+                torch.set_num_threads(before)
+
+    return session

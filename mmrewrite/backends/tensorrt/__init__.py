@@ -1,0 +1,1 @@
+"""TensorRT: an ONNX file that it accepts, and an engine where there is a GPU."""

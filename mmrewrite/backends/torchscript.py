@@ -1,0 +1,44 @@
+"""TorchScript, for deployments on libtorch."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
+from mmrewrite.backends.programs import import_operators, operator_libraries, device_of, torch_session, usable_device
+
+if TYPE_CHECKING:
+    from mmrewrite.capture.captured import Captured
+
+
+class TorchScript(Backend):
+    requires = ("torch",)
+
+    def runs_code(self, artifact: Artifact) -> bool:
+        return True
+
+    def warm_up(self) -> None:
+        importlib.import_module("torch")
+
+    def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        import torch
+
+        from mmrewrite.capture.tracing import script_by_tracing
+
+        name, module = f"{options.stem}.pt", script_by_tracing(captured)
+        module.save(str(folder / name))
+        libraries = operator_libraries(torch.jit.export_opnames(module))
+        return Artifact([name], {"device": device_of(captured), "operators": libraries})
+
+    def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
+        import torch
+
+        import_operators(artifact)
+        device = usable_device(artifact.settings.get("device", "cpu"))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # TorchScript is deprecated
+            module = torch.jit.load(str(folder / artifact.files[0]))
+        return torch_session(lambda tensors: module(*tensors), device, threads)
