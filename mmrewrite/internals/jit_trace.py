@@ -100,11 +100,19 @@ def provenances(inputs: Mapping[int | None, Sequence[Any]]) -> dict[int | None, 
         number: Provenance({DATA}, frozenset(n for n in dims if isinstance(n, str)), dims=dims)
         for number, dims in inputs.items()
     }
-    for node in torch._C._get_tracing_state().graph().nodes():
+    for node in _nodes(torch._C._get_tracing_state().graph()):
         given = [found.get(value.unique()) or Provenance() for value in node.inputs()]
         for value in node.outputs():
             found[value.unique()] = _result(node, given)
     return found
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    """While a graph is traced, each submodule's nodes are in a block of their own."""
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
 
 
 def _result(node: Any, given: Sequence[Provenance]) -> Provenance:

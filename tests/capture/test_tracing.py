@@ -19,11 +19,11 @@ def branch(x):
 
 
 def number(x):
-    return x * (x.max() > -50).item()
+    return x * (x.max() > -50).float().item()
 
 
 def listed(x):
-    return x * (x > -50).tolist()[0][0]
+    return x * (x > -50).float().tolist()[0][0]
 
 
 def through_numpy(x):
