@@ -62,7 +62,7 @@ class BackendContract:
     @pytest.fixture(scope="class")
     @classmethod
     def deployed(cls, network: nn.Module, tmp_path_factory: pytest.TempPathFactory) -> Any:
-        """One export serves most tests. Its path has a space, and it is made from another folder."""
+        """One export serves most tests. Its path has a space, and lies in the current folder."""
         root = tmp_path_factory.mktemp("contract")
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(root)

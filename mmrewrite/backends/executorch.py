@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import warnings
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,7 +31,7 @@ class ExecuTorch(Backend):
             raise ConfigError(f"backend_config.xnnpack must be True or False, not {given!r}.")
 
     def warm_up(self) -> None:
-        _bindings()
+        importlib.import_module("mmrewrite.internals.executorch_runtime")
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.capture.refusals import explaining
@@ -57,7 +56,6 @@ class ExecuTorch(Backend):
         from mmrewrite.capture.locations import line_of_meta
         from mmrewrite.internals.executorch_runtime import operators_without_kernels
 
-        _bindings()
         if missing := operators_without_kernels(nodes_of(program.graph_module)):
             found = [(name, line_of_meta(node.meta)) for name, node in missing]
             raise refusal("ExecuTorch has no kernel for these operators:", found, self.name)
@@ -65,17 +63,12 @@ class ExecuTorch(Backend):
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         import torch
 
-        runtime = _bindings().Runtime.get()
+        from mmrewrite.internals.executorch_runtime import Method
+
         _set_threads(threads)
-        method = runtime.load_program(folder / artifact.files[0]).load_method("forward")
+        method = Method(str(folder / artifact.files[0]))
         _open_methods.add(method)
-        return torch_session(method.execute, torch.device("cpu"), None)
-
-
-def _bindings() -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the interface is experimental
-        return importlib.import_module("executorch.runtime")
+        return torch_session(method, torch.device("cpu"), None)
 
 
 def _to_edge(program: Any, xnnpack: bool) -> Any:

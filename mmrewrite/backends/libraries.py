@@ -37,5 +37,7 @@ def copy_library(options: BuildOptions, folder: Path) -> dict[str, str]:
 def stored_library(folder: Path, artifact: Artifact) -> str | None:
     name = artifact.settings.get(LIBRARY)
     if name is not None and name not in artifact.files:
-        raise ExportError(f"The library {name!r} is not among the deployment's files. Export again.")
+        raise ExportError(
+            f"The library {name!r} is not among the deployment's files. Export again."
+        )
     return name and str((folder / name).absolute())

@@ -17,7 +17,7 @@ _UNKNOWN_OPERATOR = re.compile(r"([\w.]+):(\w+)\(-?\d+\) is not a registered fun
 def open_onnx(
     path: Path, settings: Mapping[str, Any], threads: int | None, library: str | None = None
 ) -> Session:
-    """`settings` may have `providers` with their options, `optimize`, and which `inputs` to feed."""
+    """`settings` may have `providers` and their options, `optimize`, and which `inputs` to feed."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

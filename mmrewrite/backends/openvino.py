@@ -84,7 +84,7 @@ def import_openvino() -> Any:
 
 
 def convert(source: str, target: str, inputs: Sequence[Any], half: bool) -> None:
-    """The reader drops the inputs that are never used, so each is given with its dtype and shape."""
+    """The reader drops inputs that are never used, so each is given with its dtype and shape."""
     import numpy as np
 
     ov = import_openvino()

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
-from mmrewrite.backends.programs import import_operators, operator_libraries, device_of, torch_session, usable_device
+from mmrewrite.backends.programs import (
+    device_of,
+    import_operators,
+    operator_libraries,
+    torch_session,
+    usable_device,
+)
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured

@@ -127,7 +127,9 @@ class Watcher(TorchFunctionMode):
         axes, example, formula = tuple(sorted(value.contents)), self.sizes, value.formula
         if formula is None:
             text = " and ".join(f"{name} == {example[name]}" for name in axes)
-            return Assumption(text, axes, lambda s: all(s[n] == example[n] for n in axes), read.line)
+            return Assumption(
+                text, axes, lambda s: all(s[n] == example[n] for n in axes), read.line
+            )
         kind: Any = {"__bool__": bool, "__int__": int}.get(read.how, lambda number: number)
         fixed = kind(formula.at(example))
         text = f"{formula.text} == {fixed}"
@@ -193,7 +195,9 @@ def _is_harmless(statement: ast.stmt) -> bool:
         raises = any(side and isinstance(side[-1], ast.Raise) for side in (body, orelse))
         leaves = (ast.Return, ast.Break, ast.Continue)
         escapes = any(isinstance(node, leaves) for node in ast.walk(statement))
-        sure = [side for side in (body, orelse) if len(side) == 1 and isinstance(side[0], ast.Raise)]
+        sure = [
+            side for side in (body, orelse) if len(side) == 1 and isinstance(side[0], ast.Raise)
+        ]
         return bool(sure) or (raises and not escapes) or all(map(_is_harmless, (*body, *orelse)))
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         name = ast.unparse(statement.value.func).rpartition(".")[2]

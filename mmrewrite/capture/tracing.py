@@ -52,7 +52,8 @@ def _tracing(captured: Captured) -> Iterator[Traced]:
             yield Traced(captured.module, watcher)
     finally:
         snapshot.restore()
-    vars(captured).setdefault("baked", []).extend(watcher.assumptions)
+    assumed = [*captured.assumptions(), *watcher.assumptions]
+    captured.assumptions = assumed.copy  # type: ignore[method-assign]
     if watcher.opaque and captured.made("program") is None:
         text = (
             "The tracer fixed a value at these lines, and how it follows the dynamic axes is not "

@@ -1,19 +1,34 @@
-"""What ExecuTorch doesn't say in public: its thread pool, and which kernels a graph needs."""
+"""ExecuTorch's native bindings. Its public wrapper imports the whole compiler, for seconds."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
-from executorch.extension.pybindings import portable_lib
+import torch  # first, as the bindings link to its libraries
+
+from mmrewrite.internals.private import private
+
+_native = private("executorch.extension.pybindings._C", "The executorch backend")
+
+
+class Method:
+    """A program's `forward`. The program owns memory that the method uses."""
+
+    def __init__(self, path: str):
+        self._program = _native._load_program(path)
+        self._method = self._program.load_method("forward")
+
+    def __call__(self, tensors: list[torch.Tensor]) -> Any:
+        return self._method(tensors)
 
 
 def thread_count() -> int:
-    return int(portable_lib._threadpool_get_thread_count())
+    return int(_native._threadpool_get_thread_count())
 
 
 def resize_thread_pool(threads: int) -> None:
-    portable_lib._unsafe_reset_threadpool(threads)
+    _native._unsafe_reset_threadpool(threads)
 
 
 def edge_config() -> Any:
@@ -24,7 +39,7 @@ def edge_config() -> Any:
 
 
 def operators_without_kernels(nodes: Iterable[Any]) -> list[tuple[str, Any]]:
-    known = {name.partition(".")[0] for name in portable_lib._get_operator_names()}
+    known = {name.partition(".")[0] for name in _native._get_operator_names()}
     named = [(node.target._schema.name, node) for node in nodes if hasattr(node.target, "_schema")]
     return [
         (name, node)

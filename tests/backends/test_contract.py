@@ -23,6 +23,7 @@ class TestTorchScript(BackendContract):
     backend = "torchscript"
 
 
+@pytest.mark.slow
 class TestAotInductor(BackendContract):
     backend = "aotinductor"
 

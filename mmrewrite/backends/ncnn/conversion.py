@@ -12,12 +12,16 @@ import numpy as np
 import torch
 
 from mmrewrite.backends.converters import refusal, run_converter
+from mmrewrite.backends.ncnn.layers import name_of
+from mmrewrite.backends.ncnn.simplification import Simplified
+from mmrewrite.backends.programs import lowered, nodes_of
 from mmrewrite.capture.captured import Captured
-from mmrewrite.capture.locations import Line
+from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.tracing import lines_of_operator, script_by_tracing
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError, ExportError
+from mmrewrite.rewriters.interception import suspended
 
 Tensors = Sequence[torch.Tensor]
 
@@ -30,16 +34,30 @@ def convert(captured: Captured, folder: Path, files: Sequence[str], half: bool) 
     """Write the layers and the weights as `files`, and return how to feed and read them."""
     for spec in captured.signature.inputs:
         if len(spec.shape) + spec.dtype.is_complex > 5:
-            raise ConfigError(f"ncnn takes at most four axes and a batch, and {spec.name} has more.")
-    module = script_by_tracing(captured)
+            raise ConfigError(f"ncnn takes four axes and a batch, and {spec.name} has more.")
+    module = _traced(captured)
     examples = [captured.example, *_second_example(captured, module)]
     report_progress("Converting with pnnx")
     log = _run_pnnx(module, examples, folder, half)
-    if lacking := list(_lacking(folder / "model.ncnn.param", log, module)):
+    if lacking := list(_lacking(folder / "model.ncnn.param", log, module, captured)):
         raise refusal("pnnx left these, for which ncnn has no layer:", lacking, "ncnn")
     for written, name in zip(("model.ncnn.param", "model.ncnn.bin"), files, strict=True):
         (folder / written).replace(folder / name)
     return _layout((folder / "model_ncnn.py").read_text(), [_run(module, e) for e in examples])
+
+
+def _traced(captured: Captured) -> Any:
+    """Only at fixed sizes is it known what is constant, and how to do with four axes."""
+    if captured.signature.axes:
+        return script_by_tracing(captured)
+    program = lowered(captured)
+    for node in nodes_of(program.graph_module):
+        if node.meta.get("unbacked_bindings") or str(node.target) in ("cond", "while_loop"):
+            found = [(str(node.target), line_of_meta(node.meta))]
+            raise refusal("ncnn has no sizes or branches that follow the data:", found, "ncnn")
+    with suspended(), torch.no_grad():
+        example = tuple(tensor.clone() for tensor in captured.example)
+        return torch.jit.trace(Simplified(program), example, check_trace=False)
 
 
 def _run(module: Any, tensors: Tensors) -> Tensors:
@@ -62,7 +80,7 @@ def _second_example(captured: Captured, module: Any) -> list[Tensors]:
             _run(module, tensors)
             return [tensors]
     raise ExportError(
-        f"pnnx needs a second example with other sizes for {', '.join(start)}, and the traced model "
+        f"pnnx needs a second example with other sizes for {', '.join(start)}, and the model "
         "ran at none that was tried. Leave those axes fixed, or declare their multiple_of."
     )
 
@@ -80,13 +98,20 @@ def _run_pnnx(module: Any, examples: Sequence[Tensors], folder: Path, half: bool
     return run_converter("pnnx", command, folder)
 
 
-def _lacking(layers: Path, log: str, module: Any) -> Iterator[tuple[str, Line | None]]:
+def _lacking(
+    layers: Path, log: str, module: Any, captured: Captured
+) -> Iterator[tuple[str, Line | None]]:
     """Where it has no layer, pnnx writes torch's operator, or complains and writes a wrong one."""
     import ncnn
 
     kinds = dict.fromkeys(line.split()[0] for line in layers.read_text().splitlines()[2:])
     for kind in (kind for kind in kinds if ncnn.layer_to_index(kind) < 0):
-        lines = lines_of_operator(module, re.split(r"\.|::", kind)[-1])
+        name = re.split(r"\.|::", kind)[-1]
+        if captured.signature.axes:
+            lines = lines_of_operator(module, name)
+        else:
+            nodes = nodes_of(captured.program.graph_module)
+            lines = [line_of_meta(node.meta) for node in nodes if name_of(node) == name]
         yield from ((kind, line) for line in lines or [None])
     for complaint in dict.fromkeys(_COMPLAINT.findall(log.partition("pass_ncnn")[2])):
         yield complaint.strip(), None

@@ -1,0 +1,183 @@
+"""PyTorch's operators in the forms that pnnx has layers for, on tensors of at most four axes.
+
+Each takes its node, for the shapes, and the arguments. A value of more axes is held in some tensor
+of four or fewer that has its elements in the same order.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+MOST_AXES = 4
+
+_ELEMENTWISE = {"add", "sub", "mul", "div", "maximum", "minimum", "pow"}
+
+Layer = Callable[..., Any]
+LAYERS: dict[str, Layer] = {}
+
+
+def _layer(names: str) -> Callable[[Layer], Layer]:
+    def register(function: Layer) -> Layer:
+        LAYERS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def name_of(node: Node) -> str:
+    """The operator's name, whether or not it works in place."""
+    return str(getattr(node.target, "overloadpacket", "")).removeprefix("aten.").rstrip("_")
+
+
+def shape_of(node: Any) -> list[int]:
+    return list(node.meta["val"].shape)
+
+
+def _around(shape: Sequence[int], dim: int) -> list[int]:
+    dim %= len(shape)
+    return [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])]
+
+
+@_layer("view reshape _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze")
+@_layer("contiguous clone alias detach dropout feature_dropout")
+def _same_elements(node: Node, x: Any, *_: Any, **__: Any) -> Any:
+    return x
+
+
+@_layer("to _to_copy type_as")
+def _cast(node: Node, x: Any, *_: Any, **__: Any) -> Any:
+    return x if x.dtype == node.meta["val"].dtype else NotImplemented
+
+
+@_layer("expand expand_as")
+def _expand(node: Node, x: Any, *_: Any) -> Any:
+    return x if shape_of(node) == shape_of(node.args[0]) else NotImplemented
+
+
+@_layer("transpose")
+def _transpose(node: Node, x: Any, first: int, second: int) -> Any:
+    order = list(range(len(shape_of(node))))
+    order[first], order[second] = order[second], order[first]
+    return _permute(node, x, order)
+
+
+@_layer("permute")
+def _permute(node: Node, x: Any, order: Sequence[int]) -> Any:
+    """Any order is reached by swapping neighbouring runs of axes: (a, b, c, d) to (a, c, b, d)."""
+    shape = shape_of(node.args[0])
+    if len(shape) <= MOST_AXES:
+        return x.permute(*order)
+    now = [axis for axis in range(len(shape)) if shape[axis] != 1]
+    wanted = [axis % len(shape) for axis in order if shape[axis] != 1]
+    for place in range(len(now)):
+        start = end = now.index(wanted[place])
+        while end < len(now) and now[end] == wanted[place + end - start]:
+            end += 1
+        if start != place:
+            runs = [now[:place], now[place:start], now[start:end], now[end:]]
+            x = x.reshape([math.prod(shape[axis] for axis in run) for run in runs])
+            x, now = x.permute(0, 2, 1, 3), [*runs[0], *runs[2], *runs[1], *runs[3]]
+    return x
+
+
+@_layer("select")
+def _select(node: Node, x: Any, dim: int, index: int) -> Any:
+    index %= shape_of(node.args[0])[dim]
+    return _slice(node, x, dim, index, index + 1)
+
+
+@_layer("slice")
+def _slice(node: Node, x: Any, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1) -> Any:
+    """x[s::k] = the first of each k elements from s on. ncnn's Crop has no step."""
+    shape = shape_of(node.args[0])
+    taken = range(shape[dim])[start:end:step]
+    if len(taken) == shape[dim]:
+        return x
+    if step == 1 and len(shape) <= MOST_AXES and dim % len(shape):
+        return x.narrow(dim, taken.start, len(taken))
+    before, size, after = _around(shape, dim)
+    x, first, length = x.reshape(1, before, size, after), taken.start, len(taken) * step
+    if step == 1:
+        return x.narrow(2, first, length)
+    x = F.pad(x, (0, 0, 0, first + length - size)) if first + length > size else x
+    x = x.narrow(2, first, length) if first or length < size else x
+    return x.reshape(1, before * len(taken), step, after).narrow(2, 0, 1)
+
+
+@_layer("unbind split split_with_sizes chunk")
+def _split(node: Node, x: Any, *args: Any, dim: int = 0) -> Any:
+    unbinds = name_of(node) == "unbind"
+    dim = args[-1] if len(args) == (1 if unbinds else 2) else dim
+    sizes = [1 if unbinds else part.shape[dim] for part in node.meta["val"]]
+    ends = itertools.accumulate(sizes)
+    return [_slice(node, x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+
+
+@_layer("cat")
+def _cat(node: Node, parts: Sequence[Any], dim: int = 0) -> Any:
+    if len(shape_of(node)) <= MOST_AXES:
+        return NotImplemented
+    shapes = (_around(shape_of(each), dim) for each in node.args[0])
+    return torch.cat([x.reshape(1, *shape) for x, shape in zip(parts, shapes, strict=True)], 2)
+
+
+@_layer("softmax _softmax")
+def _softmax(node: Node, x: Any, dim: int, *_: Any) -> Any:
+    if len(shape_of(node)) <= MOST_AXES:
+        return x.softmax(dim)
+    return x.reshape(1, *_around(shape_of(node), dim)).softmax(2)
+
+
+@_layer("linalg_vector_norm")
+def _norm(node: Node, x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    if order != 2 or dim is None or len(shape_of(node.args[0])) > MOST_AXES:
+        return NotImplemented
+    return (x * x).sum(dim, keepdim).sqrt()
+
+
+@_layer("addcmul")
+def _addcmul(node: Node, x: Any, a: Any, b: Any, value: Any = 1) -> Any:
+    if len(shape_of(node)) > MOST_AXES:
+        return NotImplemented
+    return x + (a * b if value == 1 else a * b * value)
+
+
+@_layer("relu gelu silu sigmoid tanh exp log sqrt rsqrt abs neg hardtanh hardswish")
+def _unary(node: Node, *args: Any, **kwargs: Any) -> Any:
+    return node.target(*args, **kwargs)
+
+
+@_layer("clamp_min")
+def _clamp_min(node: Node, x: Any, least: Any) -> Any:
+    return NotImplemented if torch.is_tensor(least) else x.clamp(min=least)
+
+
+@_layer("_native_batch_norm_legit_no_training")
+def _batch_norm(node: Node, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
+    return [F.batch_norm(x, mean, var, weight, bias, False, *rest)]
+
+
+def _elementwise(name: str, node: Node, a: Any, b: Any, **options: Any) -> Any:
+    """Neighbouring axes that broadcast alike are one axis."""
+    shape = shape_of(node)
+    if len(shape) > MOST_AXES and torch.is_tensor(a) and torch.is_tensor(b):
+        shapes = [[1] * (len(shape) - len(own)) + own for own in map(shape_of, node.args[:2])]
+        axes = [axis for axis, size in enumerate(shape) if size != 1]
+        grouped = itertools.groupby(axes, lambda axis: [own[axis] == 1 for own in shapes])
+        runs = [list(run) for _, run in grouped]
+        a, b = (
+            x.reshape([math.prod(own[axis] for axis in run) for run in runs])
+            for x, own in zip((a, b), shapes, strict=True)
+        )
+    return getattr(torch, name)(a, b, **options)
+
+
+LAYERS.update({name: functools.partial(_elementwise, name) for name in _ELEMENTWISE})

@@ -1,0 +1,92 @@
+"""A program of fixed sizes as a module for pnnx: constants are folded, and the rest is layers."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from mmrewrite.backends.ncnn.layers import LAYERS, MOST_AXES, name_of, shape_of
+from mmrewrite.internals.export_program import runnable
+
+
+class Simplified(torch.nn.Module):
+    def __init__(self, program: torch.export.ExportedProgram):
+        super().__init__()
+        module = runnable(program)
+        if _writes_through_aliases(_varying(module.graph)):
+            module = runnable(program.run_decompositions({}))
+        self.nodes, self.training = _varying(module.graph), False
+        self.results = module.graph.output_node().args[0]
+        self.constants: dict[Node, Any] = {}
+        values = _constants(module, set(self.nodes))
+        for user in (*self.nodes, module.graph.output_node()):
+            for node in (node for node in user.all_input_nodes if node in values):
+                if torch.is_tensor(values[node]):
+                    self.register_buffer(f"c_{node.name}", values[node].detach().contiguous())
+                else:
+                    self.constants[node] = values[node]
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs, values = iter(tensors), dict(self.constants)
+
+        def read(node: Node) -> Any:
+            return values[node] if node in values else getattr(self, f"c_{node.name}")
+
+        def whole(node: Node) -> Any:
+            return _shaped(read(node), node, 99)
+
+        for node in self.nodes:
+            if node.op == "placeholder":
+                values[node] = next(inputs)
+            elif not name_of(node).startswith("_assert"):
+                args, kwargs = map_arg((node.args, node.kwargs), read)
+                layer = LAYERS.get(name_of(node))
+                result = layer(node, *args, **kwargs) if layer else NotImplemented
+                if result is NotImplemented:
+                    args, kwargs = map_arg((node.args, node.kwargs), whole)
+                    result = node.target(*args, **kwargs)
+                values[node] = _shaped(result, node, MOST_AXES)
+        return tuple(map(whole, self.results))
+
+
+def _shaped(value: Any, node: Node, most_axes: int) -> Any:
+    if not torch.is_tensor(value) or len(shape := shape_of(node)) > most_axes:
+        return value
+    return value if list(map(int, value.shape)) == shape else value.reshape(shape)
+
+
+def _varying(graph: torch.fx.Graph) -> list[Node]:
+    """The nodes that follow the inputs, or chance."""
+    found: dict[Node, None] = {}
+    for node in graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_source = node.op == "placeholder" or (is_random and "rand" in name_of(node))
+        if node.op != "output" and (is_source or not found.keys().isdisjoint(node.all_input_nodes)):
+            found[node] = None
+    return list(found)
+
+
+def _writes_through_aliases(varying: list[Node]) -> bool:
+    """A write whose effect is seen only through its result is as good as a new tensor."""
+    writes = (node for node in varying if str(node.target).rpartition(".")[0].endswith("_"))
+    for target in (node.args[0] for node in writes):
+        if not isinstance(target, Node) or target not in varying or len(target.users) > 1:
+            return True
+        while target.target is operator.getitem or getattr(target.target, "is_view", False):
+            target = target.args[0]
+            if len(target.users) > 1:
+                return True
+    return False
+
+
+def _constants(module: torch.fx.GraphModule, varying: set[Node]) -> dict[Node, Any]:
+    interpreter = torch.fx.Interpreter(module)
+    with torch.no_grad():
+        for node in module.graph.nodes:
+            if node not in varying and node.op != "output":
+                interpreter.env[node] = interpreter.run_node(node)
+    return dict(interpreter.env)

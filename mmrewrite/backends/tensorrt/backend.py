@@ -1,0 +1,108 @@
+"""With a GPU, build and run the engine. Without, validate the ONNX file and run that instead."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmrewrite.backends import libraries
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
+from mmrewrite.backends.converters import call_converter, refusal
+from mmrewrite.backends.onnx_files import line_of, onnx_at, save_onnx
+from mmrewrite.backends.onnx_session import open_onnx
+from mmrewrite.backends.tensorrt.plan import profile_of, trtexec_line
+from mmrewrite.backends.tensorrt.support import objections
+from mmrewrite.core.progress import report_progress
+from mmrewrite.errors import ConfigError
+
+if TYPE_CHECKING:
+    from mmrewrite.capture.captured import Captured
+
+
+class TensorRt(Backend):
+    requires = ("onnxruntime",)
+    precisions = ("fp32", "fp16", "int8")
+    setting_names = ("max_workspace_size", "model_inputs", "build_engine", libraries.LIBRARY)
+    symmetric_int8 = True
+
+    def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
+        super().validate(options, dynamic_axes)
+        libraries.given_library(options)
+        size = options.settings.get("max_workspace_size")
+        if size is not None and (type(size) is not int or size < 0):
+            raise ConfigError(f"max_workspace_size must be a number of bytes, not {size!r}.")
+        wanted = options.settings.get("build_engine")
+        if wanted is not None and not isinstance(wanted, bool):
+            raise ConfigError(f"backend_config.build_engine must be a bool, not {wanted!r}.")
+        if wanted and (reason := _why_no_engine()):
+            raise ConfigError(f"backend_config.build_engine is on, and {reason}.")
+
+    def runs_code(self, artifact: Artifact) -> bool:
+        return libraries.LIBRARY in artifact.settings
+
+    def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        given, signature = options.settings, captured.signature
+        no_engine = "build_engine is off" if given.get("build_engine") is False else None
+        no_engine = no_engine or _why_no_engine()
+        notes = _unbounded(signature.axes.values(), is_fatal=not no_engine)
+        model = onnx_at(captured, options.precision)
+        # Where an engine is built, the parser itself has the last word.
+        if no_engine and (found := [(what, n and line_of(n)) for what, n in objections(model)]):
+            raise refusal("TensorRT documents no support for these:", found, self.name)
+        files = save_onnx(model, folder, options.stem)
+        settings: dict[str, Any] = libraries.copy_library(options, folder)
+        files += settings.values()
+        pair, library = (files[0], f"{options.stem}.engine"), settings.get(libraries.LIBRARY)
+        sizes, workspace = signature.sizes_of(captured.example), given.get("max_workspace_size")
+        profile = profile_of(signature, sizes, given.get("model_inputs"))
+        settings["trtexec"] = trtexec_line(pair, profile, workspace, library)
+        notes.insert(0, f"To build the engine, in the work directory: {settings['trtexec']}")
+        if no_engine:
+            gap = f"not built, as {no_engine}. The ONNX file is run in ONNX Runtime instead."
+            return Artifact(files, settings, notes, {"engine": gap})
+        report_progress("Building the TensorRT engine")
+        library = library and str((folder / library).absolute())
+        call_converter("TensorRT", build_engine, folder, pair, profile, workspace, library)
+        settings["inputs"] = [spec.name for spec in captured.signature.inputs]
+        settings["outputs"] = [spec.name for spec in captured.signature.outputs]
+        return Artifact([pair[1], *files], settings, notes)
+
+    def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
+        path, settings = folder / artifact.files[0], artifact.settings
+        if path.suffix != ".engine":
+            return open_onnx(path, {}, threads)
+        if reason := _why_no_engine():
+            raise NotRunnable(f"This deployment is a TensorRT engine, and {reason}.")
+        from mmrewrite.backends.tensorrt.engine import Engine
+
+        library = libraries.stored_library(folder, artifact)
+        return Engine(path, settings["inputs"], settings["outputs"], library)
+
+
+def build_engine(*arguments: Any) -> None:
+    """Keeps TensorRT's libraries out of the exporting process."""
+    from mmrewrite.backends.tensorrt import engine
+
+    engine.build_engine(*arguments)
+
+
+def _why_no_engine() -> str | None:
+    if importlib.util.find_spec("tensorrt") is None:
+        return 'TensorRT is not installed (pip install "mmrewrite[tensorrt]", where there is a GPU)'
+    import torch
+
+    return None if torch.cuda.is_available() else "torch finds no CUDA device"
+
+
+def _unbounded(axes: Any, is_fatal: bool) -> list[str]:
+    texts = [
+        f"An engine needs a largest size for the axis {axis.name!r}. Declare it as "
+        f"Axis({axis.name!r}, max=...), or give a max_shape."
+        for axis in axes
+        if axis.max is None
+    ]
+    if texts and is_fatal:
+        raise ConfigError(texts[0])
+    return [f"{text} The trtexec line stops at the example's size." for text in texts]

@@ -1,0 +1,60 @@
+"""How an engine is to be built, as arguments for the bindings and as a line for `trtexec`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mmrewrite.capture.signature import Signature, Sizes
+
+Profile = dict[str, list[list[int]]]  # for each dynamic input, its min, opt and max shape
+
+
+def profile_of(signature: Signature, example: Sizes, model_inputs: Any) -> Profile:
+    """An axis that has no declared largest size gets the usual one."""
+    axes, usual = signature.axes, {**example, **_usual_sizes(signature, model_inputs)}
+    bounds = (
+        {name: axis.smallest for name, axis in axes.items()},
+        {name: axis.nearest(usual[name]) for name, axis in axes.items()},
+        {name: axis.largest or max(usual[name], example[name]) for name, axis in axes.items()},
+    )
+    return {
+        spec.name: [[*spec.shape_at(sizes), *[2] * spec.dtype.is_complex] for sizes in bounds]
+        for spec in signature.inputs
+        if any(isinstance(size, str) for size in spec.shape)
+    }
+
+
+def _usual_sizes(signature: Signature, model_inputs: Any) -> dict[str, int]:
+    """The config's shapes have been validated by now. A lone input may be called "input"."""
+    entries = [model_inputs] if isinstance(model_inputs, Mapping) else model_inputs or []
+    specs = {"input": signature.inputs[0]} if len(signature.inputs) == 1 else {}
+    specs |= {spec.name: spec for spec in signature.inputs}
+    sizes = {}
+    for entry in entries[::-1]:
+        shapes = entry.get("opt_shapes") or {}
+        if not isinstance(shapes, Mapping):
+            shapes = dict(zip((spec.name for spec in signature.inputs), shapes, strict=False))
+        ranges = entry.get("input_shapes") or {}
+        for name, shape in {**shapes, **{n: r.get("opt_shape") for n, r in ranges.items()}}.items():
+            pairs = zip(specs[name].shape, shape or (), strict=False) if name in specs else ()
+            sizes |= {axis: size for axis, size in pairs if isinstance(axis, str) and size > 0}
+    return sizes
+
+
+def trtexec_line(
+    files: Sequence[str], profile: Profile, workspace: int | None, library: str | None
+) -> str:
+    """`files` are the ONNX file and the engine. The precision is in the file's own dtypes."""
+    words = ["trtexec", f"--onnx={files[0]}", f"--saveEngine={files[1]}"]
+    words += ["--stronglyTyped", "--noTF32"]
+    for index, bound in enumerate(("min", "opt", "max") if profile else ()):
+        shapes = (f"{name}:{'x'.join(map(str, each[index]))}" for name, each in profile.items())
+        words.append(f"--{bound}Shapes={','.join(shapes)}")
+    if workspace:
+        words.append(f"--memPoolSize=workspace:{-(-workspace // 2**20)}M")
+    if library:
+        words.append(f"--staticPlugins=./{library}")
+    return shlex.join(words)

@@ -1,0 +1,1 @@
+"""The rules that one backend needs, in a module for each."""
