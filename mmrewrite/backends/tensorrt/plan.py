@@ -32,7 +32,7 @@ def _usual_sizes(signature: Signature, model_inputs: Any) -> dict[str, int]:
     entries = [model_inputs] if isinstance(model_inputs, Mapping) else model_inputs or []
     specs = {"input": signature.inputs[0]} if len(signature.inputs) == 1 else {}
     specs |= {spec.name: spec for spec in signature.inputs}
-    sizes = {}
+    sizes: dict[str, int] = {}
     for entry in entries[::-1]:
         shapes = entry.get("opt_shapes") or {}
         if not isinstance(shapes, Mapping):
