@@ -52,8 +52,7 @@ def _tracing(captured: Captured) -> Iterator[Traced]:
             yield Traced(captured.module, watcher)
     finally:
         snapshot.restore()
-    assumed = [*captured.assumptions(), *watcher.assumptions]
-    captured.assumptions = assumed.copy  # type: ignore[method-assign]
+    captured.baked += watcher.assumptions
     if watcher.opaque and captured.made("program") is None:
         text = (
             "The tracer fixed a value at these lines, and how it follows the dynamic axes is not "

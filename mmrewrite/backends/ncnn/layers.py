@@ -18,6 +18,7 @@ from torch.fx import Node
 
 MOST_AXES = 4
 
+_SHAPES = "mmrewrite_shapes"
 _ELEMENTWISE = {"add", "sub", "mul", "div", "maximum", "minimum", "pow"}
 
 Layer = Callable[..., Any]
@@ -37,8 +38,14 @@ def name_of(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", "")).removeprefix("aten.").rstrip("_")
 
 
+def keep_shape(node: Node, value: Any) -> None:
+    """Under the tracer, a fake tensor's shape can't be read."""
+    parts = value if isinstance(value, (list, tuple)) else [value]
+    node.meta[_SHAPES] = [list(getattr(part, "shape", ())) for part in parts]
+
+
 def shape_of(node: Any) -> list[int]:
-    return list(node.meta["val"].shape)
+    return list(node.meta[_SHAPES][0])
 
 
 def _around(shape: Sequence[int], dim: int) -> list[int]:
@@ -116,7 +123,7 @@ def _slice(node: Node, x: Any, dim: int = 0, start: Any = 0, end: Any = None, st
 def _split(node: Node, x: Any, *args: Any, dim: int = 0) -> Any:
     unbinds = name_of(node) == "unbind"
     dim = args[-1] if len(args) == (1 if unbinds else 2) else dim
-    sizes = [1 if unbinds else part.shape[dim] for part in node.meta["val"]]
+    sizes = [1 if unbinds else shape[dim] for shape in node.meta[_SHAPES]]
     ends = itertools.accumulate(sizes)
     return [_slice(node, x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 

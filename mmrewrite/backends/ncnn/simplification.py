@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from mmrewrite.backends.ncnn.layers import LAYERS, MOST_AXES, name_of, shape_of
+from mmrewrite.backends.ncnn.layers import LAYERS, MOST_AXES, keep_shape, name_of, shape_of
 from mmrewrite.internals.export_program import runnable
 
 
@@ -23,6 +24,8 @@ class Simplified(torch.nn.Module):
         self.results = module.graph.output_node().args[0]
         self.constants: dict[Node, Any] = {}
         values = _constants(module, set(self.nodes))
+        for node in module.graph.nodes:
+            keep_shape(node, values.get(node, node.meta.get("val")))
         for user in (*self.nodes, module.graph.output_node()):
             for node in (node for node in user.all_input_nodes if node in values):
                 if torch.is_tensor(values[node]):
@@ -37,7 +40,7 @@ class Simplified(torch.nn.Module):
             return values[node] if node in values else getattr(self, f"c_{node.name}")
 
         def whole(node: Node) -> Any:
-            return _shaped(read(node), node, 99)
+            return _shaped(read(node), node)
 
         for node in self.nodes:
             if node.op == "placeholder":
@@ -53,7 +56,7 @@ class Simplified(torch.nn.Module):
         return tuple(map(whole, self.results))
 
 
-def _shaped(value: Any, node: Node, most_axes: int) -> Any:
+def _shaped(value: Any, node: Node, most_axes: float = math.inf) -> Any:
     if not torch.is_tensor(value) or len(shape := shape_of(node)) > most_axes:
         return value
     return value if list(map(int, value.shape)) == shape else value.reshape(shape)

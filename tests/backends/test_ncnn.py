@@ -1,0 +1,83 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import mmrewrite
+from mmrewrite.backends.ncnn.simplification import Simplified
+
+pytest.importorskip("pnnx")
+
+
+class WindowAttention(nn.Module):
+    """Windows of six axes, packed heads of five, a mask, and a slice with a step."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.qkv = nn.Conv2d(3, 8, 1), nn.Linear(8, 24)
+        self.table = nn.Parameter(torch.randn(7, 2))
+
+    def forward(self, image):
+        x = self.embed(image).permute(0, 2, 3, 1)
+        windows = x.view(2, 2, 2, 3, 2, 8).permute(0, 1, 3, 2, 4, 5).reshape(12, 4, 8)
+        q, k, v = self.qkv(windows).reshape(12, 4, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+        bias = self.table[torch.arange(4)[:, None] - torch.arange(4)].permute(2, 0, 1)
+        mask = torch.zeros(6, 4, 4)
+        mask[3:, :, 2:] = -100
+        scores = (q @ k.mT + bias).view(2, 6, 2, 4, 4) + mask[None, :, None]
+        mixed = (scores.view(12, 2, 4, 4).softmax(-1) @ v).transpose(1, 2)
+        y = mixed.reshape(2, 2, 3, 2, 2, 8).permute(0, 1, 3, 2, 4, 5).reshape(2, 4, 6, 8)
+        return torch.cat([y[:, 0::2, 1::2], y[:, 1::2, 0::2]], -1)
+
+
+def test_a_model_of_many_axes_is_converted(tmp_path):
+    model, x = WindowAttention().eval(), torch.randn(2, 3, 4, 6)
+    mmrewrite.export(model, (torch.randn_like(x),), work_dir=tmp_path, backend="ncnn")
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("axes", [None, [{1: "width"}]])
+def test_a_layer_that_ncnn_lacks_is_refused_by_name_and_line(tmp_path, axes):
+    def running_best(x):
+        return x.cummax(1).values
+
+    with pytest.raises(mmrewrite.ExportError, match=r"cummax\n.*x\.cummax\(1\)"):
+        mmrewrite.export(
+            running_best, (torch.randn(2, 5),), work_dir=tmp_path, backend="ncnn", dynamic_axes=axes
+        )
+
+
+class Shuffles(nn.Module):
+    def __init__(self, shape, seed):
+        super().__init__()
+        self.shape, self.seed = shape, seed
+
+    def forward(self, x):
+        draw, results = random.Random(self.seed), []
+        for _ in range(12):
+            y = x.view(self.shape).permute(draw.sample(range(6), 6))
+            dim = draw.randrange(-6, 6)
+            piece = slice(draw.randrange(y.shape[dim]), None, draw.randint(1, 3))
+            y = y[(slice(None),) * (dim % 6) + (piece,)]
+            y = torch.cat([y, y * y.select(dim, -1).unsqueeze(dim)], dim).softmax(dim)
+            results.append(y.chunk(2, dim)[1].flatten())
+        return tuple(results)
+
+
+def test_any_shuffle_of_six_axes_keeps_its_values():
+    model, x = Shuffles((2, 3, 1, 4, 5, 2), seed=0), torch.randn(240)
+    simplified = Simplified(torch.export.export(model, (x,)))
+    x = torch.randn(240)
+    torch.testing.assert_close(simplified(x), model(x))
+
+
+def test_a_write_through_a_view_is_kept():
+    class Writes(nn.Module):
+        def forward(self, x):
+            y = x * 2
+            y[:, 1] += 1
+            return (y,)
+
+    x = torch.randn(2, 3)
+    torch.testing.assert_close(Simplified(torch.export.export(Writes(), (x,)))(x), Writes()(x))
