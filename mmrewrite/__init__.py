@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.errors import ConfigError, ExportError, MismatchError, RewriteError, RuleError
 
 if TYPE_CHECKING:
@@ -75,7 +76,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with explaining_moved_names():
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    value = globals()[name] = getattr(home, name)
     return value
 
 

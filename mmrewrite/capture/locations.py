@@ -103,7 +103,8 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def current_line() -> Line | None:
     """The model's line that is running, or that made the node which is being traced again."""
-    frames = list(traceback.walk_stack(inspect.currentframe()))
+    # Without this frame: a list that held its own frame would keep the tracer's tensors alive.
+    frames = list(traceback.walk_stack(inspect.currentframe()))[1:]
     if any(frame.f_code.co_name == "call_model" for frame, _ in frames):
         return _in_frames(frames, None)
     return line_of_meta(torch.fx.traceback.get_current_meta())

@@ -36,6 +36,7 @@ class Outcome:
     layout: Layout
     seconds: float
     drew_numbers: bool
+    changed_state: bool
     inputs: list[torch.Tensor] = field(default_factory=list)
     returned_inputs: dict[int, int] = field(default_factory=dict)  # input -> the output that it is
 
@@ -90,6 +91,7 @@ class Reference:
         inputs = [tensor.clone() for tensor in tensors] if copy else list(tensors)
         _seed(seed, inputs)
         generators = _generator_states(inputs)
+        changed_state = True
         try:
             with rules or self.rules() as context, torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -97,6 +99,7 @@ class Reference:
                 with under or contextlib.nullcontext():
                     result = call_model(context.model or self.model, self.example, inputs)
                 seconds = time.perf_counter() - start
+            changed_state = bool(self.state.reassigned() or self.state.written())
             layout, leaves = flatten_result(result)
             tensors = [tensor for _, tensor in leaves]
             return Outcome(
@@ -105,11 +108,12 @@ class Reference:
                 layout,
                 seconds,
                 generators != _generator_states(inputs),
+                changed_state,
                 inputs,
                 {i: o for i, x in enumerate(inputs) for o, y in enumerate(tensors) if x is y},
             )
         finally:
-            if restore:
+            if restore and changed_state:
                 self.state.restore()
 
     def attempt(

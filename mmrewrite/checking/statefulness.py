@@ -43,7 +43,8 @@ def check_state(
                 stage="capture",
             )
     try:
-        _check_memory(reference, calls, first)
+        if first.changed_state:
+            _check_memory(reference, calls, first)
     finally:
         reference.state.restore()
     return exposed

@@ -16,6 +16,7 @@ from mmrewrite.capture.inputs import Inputs, as_module
 from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.checking.runtime import Runtime
 from mmrewrite.core.environment import Environment
+from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.deploy.assembly import Assembly
@@ -37,6 +38,7 @@ class ExportResult:
     report: Report
 
 
+@explaining_moved_names()
 def export(
     model: nn.Module | Callable[..., Any],
     args: Any,
@@ -98,4 +100,4 @@ def announce_gaps(report: Report, config: DeployConfig) -> None:
     if gaps := " ".join(report.not_run):
         if Environment.of(config.raw, config.backend).strict:
             raise ExportError(f"rewrite_config.strict is on, and a check could not run. {gaps}")
-        warnings.warn(f"Part of the check could not run. {gaps}", stacklevel=3)
+        warnings.warn(f"Part of the check could not run. {gaps}", stacklevel=4)

@@ -20,6 +20,7 @@ from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import Signature, Sizes, describe_inputs, from_file
 from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.checking.settling import settle
 from mmrewrite.core.activation import Lowering, plan_for
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.registry import all_rules
@@ -47,6 +48,7 @@ class Job:
         honest = [rule.definition for rule in all_rules() if not rule.changes_results]
         self.reference = Reference(model, example, lambda: self.context(honest))
         self.first = self.reference.first_run(self.tensors)
+        settle(self.reference, self.tensors)
 
     def declare_axes(self, dynamic_axes: Any) -> None:
         ir = self.config.ir

@@ -19,6 +19,7 @@ from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.checking.runtime import Runtime
 from mmrewrite.core.activation import plan_for
+from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.deploy.config import DeployConfig, parse_config
 from mmrewrite.deploy.evidence import failing_input
 from mmrewrite.deploy.export import announce_gaps
@@ -33,6 +34,7 @@ from mmrewrite.errors import ConfigError, MismatchError
 from mmrewrite.internals.noise import quiet_libraries
 
 
+@explaining_moved_names()
 def check(
     model: Any,
     target: str | os.PathLike[str],

@@ -70,8 +70,10 @@ class RoundDifferently(TorchDispatchMode):
         result = func(*args, **kwargs)
         if name.rstrip("_") not in _EXACT and not func.is_view and "empty" not in name:
             sums = torch.Tag.pointwise not in func.tags and name.endswith(("mm", "convolution"))
+            given = () if func._schema.is_mutable else pytree.tree_leaves((args, kwargs))
+            untouchable = {None, *map(_storage_of, given)}  # a result may alias a weight
             for leaf in pytree.tree_leaves(result):
-                if torch.is_tensor(leaf) and _storage_of(leaf) is not None:
+                if _storage_of(leaf) not in untouchable:
                     self.disturb(leaf, sums)
         return result
 

@@ -32,6 +32,7 @@ class RewriterContext:
     """
 
     _without: frozenset[tuple[str, str]] = frozenset()
+    _left_early = 0  # how often an outer context's exit has closed this one
 
     def __init__(
         self,
@@ -66,11 +67,15 @@ class RewriterContext:
         """Leave this context, and first any inner one that was left open."""
         entered = _entered.get()
         if not any(context is self for context, _ in entered):
-            raise RuleError("This context was not entered in this thread or task.")
+            if not self._left_early:
+                raise RuleError("This context was not entered in this thread or task.")
+            self._left_early -= 1
+            return
         for context, activation in reversed(entered):
             activation.undo.close()
             if context is self:
                 return
+            context._left_early += 1
 
 
 def leaving_out(

@@ -177,6 +177,16 @@ def test_a_thread_started_inside_and_a_task_that_outlives_it_see_the_original():
     assert asyncio.run(main()) == (1, 1)
 
 
+def test_contexts_that_are_left_out_of_order_leave_no_trace():
+    raise_by_100(plain)
+    code, first, second = plain.__code__, RewriterContext(), RewriterContext()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__()
+    second.__exit__()
+    assert plain(0) == 1 and plain.__code__ is code
+
+
 def wrap_linear(backend="default", change=lambda module: None):
     @MODULE_REWRITERS.register_rewrite_module(nn.Linear, backend=backend, tag=backend)
     class Wrapped(nn.Module):
