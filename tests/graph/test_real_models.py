@@ -68,7 +68,8 @@ def test_trace_and_flatten(make, inputs):
     with torch.no_grad():
         expected = model(**other)
         for form in (traced, flat):
-            assert type(result := form(**other)) is type(expected)
+            result = form(**other)
+            assert type(result) is type(expected)
             assert_close(result, expected)
 
 
