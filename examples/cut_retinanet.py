@@ -8,18 +8,18 @@ The file takes a normalised batch, and gives each anchor's class logits and box 
 
 model = "torchvision:retinanet_resnet50_fpn"
 # Random weights and small images keep this quick and offline. Add --checkpoint for real weights.
-model_options = dict(weights=None, weights_backbone=None, min_size=256, max_size=256)
+model_options = {"weights": None, "weights_backbone": None, "min_size": 256, "max_size": 256}
 inputs = ["1x3x256x256"]
 
-backend_config = dict(type="onnxruntime")
-partition_config = dict(
-    partition_cfg=[
-        dict(
-            save_file="retinanet.onnx",
-            start="backbone:input",
-            end="head:output",
-            input_names=["images"],
-            dynamic_axes=dict(images={0: "batch"}),
-        )
+backend_config = {"type": "onnxruntime"}
+partition_config = {
+    "partition_cfg": [
+        {
+            "save_file": "retinanet.onnx",
+            "start": "backbone:input",
+            "end": "head:output",
+            "input_names": ["images"],
+            "dynamic_axes": {"images": {0: "batch"}},
+        }
     ]
-)
+}
