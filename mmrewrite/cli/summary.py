@@ -61,15 +61,14 @@ def _as_json(report: Report) -> dict[str, Any]:
 def _lines(report: Report) -> dict[str, str]:
     first, last = report.parts[0].signature, report.parts[-1].signature
     latency = report.check.latency_ms if len(report.parts) == 1 else {}
+    sides = {"deployed": report.backend, "pytorch": "PyTorch"}
     return {
         "inputs": _some([_tensor(spec) for spec in first.inputs]),
         "outputs": _some([_tensor(spec) for spec in last.outputs]),
         "ranges": _some([repr(axis) for axis in first.axes.values() if axis.bounds()]),
         "rules": _some(list(_fired(report))),
         "check": _verdict(report),
-        "latency": "{deployed:.3g} ms; PyTorch {pytorch:.3g} ms".format(**latency)
-        if latency
-        else "",
+        "latency": ", ".join(f"{sides[s]} {latency[s]:.3g} ms" for s in sides if s in latency),
     }
 
 
