@@ -153,7 +153,17 @@ class _Reader:
                 "it is text, and the model's tokenizer is unknown. Give calib_config.preprocess, "
                 "a function from one line to the model's arguments."
             )
-        return prepare(self.sourced, "text", [item], None)
+        return self._tokenized(item)
+
+    def _tokenized(self, text: str) -> Any:
+        """Shorten a text until it fits the model. Some models reserve two of their positions."""
+        positions = getattr(getattr(self.model, "config", None), "max_position_embeddings", None)
+        while True:
+            call = prepare(self.sourced, "text", [text], None)
+            tokens = max(x.shape[-1] for x in Sample.of(call, "").tensors().values())
+            if not isinstance(positions, int) or not 0 < positions - 2 < tokens or not text:
+                return call
+            text = text[: len(text) * (positions - 2) // (tokens + 1)]
 
     def _image_size(self) -> tuple[int, int] | None:
         images = (tensor for tensor in self.example.tensors().values() if tensor.dim() == 4)

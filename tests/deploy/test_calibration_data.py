@@ -1,13 +1,17 @@
 """Each form of `calib_config.data` becomes calls like the example's."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch import nn
 
+from mmrewrite.deploy import calibration_data
 from mmrewrite.deploy.calibration_data import read_samples
 from mmrewrite.deploy.config import parse_config
+from mmrewrite.deploy.sources import Example, SourcedModel
 from mmrewrite.quantization import CalibrationError
 from mmrewrite.quantization.samples import Sample
 
@@ -89,3 +93,15 @@ def test_data_that_cannot_be_used(data, message):
 def test_an_empty_folder(tmp_path):
     with pytest.raises(CalibrationError, match="holds no images"):
         read(tmp_path, torch.ones(1, 4))
+
+
+def test_a_long_line_is_cut_to_the_models_positions(monkeypatch):
+    def tokenize(texts):
+        return Example((torch.ones(1, len(texts[0].split()) + 2, dtype=torch.long),))
+
+    model = Pair()
+    model.config = SimpleNamespace(max_position_embeddings=32)
+    monkeypatch.setattr(calibration_data, "describe", lambda m: SourcedModel(m, None, tokenize))
+    short, long = read(["a film", "dull " * 900], torch.ones(1, 3, dtype=torch.long), model=model)
+    assert short.args[0].shape == (1, 4)
+    assert 25 < long.args[0].shape[1] <= 30

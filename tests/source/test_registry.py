@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from mmrewrite import FUNCTION_REWRITERS, RewriterContext, RuleError
+from mmrewrite import FUNCTION_REWRITERS, MismatchError, RewriterContext, RuleError, export
 from mmrewrite.source import SOURCE_REWRITERS
 
 pytestmark = pytest.mark.usefixtures("no_rules")
@@ -162,3 +162,16 @@ def test_a_failing_rule_is_named_and_leaves_nothing_behind():
     with pytest.raises(RuleError, match=r"broken .*IndexError"), RewriterContext():
         pass
     assert inspect.unwrap(Net.forward).__code__ is code
+
+
+def test_an_export_blames_a_rule_that_changes_the_results(tmp_path):
+    declare()
+    with pytest.raises(MismatchError) as caught:
+        export(Net(), (torch.randn(3),), work_dir=tmp_path)
+    assert caught.value.culprits == ["larger"]
+
+
+def test_an_exports_report_shows_the_diff(tmp_path):
+    declare(replacement="2 / 2")
+    export(Net(), (torch.randn(3),), work_dir=tmp_path)
+    assert "self.__offset + 2 / 2" in (tmp_path / "report.html").read_text()
