@@ -47,8 +47,7 @@ class Check:
         for name, tensors in self.inputs.items():
             prober.at_inputs(name, tensors)
         if prober.example:
-            prober.at_values("other values", "near", "near")
-            prober.at_values("larger values", "wide", "large")
+            self._probe_values()
         if self.sizes_follow_data:
             prober.at_values("faint values", "faint")
         if prober.sizes:
@@ -83,6 +82,15 @@ class Check:
                 f"and spread over {DRAWS} calls were."
             )
 
+    def _probe_values(self) -> None:
+        prober = self.prober
+        accepted = prober.at_values("other values", "near", "near", "close")
+        accepted |= prober.at_values("larger values", "wide", "large")
+        if not (accepted or self.inputs or prober.halted):
+            self.result.not_run.append(
+                "The model rejected every other value tried. Give some in check_inputs."
+            )
+
     def _probe_usual_sizes(self) -> None:
         prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
         asked = dict(self.sizes)
@@ -104,11 +112,11 @@ class Check:
                     prober.at_sizes(name, [sizes], True)
 
     def _probe_each_axis(self) -> None:
-        """Where the model rejected a move of all axes, move them one by one."""
+        """Shrink each axis alone, and grow alone those that the model wouldn't move together."""
         prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
         for name, axis in axes.items():
             seen = [sizes[name] for sizes in prober.probed()]
-            if min(seen, default=0) > axis.smallest:
+            if len(axes) > 1 or min(seen, default=0) > axis.smallest:
                 prober.at_sizes(f"small {name}", choose.alone(axis, start, upwards=False), True)
             if max(seen, default=0) <= start[name]:
                 prober.at_sizes(f"larger {name}", choose.alone(axis, start, upwards=True), True)

@@ -15,6 +15,7 @@ TOLERANCES = {
     torch.bfloat16: 4e-2,
 }
 DEFAULT_TOLERANCE = 1e-3
+LEAST_FILL = 9000.0  # masks are filled with -1e4, -1e9, the lowest float or -inf
 FLOOR = 1e-7  # an absolute error that passes even where the output is all zeros
 
 
@@ -35,14 +36,21 @@ def tolerance_for(dtype: torch.dtype, at_least: float | None = None) -> float:
 
 
 def scale_of(tensor: torch.Tensor) -> float:
-    """The largest magnitude, leaving out infinities and the near-infinite values of masks."""
+    """The largest magnitude, leaving out infinities and the fill value of a mask."""
     if not tensor.numel():
         return 0.0
     sizes = (tensor if tensor.is_floating_point() else tensor.double()).abs()
-    ceiling = torch.finfo(sizes.dtype).max / 4
-    if (top := float(sizes.max())) < ceiling:
+    if (top := float(sizes.max())) < LEAST_FILL:
         return top
-    return float(torch.where(sizes < ceiling, sizes, 0).max())
+    return float(torch.where(sizes < _ceiling(sizes), sizes, 0).max())
+
+
+def _ceiling(sizes: torch.Tensor) -> float:
+    """The magnitude from which values are a mask's fill: huge ones, with a gap below them."""
+    ceiling = torch.finfo(sizes.dtype).max / 4
+    top = float(torch.where(sizes < ceiling, sizes, 0).max())
+    rest = float(torch.where(sizes < top * 0.99, sizes, 0).max())
+    return top * 0.99 if top >= LEAST_FILL and 0 < rest < top / 200 else ceiling
 
 
 def distance(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
@@ -53,11 +61,15 @@ def distance(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
     if is_exact(expected.dtype):  # a double can't tell large integers apart
         differs = expected != actual if expected.dtype is actual.dtype else error != 0
         return torch.where(differs, error.clamp(min=1), 0)
-    ceiling = torch.finfo(expected.dtype).max / 4
-    if not error.numel() or (float(error.max()) < math.inf and float(want.abs().max()) < ceiling):
+    if not error.numel() or (
+        float(error.max()) < math.inf and float(want.abs().max()) < LEAST_FILL
+    ):
         return error
-    both_huge = (want.abs() >= ceiling) & (got.abs() >= ceiling) & (want.sign() == got.sign())
-    same = both_huge | (want.isnan() & got.isnan())
+    endless = torch.finfo(expected.dtype).max / 4
+    same = (want.abs() >= endless) & (got.abs() >= endless) & (want.sign() == got.sign())
+    is_fill = want.isfinite() & (want.abs() >= _ceiling(expected.abs()))
+    same |= is_fill & (error <= want.abs() * tolerance_for(expected.dtype))
+    same |= want.isnan() & got.isnan()
     return torch.where(same, 0, error.nan_to_num(nan=math.inf, posinf=math.inf))
 
 

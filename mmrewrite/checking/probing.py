@@ -58,8 +58,10 @@ class Prober:
         self._rejected: list[Sizes] = []
         self._generator = torch.Generator().manual_seed(0)
 
-    def at_values(self, name: str, *styles: str) -> None:
-        self._first_accepted(name, ((self.sizes, self.fresh(self.example, s)) for s in styles))
+    def at_values(self, name: str, *styles: str) -> bool:
+        """Probe in the first style that the model accepts, and say whether there was one."""
+        choices = ((self.sizes, t) for style in styles for t in self._variants(self.example, style))
+        return self._first_accepted(name, choices) is not None
 
     def at_sizes(self, name: str, choices: Iterable[Sizes], quiet: bool = False) -> Sizes | None:
         """Probe at the first of `choices` that the model accepts, and return it."""
@@ -99,13 +101,17 @@ class Prober:
             for tensor, example in zip(tensors, self.example, strict=True)
         ]
 
+    def _variants(self, tensors: Tensors, style: str) -> Iterator[Tensors]:
+        """New values throughout, and then only for the floats, as integers have more rules."""
+        yield self.fresh(tensors, style)
+        if len({tensor.is_floating_point() for tensor in tensors}) > 1:
+            yield self.fresh(tensors, style, floats_only=True)
+
     def _inputs_at(self, choices: Sequence[Sizes]) -> Iterator[tuple[Sizes, Tensors]]:
         for sizes in choices:
             if sizes not in self._rejected and sizes not in self.probed():
                 tensors = resized(self.signature, self.example, sizes)
-                yield sizes, self.fresh(tensors, "near")
-                if not all(tensor.is_floating_point() for tensor in tensors):
-                    yield sizes, self.fresh(tensors, "near", floats_only=True)
+                yield from ((sizes, variant) for variant in self._variants(tensors, "near"))
                 yield sizes, tensors
                 self._rejected.append(sizes)
 

@@ -9,7 +9,7 @@ import torch
 from mmrewrite.capture.resizing import is_integer
 
 # "near" stays in the example's range, "wide" takes both signs at ten times its scale, "large" keeps
-# the signs, and "faint" is small enough that nothing passes a threshold.
+# the signs, "faint" is small enough that nothing passes a threshold, and "close" moves by 2%.
 _SCALES = {"near": 1, "large": 10, "faint": 0.01}
 
 
@@ -64,7 +64,7 @@ def _integers(
         return tensor
     low, high = int(tensor.long().min()), int(tensor.long().max())
     distinct = any(_is_distinct(seen.long(), dim) for dim in range(seen.dim()))
-    if style == "near" or distinct or high - low >= 2**62:
+    if style in ("near", "close") or distinct or high - low >= 2**62:
         return _shuffled(tensor, generator)
     return torch.randint(0, high - low + 1, tensor.shape, generator=generator) + low
 
@@ -106,6 +106,8 @@ def _noise(tensor: torch.Tensor, style: str, generator: torch.Generator) -> torc
     uniform = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
     if style == "wide":
         return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype) * scale * 10
+    if style == "close":
+        return tensor * (1 - uniform / 50)
     if low == high:
         near = (0.5 + uniform / 2) * high if high else uniform
     else:  # between two of the example's own values, so that the range and the spread carry over

@@ -37,6 +37,13 @@ def test_faults_that_the_example_hides(deploy, wrong):
     assert (caught.value.stage, caught.value.culprits) == ("rules", ["replacement"])
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -torch.inf])
+def test_the_fill_value_of_a_mask_does_not_set_the_scale(deploy, fill):
+    replace("torch.tanh", lambda x: x.clamp(-1, 1))
+    with pytest.raises(MismatchError):
+        deploy(lambda x: torch.tanh(x).masked_fill(x < 0, fill), torch.randn(4, 5))
+
+
 def test_integers_are_compared_exactly(deploy):
     replace("torch.abs", lambda x: x.abs() + 1)
     with pytest.raises(MismatchError):
