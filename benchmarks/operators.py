@@ -173,7 +173,9 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print("| Case | Input |" + " ms | Times eager | MiB, file / eager |" * 2 + "\n" + "|---" * 8 + "|")
+    print(
+        "| Case | Input |" + " ms | Times eager | MiB, file / eager |" * 2 + "\n" + "|---" * 8 + "|"
+    )
     for name in parser.parse_args().cases or CASES:
         function, inputs = CASES[name]
         sizes = inputs(1), inputs(10)

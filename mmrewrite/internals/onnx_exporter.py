@@ -66,14 +66,17 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> Ex
     table = _decomp.create_onnx_friendly_decomposition_table(translated)
     custom = {op for op in lowering.decompositions if _has_custom_translation(op, registry)}
     for operator, decomposition in lowering.decompositions.items():
-        if operator not in custom:
+        only_keeps = isinstance(decomposition, Translator) and not decomposition.decomposes
+        if operator not in custom and (operator in table or not only_keeps):
             table[operator] = functools.partial(_either, decomposition, table.get(operator))
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):
         with _checks_removable(lowering):
             program = program.run_decompositions(table)
         program = run_passes(lowering.decomposed_passes, program)
         _hand_over(program, lowering, registry, lambda operator: operator not in custom)
-        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        # Without the hook, an output skips the cast back from float32 to float16.
+        with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+            _fx_passes.insert_type_promotion_nodes(program.graph_module)
         promoted = {torch.ops.aten.scalar_tensor.default} - custom  # what promotion has added
         _hand_over(program, lowering, registry, promoted.__contains__)
         _fx_passes.remove_assertion_nodes(program.graph_module)

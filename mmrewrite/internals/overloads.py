@@ -25,6 +25,8 @@ _NOT_FOR_MODELS = (
 class Translator(ABC):
     """An entry of `Lowering.decompositions` that also translates the calls that it kept."""
 
+    decomposes: bool  # if not, it only has to keep calls from PyTorch's own decomposition
+
     @abstractmethod
     def translation_of(self, node: torch.fx.Node) -> Callable[..., Any] | None:
         """Return a function from the node's ONNX arguments to its outputs, or None to decline."""

@@ -27,7 +27,9 @@ _SUBSTITUTES = {
 }  # The runtime does this by itself for float16, and a GPU has kernels for it.
 
 _LEFT_ALONE = ("Cast", "CastLike", "Constant", "If", "Loop", "Scan", "Identity")
-_LISTED_BUT_FAILING = {  # these refuse the dtype only once they run
+_LISTED_BUT_FAILING = {  # these refuse the dtype only once they run or are expanded
+    "Mish": {DataType.DOUBLE},
+    "HardSwish": {DataType.DOUBLE},
     "LSTM": {DataType.DOUBLE},
     "GRU": {DataType.DOUBLE},
     "ScatterElements": {DataType.BFLOAT16},

@@ -13,7 +13,7 @@ from mmrewrite.core.selection import Binding
 from mmrewrite.errors import RuleError
 from mmrewrite.internals.overloads import KEEP, TRANSLATION, Translator
 from mmrewrite.internals.stand_ins import is_recording
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, full
+from mmrewrite.rewriters.onnx_builder import Builder, Value, full
 from mmrewrite.rewriters.onnx_builder.builder import dtype_of
 from mmrewrite.rewriters.operator_call import OperatorCall, any_complex, bind
 
@@ -24,6 +24,7 @@ class Chain(Translator):
     def __init__(self, op: Any, bindings: Sequence[Binding], activation: Activation):
         self._op, self._bindings, self._activation = op, bindings, activation
         self._running: set[int] = set()  # inside a rule, its own operator goes to the next
+        self.decomposes = any(b.rule.options["form"] == "decomposition" for b in bindings)
         self.has_shapes = any(binding.rule.options["shapes"] for binding in bindings)
 
     def takers(self, args: Any, kwargs: Any) -> Iterator[tuple[Binding, OperatorCall]]:
@@ -96,14 +97,14 @@ def _translation(node: torch.fx.Node, binding: Binding, call: OperatorCall) -> C
     return translate
 
 
-def translate_as_constants(node: torch.fx.Node, results: Sequence[torch.Tensor]) -> None:
-    """Have the file hold the node's results, which are known at export."""
+def translate_by(node: torch.fx.Node, body: Callable[..., Any]) -> None:
+    """Have one node translated as `body(*arguments)`. For use in a pass."""
     call = OperatorCall(node.target, (), {}, {"cfg": None, "backend": None})
 
     def translate(*args: Any, **kwargs: Any) -> Any:
         g = Builder(call, node)
         with g.adding_to(g.nodes):
-            return _outputs(g, node, list(map(constant, results)), "that folds weights")
+            return _outputs(g, node, body(*_values(args, node.args)), repr(body))
 
     node.meta[TRANSLATION] = translate
 

@@ -229,12 +229,6 @@ def complex_copy(g: Builder, x: Value, source: Value, _: bool) -> Value:
     return complex_cast(g, source).expand_as(x)
 
 
-@complex_translation("split.Tensor unsafe_split.Tensor")
-def complex_split(g: Builder, z: Value, size: Any, dim: int) -> list[Value]:
-    dim %= z.ndim - 1
-    return [z.slice(dim, k * size, (k + 1) * size) for k in range(len(g.results))]
-
-
 @complex_translation("cat", when=lambda call: len({x.dtype for x in call.tensors}) > 1)
 def complex_cat(g: Builder, tensors: list[Value], dim: int) -> Value:
     packed = [Complex.of(x, g.dtype).packed() for x in tensors]

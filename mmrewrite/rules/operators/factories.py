@@ -1,4 +1,4 @@
-"""Tensors whose length is a dynamic size. These operators take plain ints, which would fix it."""
+"""Tensors made from a dynamic size. These functions take plain numbers, which would fix it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mmrewrite.internals.stand_ins import is_traced
+from mmrewrite.internals.traced_arrays import TracedArray
 from mmrewrite.rules.operators.common import capture
 
 # a0 - a1 cos(t) + a2 cos(2 t)
@@ -65,3 +66,55 @@ def triangle_any_size(origin: Any, row: Any, col: Any, offset: int = 0, **option
     above = torch.arange(col) - torch.arange(row).unsqueeze(1)
     inside = above >= offset if "triu" in origin.__name__ else above <= offset
     return inside.nonzero().mT.to(options.get("device"), options.get("dtype") or torch.int64)
+
+
+@capture("torch.bartlett_window torch.kaiser_window")
+def tapered_any_length(
+    origin: Any, length: Any, periodic: bool = True, beta: float = 12.0, **options: Any
+) -> Any:
+    if not is_traced(length):
+        return NotImplemented
+    k = _counter(length, options)
+    t = torch.where(torch.zeros_like(k) + length == 1, 0, 2 * k / (length - (not periodic)) - 1)
+    if "bartlett" in origin.__name__:
+        return _finished(1 - t.abs(), options)
+    return _finished((beta * (1 - t * t).sqrt()).i0() / torch.full_like(t, beta).i0(), options)
+
+
+@capture("torch.logspace")
+def logspace_any_length(
+    origin: Any, start: Any, end: Any, steps: Any, base: float = 10.0, **options: Any
+) -> Any:
+    if not is_traced(steps):
+        return NotImplemented
+    return _finished(base ** torch.linspace(start, end, steps, dtype=torch.float64), options)
+
+
+def _stacked(data: Any, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(data, (list, tuple)):
+        return torch.stack([_stacked(item, dtype) for item in data])
+    return torch.full((), data, dtype=dtype)
+
+
+def _numbers_in(data: Any) -> list[Any]:
+    return (
+        [n for item in data for n in _numbers_in(item)]
+        if isinstance(data, (list, tuple))
+        else [data]
+    )
+
+
+@capture("torch.tensor torch.as_tensor torch.asarray torch.Tensor.new_tensor")
+def tensor_of_traced_numbers(origin: Any, *args: Any, **options: Any) -> Any:
+    """A tensor of sizes, as in `x.new_tensor(x.shape[2:])`, or of a traced NumPy array."""
+    if origin.__name__ == "new_tensor":
+        options, args = {"dtype": args[0].dtype, "device": args[0].device} | options, args[1:]
+    data, dtype = (*args, None)[0], args[1] if len(args) > 1 else options.get("dtype")
+    if isinstance(data, TracedArray):
+        return data.tensor.to(options.get("device"), dtype, copy=origin.__name__ == "tensor")
+    numbers = _numbers_in(data)
+    if origin.__name__ == "tensor" or any(map(torch.is_tensor, numbers)) or not is_traced(numbers):
+        return NotImplemented
+    whole = all(isinstance(number, (int, torch.SymInt)) for number in numbers)
+    dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
+    return _stacked(data, dtype).to(options.get("device"))

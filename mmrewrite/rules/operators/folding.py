@@ -5,6 +5,8 @@ The exporter folds small ONNX nodes, but no Loop, and no operator that it can't 
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +15,14 @@ from torch.fx.node import map_arg
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS
 from mmrewrite.internals.overloads import writes_or_is_random
-from mmrewrite.rewriters.operator_lowering import translate_as_constants
+from mmrewrite.rewriters.onnx_builder import Value, constant
+from mmrewrite.rewriters.operator_lowering import translate_by
 
-# Whatever has one of these words in its name is iterative, or has no translation at all.
+# Whatever has one of these words in its name is iterative, or has no exact translation.
 _COSTLY = (
     "linalg", "cholesky", "lu_", "solve", "det", "qr", "special_", "gamma", "erfinv", "i0",
     "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "median", "dist", "hist", "fft",
+    "window",
 )  # fmt: skip
 _CHEAP = ("linalg_vector_norm", "linalg_cross", "detach")
 
@@ -65,8 +69,12 @@ def fold_weights(rewriter: Any, program: Any) -> int:
             values[node] = node.target(*args, **kwargs)
     for node in wanted:
         results = values[node] if isinstance(values[node], (list, tuple)) else [values[node]]
-        translate_as_constants(node, [_as_real(torch.as_tensor(result)) for result in results])
+        translate_by(node, functools.partial(_constants, results))
     return len(wanted)
+
+
+def _constants(results: Sequence[Any], *_: Any) -> list[Value]:
+    return [constant(_as_real(torch.as_tensor(result))) for result in results]
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:

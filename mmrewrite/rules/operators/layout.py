@@ -6,6 +6,9 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rewriters.onnx_builder import (
     Builder,
     Size,
@@ -16,7 +19,15 @@ from mmrewrite.rewriters.onnx_builder import (
     minimum,
     where,
 )
-from mmrewrite.rules.operators.common import along, known, per_axis, same_shape, static, translation
+from mmrewrite.rules.operators.common import (
+    along,
+    capture,
+    known,
+    per_axis,
+    same_shape,
+    static,
+    translation,
+)
 
 
 def _stays(call: Any) -> bool:
@@ -143,3 +154,38 @@ def roll_by_size(g: Builder, x: Value, shifts: Sequence[Size], dims: Sequence[in
         cut = -shift % maximum(y.size(dim), 1)
         y = cat([y.slice(dim, cut), y.slice(dim, 0, cut)], dim)
     return y if dims else y.reshape(*x.shape)
+
+
+def _splits_by_size(call: Any) -> bool:
+    return not static(call.split_size) or bool(call.input.is_complex())
+
+
+@translation("split.Tensor unsafe_split.Tensor", when=_splits_by_size, numbers="both")
+def split_by_size(g: Builder, x: Value, size: Size, dim: int) -> list[Value]:
+    """`chunk` of a dynamic axis comes here. The exporter's optimizer fails on stock's form."""
+    dim %= g.call.input.ndim
+    return [x.slice(dim, k * size, (k + 1) * size) for k in range(len(g.results))]
+
+
+@translation("repeat_interleave.self_int", when=lambda call: not static(call.repeats))
+def repeat_by_size(g: Builder, x: Value, repeats: Size, dim: int | None, **_: Any) -> Value:
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+    return x.take(dim, arange(x.size(dim) * repeats) / repeats)
+
+
+@capture("torch.Tensor.unfold")
+def windows_of_dynamic_size(origin: Any, x: Any, dimension: int, size: Any, step: Any) -> Any:
+    if not is_traced(size, step):
+        return NotImplemented
+    dim, count = dimension % x.ndim, (x.shape[dimension] - size) // step + 1
+    index = (torch.arange(count) * step).unsqueeze(1) + torch.arange(size)
+    return x[(slice(None),) * dim + (index,)].movedim(dim + 1, -1)
+
+
+@capture("torch.Tensor.fill_diagonal_", ir="onnx")
+def fill_diagonal_by_mask(origin: Any, x: Any, fill_value: Any, wrap: bool = False) -> Any:
+    """PyTorch's own writes through strides, which ONNX doesn't have."""
+    if wrap or x.ndim != 2 or not is_traced(x):
+        return NotImplemented
+    rows, columns = (torch.arange(n, device=x.device) for n in x.shape)
+    return x.masked_fill_(rows.unsqueeze(1) == columns, fill_value)

@@ -18,7 +18,7 @@ from mmrewrite.rewriters.onnx_builder import (
     minimum,
     where,
 )
-from mmrewrite.rules.operators.common import along, static, translation
+from mmrewrite.rules.operators.common import along, decomposition, static, translation
 
 Taps = tuple[Value, Value]  # for each output, a row of input positions and a row of weights
 
@@ -141,3 +141,16 @@ def sample_volume(g: Builder, x: Value, grid: Value, mode: int, padding: int, co
         align_corners=corners,
         version=20,
     )
+
+
+@decomposition("affine_grid_generator", when=lambda call: not static(*call.size[2:]), shapes=True)
+def affine_grid_any_size(call: Any, theta: torch.Tensor, size: Sequence[Any], corners: bool) -> Any:
+    """Add up a term for each axis. PyTorch's own builds its base grid at the example's size."""
+    rank = len(size) - 2
+    theta = theta.reshape(theta.shape[0], *[1] * rank, rank, rank + 1)
+    grid = theta[..., rank]
+    for axis, n in enumerate(reversed(size[2:])):
+        steps = 2 * torch.arange(n, device=theta.device) - (n - 1)
+        places = steps.to(theta.dtype) / (torch.sym_max(n - 1, 1) if corners else n)
+        grid = grid + theta[..., axis] * places.reshape(n, *[1] * (axis + 1))
+    return grid

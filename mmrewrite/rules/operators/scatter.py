@@ -24,6 +24,7 @@ from mmrewrite.rules.operators.common import (
     NAN,
     along,
     at_least_1d,
+    decomposition,
     is_dynamic,
     same_shape,
     translation,
@@ -231,3 +232,14 @@ def put_diagonal(g: Builder, x: Value, source: Value, offset: int, first: int, s
     moved = x.permute(*order)
     flat = moved.flatten(-2).scatter(-1, _diagonal_places(moved, offset).expand_as(source), source)
     return flat.reshape(*moved.shape).permute(*map(order.index, range(x.ndim)))
+
+
+@decomposition("take_along_dim", when=lambda c: c.dim is not None and is_dynamic(c), shapes=True)
+def take_along_any_size(call: Any, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
+    """PyTorch's own broadcasts to the example's sizes."""
+    dim %= x.ndim
+    shape = list(
+        torch.broadcast_shapes(*((*t.shape[:dim], 1, *t.shape[dim + 1 :]) for t in (x, index)))
+    )
+    shape[dim] = -1
+    return x.expand(shape).gather(dim, index.expand(shape))

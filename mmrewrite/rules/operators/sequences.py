@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from mmrewrite.internals.stand_ins import is_traced, new_size
-from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, cat, stack
+from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, cat, loop, stack
+from mmrewrite.rewriters.onnx_builder.value import emit
 from mmrewrite.rules.operators.common import capture, decomposition, static, translation
 
 # ONNX's operator, the order in which it wants PyTorch's gates, and its further attributes.
@@ -149,3 +150,40 @@ def recur_any_length(g: Builder, x: Value, hidden: Value, weights: Any, *_: Any)
     time = int(g.call.batch_first)
     y, state = _recur(g, x.movedim(time, 0), None, hidden, weights)
     return y.movedim(0, time), state
+
+
+def _projected_pass(x: Value, h: Value, c: Value, weights: Sequence[Value]) -> list[Value]:
+    """One direction of one layer. Returns the last h and c, and every h."""
+    w, r, *biases, projection = weights
+    inputs, r, projection = sum(biases, x @ w.mT), r.mT, projection.mT
+    width = c.size(-1)
+
+    def step(t: Value, h: Value, c: Value) -> list[Value]:
+        gates = inputs.take(0, t) + h @ r
+        i, f, cell, o = (gates.slice(-1, k * width, (k + 1) * width) for k in range(4))
+        c = emit("Sigmoid", f) * c + emit("Sigmoid", i) * cell.tanh()
+        h = (emit("Sigmoid", o) * c.tanh()) @ projection
+        return [h, c, h]
+
+    return loop(x.size(0), step, h, c)
+
+
+@translation(
+    "lstm.input",
+    when=lambda call: not _is_plain(call) and not (call.train and call.dropout),
+    shapes=lambda x, hidden, *rest: _recurrent_shapes(x, hidden, rest[-2]),
+)
+def lstm_with_projection(g: Builder, x: Value, hidden: Any, weights: Any, *_: Any) -> Any:
+    """ONNX's LSTM has no projection, and stock leaves it out. This is a Loop over time."""
+    time, each = int(g.call.batch_first), 5 if g.call.has_biases else 3
+    x, directions, finals = x.movedim(time, 0), 1 + g.call.bidirectional, []
+    for first in range(0, g.call.num_layers * directions, directions):
+        outputs = []
+        for k in range(first, first + directions):
+            h, c = (state.take(0, k) for state in hidden)
+            given = x.flip(0) if k > first else x
+            h, c, y = _projected_pass(given, h, c, weights[k * each : (k + 1) * each])
+            outputs.append(y.flip(0) if k > first else y)
+            finals.append((h, c))
+        x = cat(outputs, -1)
+    return x.movedim(0, time), *(stack(group) for group in zip(*finals, strict=True))

@@ -36,3 +36,7 @@ def test_a_lossy_cast_is_reported(agrees):
 def test_python_numbers_keep_float64_precision(agrees):
     fires = "number_in_float64 base_in_float64"
     agrees(lambda x: (0.37 - x, 0.3**x), randn(4).double(), fires=fires, rtol=1e-14, atol=0)
+
+
+def test_a_result_computed_in_float32_is_cast_back(agrees):
+    agrees(lambda x: x.half().cumsum(0), randint(0, 9, (4,)))

@@ -69,3 +69,24 @@ def test_layout(agrees):
 
     fires = "pad_by_index squeeze_nothing einsum_broadcast transposed_convolution_padded"
     agrees(layouts, *map(randn, IMAGES), fires=fires)
+
+
+def test_arguments_that_are_dynamic_sizes(agrees):
+    def sized(x):
+        h, w = x.shape[2:]
+        return {
+            "pools": (F.max_pool1d(x[0], w), F.avg_pool2d(x, (h, w)), F.max_pool2d(x, (h, 2))),
+            "grid": [F.affine_grid(x[:, :, 0, :3], x.shape, corners) for corners in (True, False)],
+            "cut": (x.chunk(2, -1), x.unfold(2, h - 2, 2), x[..., :1].repeat_interleave(h, 1)),
+            "diagonal": x[0, 0].clone().fill_diagonal_(7),
+            "windows": (torch.kaiser_window(w), torch.bartlett_window(h), torch.logspace(0, 1, w)),
+            "static": (
+                torch.hamming_window(6),
+                torch.kaiser_window(5, False),
+                torch.fft.fftfreq(4),
+            ),
+        }
+
+    fires = "pool_over_whole_axes affine_grid_any_size split_by_size windows_of_dynamic_size"
+    fires += " repeat_by_size fill_diagonal_by_mask tapered_any_length logspace_any_length"
+    agrees(sized, *map(randn, IMAGES), fires=fires)

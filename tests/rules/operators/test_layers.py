@@ -95,3 +95,8 @@ def test_padding_to_the_longest(agrees):
 
     examples = [(rand(n, 2), rand(m, 2)) for n, m in ((5, 3), (2, 7), (1, 1))]
     agrees(pad, *examples, fires="pad_to_longest")
+
+
+def test_an_lstm_with_projections(agrees):
+    layer = nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2)
+    agrees(layer, randn(2, 5, 3), randn(3, 9, 3), fires="lstm_with_projection")

@@ -67,3 +67,13 @@ def test_numpy_in_forward(agrees):
 def test_numpy_that_torch_lacks_is_refused_by_name(agrees):
     with pytest.raises(mmrewrite.ExportError, match=r"numpy\.unwrap"):
         agrees(lambda x: torch.from_numpy(np.unwrap(x.numpy())), randn(4))
+
+
+def test_sizes_as_numbers(agrees):
+    def model(x):
+        n = x.shape[0]
+        counts = int(n * 0.7), round(n / 4), math.ceil(n * 1.1)
+        return [torch.arange(k) for k in counts], x.new_tensor([[n, 2]]), x / np.sqrt(n)
+
+    fires = "round_sizes_in_float64 tensor_of_traced_numbers numpy_root_of_size"
+    agrees(model, *map(randn, (9, 6, 10, 50, 90, 170)), fires=fires)

@@ -39,12 +39,15 @@ def test_masks_and_indices(agrees):
         c[rows, :, -(rows % 2)] = x[:, :, 0] + 1
         return {
             "assigned": (a, b, c),
+            "taken": x.take_along_dim(x[:, :1].argsort(0), 0),
             "added": x.index_add(0, rows // 2, x),
             "selected": (x.masked_select(x[0] > 0), (x > 0).nonzero_static(size=7)),
             "diagonal": (x.diagonal_scatter(x[:, 0, :1], -2, 1, 2), x.log().diagonal(1, 2, 0)),
         }
 
-    fires = "put_at_indices select_masked nonzero_padded put_diagonal take_diagonal"
+    fires = (
+        "put_at_indices select_masked nonzero_padded put_diagonal take_diagonal take_along_any_size"
+    )
     agrees(edits, randn(4, 3, 2), randn(9, 3, 2), -rand(1, 3, 2), fires=fires)
 
 
