@@ -137,7 +137,8 @@ def _own_target(node: torch.fx.Node) -> Function:
             node.meta.get("val") if torch._guards.active_fake_mode() else operator(*args, **kwargs)
         )
 
-    target.__name__ = target.__qualname__ = str(operator).replace(".", "_")
+    name = str(operator) if hasattr(operator, "namespace") else node.name
+    target.__name__ = target.__qualname__ = name.replace(".", "_")
     return target
 
 

@@ -23,6 +23,7 @@ class OperatorCall:
         self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], extras: Mapping[str, Any]
     ):
         self.op, self.args, self.kwargs, self._extras = op, args, kwargs, extras
+        self.cfg, self.backend = extras.get("cfg"), extras.get("backend")
         self.notes: list[str] = []
 
     @functools.cached_property

@@ -99,7 +99,7 @@ def _translation(node: torch.fx.Node, binding: Binding, call: OperatorCall) -> C
 
 def translate_by(node: torch.fx.Node, body: Callable[..., Any]) -> None:
     """Have one node translated as `body(*arguments)`. For use in a pass."""
-    call = OperatorCall(node.target, (), {}, {"cfg": None, "backend": None})
+    call = OperatorCall(node.target, (), {}, {})
 
     def translate(*args: Any, **kwargs: Any) -> Any:
         g = Builder(call, node)

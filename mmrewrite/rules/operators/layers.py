@@ -191,8 +191,8 @@ def ctc_forward(
 
     start = where(arange(states.size(1)) == 0, 0.0, -INF).to(log_probs.dtype).expand_as(states)
     alpha = loop(frames.amax(), advance, start)[0].pad(1, 1, 0, -INF)
-    ends = (alpha.gather(1, (2 * lengths + k).unsqueeze(-1)).squeeze(-1) for k in (0, 1))
-    loss = -log_add_exp(*ends)
+    before, last = (alpha.gather(1, (2 * lengths + k).unsqueeze(-1)).squeeze(-1) for k in (0, 1))
+    loss = -log_add_exp(before, last)
     loss = where(loss == INF, 0, loss) if zero_infinity else loss
     if reduction == 1:
         return (loss / maximum(lengths, 1).to(loss.dtype)).sum() / constant(
