@@ -19,6 +19,7 @@ from torch.fx import Node
 MOST_AXES = 4
 
 _SHAPES = "mmrewrite_shapes"
+_CONSTANT = "mmrewrite_constant"
 _ELEMENTWISE = {"add", "sub", "mul", "div", "maximum", "minimum", "pow"}
 
 Layer = Callable[..., Any]
@@ -38,8 +39,9 @@ def name_of(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", "")).removeprefix("aten.").rstrip("_")
 
 
-def keep_shape(node: Node, value: Any) -> None:
+def keep_shape(node: Node, value: Any, is_constant: bool) -> None:
     """Under the tracer, a fake tensor's shape can't be read."""
+    node.meta[_CONSTANT] = is_constant
     parts = value if isinstance(value, (list, tuple)) else [value]
     node.meta[_SHAPES] = [list(getattr(part, "shape", ())) for part in parts]
 
@@ -48,9 +50,19 @@ def shape_of(node: Any) -> list[int]:
     return list(node.meta[_SHAPES][0])
 
 
+def _has_batched_constant(node: Node) -> bool:
+    """pnnx stores a constant without a batch, so it is right only where the first axis is 1."""
+    shapes = [shape_of(each) for each in node.all_input_nodes if each.meta[_CONSTANT]]
+    return any(len(own) == len(shape_of(node)) > 1 and own[0] > 1 for own in shapes)
+
+
 def _around(shape: Sequence[int], dim: int) -> list[int]:
     dim %= len(shape)
     return [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])]
+
+
+def _crop(x: Any, dim: int, start: int, length: int) -> Any:
+    return torch.ops.aten.slice(x, dim % x.ndim, start, start + length)
 
 
 @_layer("view reshape _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze")
@@ -69,9 +81,10 @@ def _expand(node: Node, x: Any, *_: Any) -> Any:
     return x if shape_of(node) == shape_of(node.args[0]) else NotImplemented
 
 
-@_layer("transpose")
-def _transpose(node: Node, x: Any, first: int, second: int) -> Any:
+@_layer("transpose swapaxes swapdims mT t")
+def _transpose(node: Node, x: Any, first: int = 0, second: int = -1) -> Any:
     order = list(range(len(shape_of(node))))
+    first = -2 if name_of(node) == "mT" else first
     order[first], order[second] = order[second], order[first]
     return _permute(node, x, order)
 
@@ -101,6 +114,12 @@ def _select(node: Node, x: Any, dim: int, index: int) -> Any:
     return _slice(node, x, dim, index, index + 1)
 
 
+@_layer("narrow")
+def _narrow(node: Node, x: Any, dim: int, start: int, length: int) -> Any:
+    start %= shape_of(node.args[0])[dim]
+    return _slice(node, x, dim, start, start + length)
+
+
 @_layer("slice")
 def _slice(node: Node, x: Any, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1) -> Any:
     """x[s::k] = the first of each k elements from s on. ncnn's Crop has no step."""
@@ -109,14 +128,14 @@ def _slice(node: Node, x: Any, dim: int = 0, start: Any = 0, end: Any = None, st
     if len(taken) == shape[dim]:
         return x
     if step == 1 and len(shape) <= MOST_AXES and dim % len(shape):
-        return x.narrow(dim, taken.start, len(taken))
+        return _crop(x, dim, taken.start, len(taken))
     before, size, after = _around(shape, dim)
     x, first, length = x.reshape(1, before, size, after), taken.start, len(taken) * step
     if step == 1:
-        return x.narrow(2, first, length)
+        return _crop(x, 2, first, length)
     x = F.pad(x, (0, 0, 0, first + length - size)) if first + length > size else x
-    x = x.narrow(2, first, length) if first or length < size else x
-    return x.reshape(1, before * len(taken), step, after).narrow(2, 0, 1)
+    x = _crop(x, 2, first, length) if first or length < size else x
+    return _crop(x.reshape(1, before * len(taken), step, after), 2, 0, 1)
 
 
 @_layer("unbind split split_with_sizes chunk")
@@ -130,7 +149,7 @@ def _split(node: Node, x: Any, *args: Any, dim: int = 0) -> Any:
 
 @_layer("cat")
 def _cat(node: Node, parts: Sequence[Any], dim: int = 0) -> Any:
-    if len(shape_of(node)) <= MOST_AXES:
+    if len(shape_of(node)) <= MOST_AXES and not _has_batched_constant(node):
         return NotImplemented
     shapes = (_around(shape_of(each), dim) for each in node.args[0])
     return torch.cat([x.reshape(1, *shape) for x, shape in zip(parts, shapes, strict=True)], 2)
@@ -175,11 +194,13 @@ def _batch_norm(node: Node, x: Any, weight: Any, bias: Any, mean: Any, var: Any,
 def _elementwise(name: str, node: Node, a: Any, b: Any, **options: Any) -> Any:
     """Neighbouring axes that broadcast alike are one axis."""
     shape = shape_of(node)
-    if len(shape) > MOST_AXES and torch.is_tensor(a) and torch.is_tensor(b):
+    regroups = len(shape) > MOST_AXES or _has_batched_constant(node)
+    if regroups and torch.is_tensor(a) and torch.is_tensor(b):
         shapes = [[1] * (len(shape) - len(own)) + own for own in map(shape_of, node.args[:2])]
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         grouped = itertools.groupby(axes, lambda axis: [own[axis] == 1 for own in shapes])
         runs = [list(run) for _, run in grouped]
+        runs = [[], *runs] if len(runs) < MOST_AXES else runs
         a, b = (
             x.reshape([math.prod(own[axis] for axis in run) for run in runs])
             for x, own in zip((a, b), shapes, strict=True)

@@ -25,7 +25,7 @@ class Simplified(torch.nn.Module):
         self.constants: dict[Node, Any] = {}
         values = _constants(module, set(self.nodes))
         for node in module.graph.nodes:
-            keep_shape(node, values.get(node, node.meta.get("val")))
+            keep_shape(node, values.get(node, node.meta.get("val")), node in values)
         for user in (*self.nodes, module.graph.output_node()):
             for node in (node for node in user.all_input_nodes if node in values):
                 if torch.is_tensor(values[node]):
