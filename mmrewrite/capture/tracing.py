@@ -73,8 +73,11 @@ def script_by_tracing(captured: Captured) -> torch.jit.ScriptModule:
 
 def lines_of_operator(module: torch.jit.ScriptModule, name: str) -> list[Line | None]:
     """The model's lines at which the traced module calls an operator, such as "cummax"."""
-    graph = module.inlined_graph  # its nodes don't keep it alive
-    nodes = (n for n in graph.nodes() if n.kind().rstrip("_").endswith(f"::{name}"))
+    graphs = []
+    for each in module.modules():
+        with contextlib.suppress(RuntimeError, AttributeError):  # it was never called
+            graphs.append(each.graph)
+    nodes = (n for g in graphs for kind in ("", "_") for n in g.findAllNodes(f"aten::{name}{kind}"))
     stacks = (_STACK_ENTRY.findall(node.sourceRange())[::-1] for node in nodes)
     texts = ("".join(f'File "{file}", line {n}\n' for file, n in stack) for stack in stacks)
     return [line_of_meta({"stack_trace": text}) for text in texts]

@@ -56,6 +56,11 @@ def _has_batched_constant(node: Node) -> bool:
     return any(len(own) == len(shape_of(node)) > 1 and own[0] > 1 for own in shapes)
 
 
+def _one_row(node: Any, x: Any) -> Any:
+    """A constant that is the same all along its first axis, as one row to broadcast."""
+    return x[:1] if node.meta[_CONSTANT] and x.ndim and bool((x == x[:1]).all()) else x
+
+
 def _around(shape: Sequence[int], dim: int) -> list[int]:
     dim %= len(shape)
     return [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])]
@@ -149,10 +154,19 @@ def _split(node: Node, x: Any, *args: Any, dim: int = 0) -> Any:
 
 @_layer("cat")
 def _cat(node: Node, parts: Sequence[Any], dim: int = 0) -> Any:
-    if len(shape_of(node)) <= MOST_AXES and not _has_batched_constant(node):
+    shape = shape_of(node)
+    if len(shape) > MOST_AXES:
+        shapes = (_around(shape_of(each), dim) for each in node.args[0])
+        return torch.cat([x.reshape(1, *own) for x, own in zip(parts, shapes, strict=True)], 2)
+    if not _has_batched_constant(node) or not dim % len(shape):
         return NotImplemented
-    shapes = (_around(shape_of(each), dim) for each in node.args[0])
-    return torch.cat([x.reshape(1, *shape) for x, shape in zip(parts, shapes, strict=True)], 2)
+    padded, start = [], 0  # as a sum, since a constant can be broadcast but not joined to a batch
+    for x, each in zip(parts, node.args[0], strict=True):
+        end = start + shape_of(each)[dim]
+        pads = (0, 0) * (len(shape) - 1 - dim % len(shape)) + (start, shape[dim] - end)
+        padded.append((each.meta[_CONSTANT], F.pad(_one_row(each, x), pads)))
+        start = end
+    return functools.reduce(torch.add, (x for _, x in sorted(padded, key=lambda pair: pair[0])))
 
 
 @_layer("softmax _softmax")
