@@ -1,4 +1,4 @@
-"""Capture a model, and try again where changing its code gets past what stopped the capture."""
+"""Capture a model, and try again where converting its control flow gets further."""
 
 from __future__ import annotations
 
@@ -7,15 +7,85 @@ from typing import TYPE_CHECKING
 
 from torch.export import ExportedProgram
 
+from mmrewrite.capture.locations import at, line_of_error
+from mmrewrite.control_flow.conversion import Conversion
+from mmrewrite.control_flow.registry import CONTROL_FLOW
+from mmrewrite.core.activation import Lowering
+from mmrewrite.core.progress import report_progress
+from mmrewrite.errors import ExportError
+from mmrewrite.internals import flow_onnx, flow_operators
+from mmrewrite.internals.regions import Unsupported
+from mmrewrite.internals.size_facts import needs_data
+from mmrewrite.rewriters.interception import redirect
+from mmrewrite.rewriters.sites import site_of
+
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
 
+Attempt = Callable[[], ExportedProgram]
 
-def capture_with_retries(
-    captured: Captured, attempt: Callable[[], ExportedProgram]
-) -> ExportedProgram:
+STOPS = 40  # captures that may stop on the way to one that succeeds
+ROUNDS = 4  # further captures for branches on sizes, each of which may lead to more
+
+
+def capture_with_retries(captured: Captured, attempt: Attempt) -> ExportedProgram:
     """`attempt` captures once, raises torch's own error, and leaves the model as it was.
 
     After it, `captured.assumptions()` describes that attempt. Return the last attempt's program.
     """
-    return attempt()
+    lowering = captured.lowering
+    bindings = lowering.activation.plan.bindings.get(CONTROL_FLOW)
+    if not bindings or lowering.exporter != "dynamo":
+        return attempt()
+    conversion = Conversion(bindings, type(captured.module).forward)
+    try:
+        program = _past_stops(conversion, attempt)
+    except Exception as error:
+        reason = str(error) if isinstance(error, Unsupported) else conversion.obstacle
+        if not reason or not (isinstance(error, Unsupported) or needs_data(error)):
+            raise
+        raise ExportError(
+            f"This control flow can't be converted: {reason.rstrip('.')}."
+            f"{at(line_of_error(error, captured.module.model))}\n"
+            "Write it within the subset in docs/control-flow.md, in the model or in a rule."
+        ) from error
+    program = _past_assumptions(conversion, attempt, program)
+    conversion.report()
+    if conversion.converted:
+        _teach_exporter(lowering)
+    return program
+
+
+def _past_stops(conversion: Conversion, attempt: Attempt) -> ExportedProgram:
+    for _ in range(STOPS):
+        try:
+            with conversion.attempting():
+                return attempt()
+        except Exception as error:
+            if not conversion.learn_from_error(error):
+                raise
+        report_progress("Capturing the model, with control flow converted")
+    raise Unsupported(f"the capture stopped at more than {STOPS} places")
+
+
+def _past_assumptions(
+    conversion: Conversion, attempt: Attempt, program: ExportedProgram
+) -> ExportedProgram:
+    """Where converting a branch on sizes fails, go back: the check tests what is then assumed."""
+    for _ in range(ROUNDS):
+        before = dict(conversion.converted)
+        if not conversion.learn_from_sizes():
+            break
+        report_progress("Capturing the model, with control flow converted")
+        try:
+            program = _past_stops(conversion, attempt)
+        except Exception:
+            conversion.converted = before
+            with conversion.attempting():
+                return attempt()
+    return program
+
+
+def _teach_exporter(lowering: Lowering) -> None:
+    lowering.translations.update(flow_onnx.TRANSLATIONS)
+    redirect(lowering, site_of(flow_onnx.TYPE_PROMOTION), flow_operators.within_plan)

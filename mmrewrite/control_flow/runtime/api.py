@@ -1,0 +1,56 @@
+"""The names that rewritten text uses, as `_flow.NAME`."""
+
+from mmrewrite.control_flow.runtime.branching import branch
+from mmrewrite.control_flow.runtime.builtins import (
+    all_,
+    all_of,
+    and_,
+    any_,
+    any_of,
+    bool_,
+    compare,
+    enumerate_,
+    len_,
+    list_,
+    max_,
+    min_,
+    or_,
+    pick,
+    range_,
+    reversed_,
+    sum_,
+    tolist,
+    tuple_,
+    zip_,
+)
+from mmrewrite.control_flow.runtime.conditions import expect, not_
+from mmrewrite.control_flow.runtime.looping import collect, for_, while_
+
+__all__ = [
+    "all_",
+    "all_of",
+    "and_",
+    "any_",
+    "any_of",
+    "bool_",
+    "branch",
+    "collect",
+    "compare",
+    "enumerate_",
+    "expect",
+    "for_",
+    "len_",
+    "list_",
+    "max_",
+    "min_",
+    "not_",
+    "or_",
+    "pick",
+    "range_",
+    "reversed_",
+    "sum_",
+    "tolist",
+    "tuple_",
+    "while_",
+    "zip_",
+]

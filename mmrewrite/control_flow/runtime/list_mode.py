@@ -1,0 +1,95 @@
+"""Let torch's functions take and return lists whose length is symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from mmrewrite.control_flow.runtime.sequences import Rows, Steps, is_dynamic
+from mmrewrite.internals.regions import Unsupported
+
+
+class ListMode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func in _MAKERS and (made := _MAKERS[func](*args, **kwargs)) is not None:
+            return made
+        if name in ("__getitem__", "__setitem__"):
+            index = tuple(map(_plain, args[1])) if type(args[1]) is tuple else _plain(args[1])
+            args = (args[0], index, *args[2:])
+        elif any(isinstance(item, Steps) for item in (*args, *kwargs.values())):
+            if name not in _TAKERS:
+                return func(*map(_listed, args), **{k: _listed(v) for k, v in kwargs.items()})
+            return _TAKERS[name](*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _plain(index: Any) -> Any:
+    return index.as_tensor() if isinstance(index, Steps) else index
+
+
+def _listed(item: Any) -> Any:
+    return [*item] if isinstance(item, Steps) else item
+
+
+def _stack(tensors: Steps, dim: int = 0) -> torch.Tensor:
+    return tensors.as_tensor().movedim(0, dim).clone(memory_format=torch.contiguous_format)
+
+
+def _cat(tensors: Steps, dim: int = 0, *, axis: int | None = None) -> torch.Tensor:
+    if not isinstance(tensors, Rows):
+        raise Unsupported("this sequence of dynamic length can only be looped over")
+    joined = tensors.concatenated(dim if axis is None else axis)
+    return joined.clone(memory_format=torch.contiguous_format)
+
+
+def _vstack(tensors: Rows) -> torch.Tensor:
+    rank = tensors.data.ndim - (tensors.axis is None)
+    return _cat(tensors) if rank > 1 else _stack(tensors) if rank else _stack(tensors)[:, None]
+
+
+def _hstack(tensors: Rows) -> torch.Tensor:
+    rank = tensors.data.ndim - (tensors.axis is None)
+    return _cat(tensors, min(rank - 1, 1)) if rank else _stack(tensors)
+
+
+def _tensor(data: Steps, dtype: Any = None, device: Any = None) -> torch.Tensor:
+    return data.as_tensor().to(dtype=dtype, device=device, copy=True)
+
+
+def _new_tensor(like: torch.Tensor, data: Steps, dtype: Any = None, device: Any = None) -> Any:
+    return _tensor(data, dtype or like.dtype, device or like.device)
+
+
+def _unbind(input: torch.Tensor, dim: int = 0) -> Steps | None:
+    return Rows(input.movedim(dim, 0)) if is_dynamic(input.shape[dim]) else None
+
+
+def _split(tensor: torch.Tensor, size: Any = None, dim: int = 0, **named: Any) -> Steps | None:
+    size, length = next(iter(named.values()), size), tensor.shape[dim]
+    if not isinstance(size, int) or not is_dynamic(length):
+        return None
+
+    def piece(position: Any) -> torch.Tensor:
+        if size == 1:
+            return tensor.select(dim, position).unsqueeze(dim)
+        return torch.ops.aten.slice(tensor, dim, position * size, (position + 1) * size)
+
+    return Steps((length + size - 1) // size, piece)
+
+
+_MAKERS: dict[Any, Callable[..., Steps | None]] = {
+    **dict.fromkeys((torch.unbind, torch.Tensor.unbind), _unbind),
+    **dict.fromkeys((torch.split, torch.Tensor.split), _split),
+}
+_TAKERS: dict[str, Callable[..., torch.Tensor]] = {
+    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
+    **dict.fromkeys(("tensor", "as_tensor"), _tensor),
+    "stack": _stack,
+    "vstack": _vstack,
+    "hstack": _hstack,
+    "new_tensor": _new_tensor,
+}

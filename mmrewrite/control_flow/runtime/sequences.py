@@ -1,0 +1,189 @@
+"""Sequences whose length is symbolic. Insisting on a plain length makes it an assumption."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from mmrewrite.internals.regions import Unsupported
+
+
+class Steps(list[Any]):
+    """`count` items, each made from its position by `item`. With no count, there is no end.
+
+    It is a list only so that torch takes it for one. `stacked` is all the items as one tensor.
+    """
+
+    def __init__(self, count: Any, item: Callable[[Any], Any], stacked: Any = None):
+        self._count, self._item, self._stacked = count, item, stacked
+
+    def count_of(self) -> Any:
+        return self._count
+
+    def at(self, position: Any) -> Any:
+        return self._item(position)
+
+    def as_tensor(self) -> torch.Tensor:
+        if self._stacked is None:
+            raise Unsupported("this sequence of dynamic length can only be looped over")
+        return self._stacked
+
+    def __len__(self) -> int:
+        return operator.index(self.count_of())
+
+    def __bool__(self) -> bool:
+        return bool(self.count_of() > 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.at(position) for position in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter(self[::-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        count = self.count_of()
+        if not isinstance(index, slice):
+            index = index.item() if isinstance(index, torch.Tensor) else index
+            return self.at(count + index if isinstance(index, int) and index < 0 else index)
+        if index == slice(None, None, -1):
+            return self.selected(torch.arange(count - 1, -1, -1))
+        return self.selected(torch.arange(count)[index])
+
+    def selected(self, positions: torch.Tensor) -> Steps:
+        stacked = None if self._stacked is None else self._stacked[positions]
+        return Steps(positions.shape[0], lambda n: self.at(positions[n].item()), stacked)
+
+    def __repr__(self) -> str:
+        return f"<a list of {self.count_of()} items>"
+
+
+def _refuse(name: str) -> Callable[..., Any]:
+    def method(self: Steps, *args: Any, **kwargs: Any) -> Any:
+        raise Unsupported(f"a list of dynamic length doesn't support {name.strip('_')}")
+
+    return method
+
+
+_UNSUPPORTED = """append clear copy count extend index insert pop remove reverse sort __add__
+__radd__ __iadd__ __mul__ __rmul__ __imul__ __contains__ __setitem__ __delitem__ __eq__ __ne__"""
+for _name in _UNSUPPORTED.split():
+    setattr(Steps, _name, _refuse(_name))
+
+
+class Rows(Steps):
+    """A list of tensors or numbers that may grow: those in `data`, then those in `tail`.
+
+    `data` has them stacked. If they differ in size along `axis`, it has them concatenated along
+    that, and `total` is their number.
+    """
+
+    def __init__(
+        self, data: torch.Tensor, numbers: bool = False, axis: int | None = None, total: Any = None
+    ):
+        self.data, self.numbers, self.axis, self.total = data, numbers, axis, total
+        self.tail: tuple[Any, ...] = ()
+
+    def count_of(self) -> Any:
+        return (self.data.shape[0] if self.axis is None else self.total) + len(self.tail)
+
+    def at(self, position: Any) -> Any:
+        row = self.as_tensor()[position]
+        return row.tolist() if self.numbers and row.ndim else row.item() if self.numbers else row
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and -len(self.tail) <= index < 0:
+            return self.tail[index]
+        return super().__getitem__(index)
+
+    def selected(self, positions: torch.Tensor) -> Steps:
+        return Rows(self.as_tensor()[positions], self.numbers)
+
+    def as_tensor(self) -> torch.Tensor:
+        if self.axis is not None:
+            raise Unsupported(
+                f"this list's tensors may differ in size along axis {self.axis}, so they can only "
+                "be concatenated along that"
+            )
+        return gathered(self, None, self.data.dtype)
+
+    def concatenated(self, dim: int) -> torch.Tensor:
+        dim %= self.data.ndim - (self.axis is None)
+        if dim == self.axis:
+            return gathered(self, dim, self.data.dtype)
+        return _side_by_side(self.as_tensor(), dim)
+
+    def copy(self) -> Rows:
+        twin = Rows(self.data)
+        vars(twin).update(vars(self))
+        return twin
+
+    def append(self, item: Any) -> None:
+        self.tail += (item,)
+
+    def extend(self, items: Any) -> None:
+        if not isinstance(items, Rows):
+            self.tail += tuple(items)
+            return
+        axis, dtype = items.axis if self.axis is None else self.axis, self.data.dtype
+        parts = [gathered(part, axis, dtype) for part in (self, items)]
+        total = self.count_of() + items.count_of()
+        self.data, self.axis, self.total, self.tail = torch.cat(parts, axis or 0), axis, total, ()
+
+    def insert(self, position: Any, item: Any) -> None:
+        if not isinstance(position, int) or position:
+            raise Unsupported("a list of dynamic length can grow only at its ends")
+        vars(self).update(vars([item] + self))  # noqa: RUF005
+
+    def reverse(self) -> None:
+        vars(self).update(vars(self[::-1]))
+
+    def __add__(self, items: Any) -> Rows:  # type: ignore[override]
+        return self.copy().__iadd__(items)
+
+    def __iadd__(self, items: Any) -> Rows:  # type: ignore[override]
+        self.extend(items)
+        return self
+
+    def __radd__(self, items: Any) -> Rows:
+        if not items:
+            return self.copy()
+        first = gathered(items, self.axis, self.data.dtype)
+        return Rows(first, self.numbers, self.axis, len(items)) + self
+
+
+def gathered(items: Any, axis: int | None, dtype: torch.dtype) -> torch.Tensor:
+    """Stack a list that isn't empty, or concatenate it along `axis`."""
+    parts = []
+    if isinstance(items, Rows):
+        if items.axis not in (None, axis):
+            raise Unsupported("this list's tensors may differ in size along more than one axis")
+        parts.append(items.data if items.axis == axis else _side_by_side(items.data, axis or 0))
+        items = items.tail
+    for item in items:
+        item = item if isinstance(item, torch.Tensor) else torch.scalar_tensor(item, dtype=dtype)
+        parts.append(item.unsqueeze(0) if axis is None else item)
+    return torch.cat(parts, axis or 0) if len(parts) > 1 else parts[0]
+
+
+def _side_by_side(stacked: torch.Tensor, dim: int) -> torch.Tensor:
+    count, *shape = stacked.shape
+    shape[dim] = count * shape[dim]
+    return stacked.movedim(0, dim).reshape(shape)
+
+
+def is_dynamic(count: Any) -> bool:
+    return not isinstance(count, int)
+
+
+def steps_of(iterable: Any) -> Steps | None:
+    """Describe what can be indexed by a symbolic position, whatever its length."""
+    if isinstance(iterable, Steps):
+        return iterable
+    if isinstance(iterable, torch.Tensor) and iterable.ndim:
+        return Rows(iterable)
+    if isinstance(iterable, range):
+        return Steps(len(iterable), lambda n: iterable.start + n * iterable.step)
+    return None

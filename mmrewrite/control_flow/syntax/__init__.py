@@ -1,0 +1,1 @@
+"""Rewrite the statements and expressions of a function as calls of the runtime."""

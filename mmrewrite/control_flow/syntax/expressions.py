@@ -1,0 +1,128 @@
+"""Rewrite the expressions in which Python asks a value for its truth or its length."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+
+from mmrewrite.control_flow.syntax.nodes import call, contains, deferred, load
+
+BUILTINS = frozenset(
+    {"all", "any", "bool", "enumerate", "len", "list", "max", "min", "range", "reversed", "sum"}
+    | {"tuple", "zip"}
+)
+_CONSUMERS = frozenset({"all", "any", "list", "max", "min", "sum", "tuple"})
+_RELATIONS = {
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.In: "in",
+    ast.NotIn: "not in",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+}
+
+
+class Expressions(ast.NodeTransformer):
+    """`shadowed` are builtins that mean something else here; `lines` have stopped a capture."""
+
+    def __init__(self, shadowed: Collection[str], lines: Collection[int], receiver: str | None):
+        self.shadowed, self.lines, self.receiver = shadowed, lines, receiver
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            return node
+        if isinstance(node, ast.expr) and contains([node], ast.NamedExpr):
+            return self._with_assignment(node)
+        return super().visit(node)  # type: ignore[no-any-return]
+
+    def _with_assignment(self, node: ast.expr) -> ast.AST:
+        """In a lambda, `:=` would assign a variable of the lambda."""
+        is_lazy = isinstance(node, (ast.BoolOp, ast.IfExp, ast.ListComp, ast.GeneratorExp))
+        return self.generic_visit(node) if is_lazy else super().visit(node)  # type: ignore[no-any-return]
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """Rewrite an expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and not contains([node], ast.NamedExpr):
+            name = "all_of" if isinstance(node.op, ast.And) else "any_of"
+            return call(name, *(deferred(self.test(value)) for value in node.values))
+        return self.value(node)
+
+    def value(self, node: ast.expr) -> ast.expr:
+        result = self.visit(node)
+        assert isinstance(result, ast.expr)
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        name = "and_" if isinstance(node.op, ast.And) else "or_"
+        *first, result = map(self.value, node.values)
+        for value in reversed(first):
+            result = call(name, value, deferred(result))
+        return result
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return call("not_", self.test(node.operand))
+        return self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        sides = (deferred(self.value(side)) for side in (node.body, node.orelse))
+        return call("branch", self.test(node.test), *sides)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        relations = [_RELATIONS.get(type(op)) for op in node.ops]
+        operands = [node.left, *node.comparators]
+        has_constant = any(isinstance(operand, ast.Constant) for operand in operands)
+        is_plain = has_constant or relations[0] not in ("==", "!=", "in", "not in")
+        if None in relations or (len(relations) == 1 and is_plain):
+            return node
+        args = [node.left]
+        for relation, operand in zip(relations, node.comparators, strict=True):
+            args += [ast.Constant(relation), operand if len(args) == 1 else deferred(operand)]
+        return call("compare", *args)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        name = node.func.id if isinstance(node.func, ast.Name) else None
+        name = None if name in self.shadowed else name
+        if (
+            name == "super" and not node.args and self.receiver
+        ):  # implicit only in the method itself
+            return ast.Call(node.func, [load("__class__"), load(self.receiver)], [])
+        if name in _CONSUMERS and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
+            lazy = name in ("any", "all") and node.lineno not in self.lines
+            node.args[0] = first if lazy else ast.ListComp(first.elt, first.generators)
+        self.generic_visit(node)
+        if name in BUILTINS:
+            node.func = call(f"{name}_").func
+        elif isinstance(node.func, ast.Attribute) and node.func.attr == "tolist":
+            return call(node.func.attr, node.func.value, *node.args)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        """A list or `ModuleList` may be indexed by a number that only the data tells."""
+        self.generic_visit(node)
+        is_plain = isinstance(node.slice, (ast.Slice, ast.Tuple, ast.Constant))
+        if is_plain or node.lineno not in self.lines or not isinstance(node.ctx, ast.Load):
+            return node
+        return call("pick", node.value, node.slice)
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
+        """Each clause becomes a function from one item to the list of what it contributes."""
+        result: ast.expr = ast.List([self.value(node.elt)], ast.Load())
+        for clause in reversed(node.generators):
+            for test in reversed(clause.ifs):
+                nothing = deferred(ast.List([], ast.Load()))
+                result = call("branch", self.test(test), deferred(result), nothing)
+            if isinstance(clause.target, ast.Name):
+                each = deferred(result, clause.target.id)
+            else:
+                once = ast.comprehension(
+                    clause.target, ast.List([load("_item")], ast.Load()), [], 0
+                )
+                each = deferred(
+                    ast.Subscript(ast.ListComp(result, [once]), ast.Constant(0)), "_item"
+                )
+            result = call("collect", self.value(clause.iter), each)
+        return result

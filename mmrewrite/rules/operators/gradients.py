@@ -1,0 +1,21 @@
+"""A gradient that the model itself takes, such as forces from an energy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmrewrite.internals.stand_ins import is_traced
+from mmrewrite.rules.operators.common import capture
+
+
+@capture("torch.autograd.grad")
+def gradient_in_graph(origin: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """The backward pass becomes ordinary operators, after a copy of the forward pass."""
+    from mmrewrite.internals.gradients import traced_gradients
+
+    if not is_traced(outputs) or isinstance(inputs, dict):
+        return NotImplemented
+    ends, starts = ([v] if isinstance(v, torch.Tensor) else list(v) for v in (outputs, inputs))
+    return traced_gradients(lambda ys, xs: origin(ys, xs, *args, **kwargs), ends, starts)
