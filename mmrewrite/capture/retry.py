@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch.export import ExportedProgram
 
-from mmrewrite.capture.locations import at, line_of_error
+from mmrewrite.capture.locations import at, line_of_error, line_of_meta
 from mmrewrite.control_flow.conversion import Conversion
 from mmrewrite.control_flow.registry import CONTROL_FLOW
 from mmrewrite.core.activation import Lowering
@@ -44,9 +44,10 @@ def capture_with_retries(captured: Captured, attempt: Attempt) -> ExportedProgra
         reason = str(error) if isinstance(error, Unsupported) else conversion.obstacle
         if not reason or not (isinstance(error, Unsupported) or needs_data(error)):
             raise
+        line = line_of_meta(getattr(error, "meta", {}))
         raise ExportError(
             f"This control flow can't be converted: {reason.rstrip('.')}."
-            f"{at(line_of_error(error, captured.module.model))}\n"
+            f"{at(line or line_of_error(error, captured.module.model))}\n"
             "Write it within the subset in docs/control-flow.md, in the model or in a rule."
         ) from error
     program = _past_assumptions(conversion, attempt, program)

@@ -21,7 +21,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils import _pytree
 
-from mmrewrite.internals.size_facts import Facts, supposing
+from mmrewrite.internals.size_facts import SYMBOLIC, Facts, expr_of, supposing
 
 PLAN = "mmrewrite_plan"  # its key in a subgraph's `meta`
 
@@ -136,6 +136,12 @@ def _retrace(subgraph: Any, operands: Sequence[Any]) -> torch.fx.GraphModule:
     return traced
 
 
+def _plain_if_constant(number: Any) -> Any:
+    """A number that a branch's condition has fixed is no longer tracked by the tracer."""
+    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
+    return number if expr_of(number).free_symbols else kind(expr_of(number))
+
+
 def _define(operator: _Operator) -> None:
     @operator.py_impl(torch._C.DispatchKey.Autograd)
     def without_gradient(*args: Any) -> Any:
@@ -159,6 +165,7 @@ def _define(operator: _Operator) -> None:
 
     @operator.py_impl(proxy_tensor.ProxyTorchDispatchMode)
     def record(mode: Any, *given: Any) -> Any:
+        given = _pytree.tree_map_only(SYMBOLIC, _plain_if_constant, given)
         args = [_retrace(item, given[-1]) if _is_subgraph(item) else item for item in given]
         for subgraph in filter(_is_subgraph, args):
             mode.tracer.root.register_module(unique_graph_id(mode, "subgraph")[1], subgraph)

@@ -21,16 +21,22 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from mmrewrite.internals import size_facts
 from mmrewrite.internals.flow_operators import PLAN, Layout, Plan, make_fakes
 from mmrewrite.internals.size_facts import Expr, Facts, Point
+from mmrewrite.internals.writes import lost_write, storage_of, targets
 
 aten = torch.ops.aten
 _LEAK = (
     "a tensor that was computed in a branch or loop is kept where the conversion doesn't look, "
     "such as in a global or an iterator"
 )
+_LOST = "this writes in place to a tensor that is the same as another on only some paths"
 
 
 class Unsupported(Exception):
     """The code is outside the subset of control flow that can be converted."""
+
+    def __init__(self, reason: str, node: Node | None = None):
+        super().__init__(reason)
+        self.meta = node.meta if node else {}  # has the line, if the traceback doesn't
 
 
 def known_value(tensor: torch.Tensor) -> Any:
@@ -57,16 +63,21 @@ class Recording:
         self.guards: list[Any] = []
         self.retired: set[Node] = set()
         self._parameters: dict[int, Node] = {}
+        self._aliases: list[tuple[Node, torch.Tensor, torch.Tensor]] = []
 
     def symbols(self) -> frozenset[Any]:
         """The symbols that exist now. Those of a region that is opened next are not among them."""
         return frozenset(self.env.var_to_range)
 
+    def can_compute(self, expr: Expr) -> bool:
+        """The symbol behind a boolean's `item()`, for one, has no value in the graph."""
+        return bool(self.env.replace(expr).free_symbols <= self.tracer.sympy_expr_tracker.keys())
+
     def number(self, expr: Expr) -> Any:
         """Compute a sympy expression at this place in the graph."""
         expr = self.env.replace(expr)
         tracked = self.tracer.sympy_expr_tracker
-        if not expr.free_symbols <= tracked.keys():
+        if not self.can_compute(expr):
             raise Unsupported("a size that is needed here can't be computed from the inputs")
         values = {symbol: tracked[symbol].value for symbol in expr.free_symbols}
         return sympy_interp(PythonReferenceAnalysis, values, expr)
@@ -94,6 +105,15 @@ class Recording:
         args = (operand, self.node(result))
         node = self.tracer.create_node("call_function", aten.copy_.default, args, {})
         node.meta["val"] = operand.meta["val"]
+
+    def may_alias(self, sources: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+        """On one path, each result is its source, where the graph has a copy of that."""
+        first: dict[Any, torch.Tensor] = {}
+        for source, result in zip(sources, results, strict=False):
+            if storage := storage_of(source):
+                self._aliases.append((self.node(result), source, result))
+                if first.setdefault(storage, result) is not result:
+                    self._aliases.append((self.node(result), first[storage], result))
 
     def parameters(self, layouts: Sequence[Layout]) -> list[torch.Tensor]:
         """Make tensors that stand for a loop body's inputs."""
@@ -130,11 +150,14 @@ class Recording:
         """Take the regions' nodes out of the main graph, but for sizes that it went on to use."""
         graph, tracked = self.tracer.graph, self.tracer.tensor_tracker
         returned = {self.node(tensor) for tensor in outputs if tensor in tracked}
+        for start, *pair in self._aliases:
+            if write := lost_write(start, [*map(storage_of, pair)], map(storage_of, returned)):
+                raise Unsupported(_LOST, write)
         for node in reversed(graph.nodes):
             if node in self.retired and not node.users and node not in returned:
                 graph.erase_node(node)
             elif node in self.retired and _is_computed_tensor(node):
-                raise Unsupported(_LEAK)
+                raise Unsupported(_LEAK, next(iter(node.users), node))
 
 
 class Region:
@@ -169,7 +192,7 @@ class Region:
             tracer.sympy_expr_tracker.update(symbols)
             written = self.written()
             for tensor, slot in tensors:  # an operator that returns its input has renamed it
-                if written and _storage(tensor) in written:
+                if written and storage_of(tensor) in written:
                     slot, tensor.constant = dataclasses.replace(slot, constant=None), None
                 tracer.tensor_tracker[tensor] = slot
 
@@ -185,12 +208,12 @@ class Region:
 
     def written(self) -> set[Any]:
         """The storages that the region writes to."""
-        return {_storage(_value(target)) for node in self._own for target in _targets(node)}
+        return {storage_of(_value(target)) for node in self._own for target in targets(node)}
 
     def needed(self, outputs: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         """Return the nodes that the outputs and the writes depend on: inside it, and outside."""
         inside, found = set(self.nodes), {}
-        pending = [*outputs, *(n for n in self.nodes if n in self._own and _targets(n))]
+        pending = [*outputs, *(n for n in self.nodes if n in self._own and targets(n))]
         while pending:
             node = pending.pop()
             if node not in found:
@@ -214,13 +237,13 @@ class Region:
     def changed(self, operands: Sequence[Node]) -> list[Node]:
         """Those of `operands` that the region writes to."""
         written = self.written()
-        changed = [node for node in operands if _storage(_value(node)) in written]
-        storages = {_storage(_value(node)) for node in changed}
+        changed = [node for node in operands if storage_of(_value(node)) in written]
+        storages = {storage_of(_value(node)) for node in changed}
         if len(storages) < len(changed):
             raise Unsupported("a tensor is changed in place here and also used through a view")
         for node in self._own:
             reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
-            if reshapes and _storage(_value(node)) in storages:
+            if reshapes and storage_of(_value(node)) in storages:
                 raise Unsupported(f"{node.target} changes the shape of a tensor from outside")
         return changed
 
@@ -231,7 +254,7 @@ class Region:
             copies[node] = graph.placeholder(f"operand_{index}")
             copies[node].meta["val"] = _value(node)
         for node in inputs:
-            if node in outputs or _storage(_value(node)) in written:
+            if node in outputs or storage_of(_value(node)) in written:
                 copies[node] = graph.call_function(aten.clone.default, (copies[node],))
                 copies[node].meta.update(val=_value(node), nn_module_stack={})
         for node in self.needed(outputs)[0]:
@@ -261,25 +284,3 @@ def _is_constant(node: Node) -> bool:
 
 def _is_computed_tensor(node: Node) -> bool:
     return node.op == "call_function" and not isinstance(_value(node), size_facts.SYMBOLIC)
-
-
-def _storage(value: Any) -> int | None:
-    if not isinstance(value, torch.Tensor):
-        return None
-    with torch._C.DisableTorchFunction():
-        return value.untyped_storage()._cdata if value.layout is torch.strided else None
-
-
-def _targets(node: Node) -> list[Node]:
-    """The arguments that a node writes to."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None or not schema.is_mutable:
-        return []
-    given = {
-        **dict(zip((a.name for a in schema.arguments), node.args, strict=False)),
-        **node.kwargs,
-    }
-    written = [
-        given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
-    ]
-    return [item for item in torch.utils._pytree.tree_leaves(written) if isinstance(item, Node)]

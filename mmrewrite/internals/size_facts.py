@@ -73,9 +73,11 @@ def settled(env: ShapeEnv, condition: Expr) -> bool | None:
 
 
 def bounds(env: ShapeEnv, expr: Expr) -> tuple[int | None, int | None]:
+    """The least and greatest value, or None. torch bounds some sizes by the largest integer."""
     found = env.bound_sympy(env.replace(expr))
     low, high = (
-        int(n) if isinstance(n, sympy.Integer) else None for n in (found.lower, found.upper)
+        int(n) if isinstance(n, sympy.Integer) and abs(n) < 2**48 else None
+        for n in (found.lower, found.upper)
     )
     return low, high
 

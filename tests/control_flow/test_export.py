@@ -381,7 +381,7 @@ def nested_loops(self, x):
 @case(SEQUENCES, T, "Loop If")
 def first_step_differs(self, x):
     for t in range(x.shape[1]):
-        if t == 0:
+        if t == 0:  # noqa: SIM108
             h = x[:, 0]
         else:
             h = self.a(h) + x[:, t] / t
@@ -450,7 +450,7 @@ def sliding_window(self, x):
 @case(SEQUENCES, T, "If")
 def pads_or_trims(self, x):
     t = x.shape[1]
-    if t < 6:
+    if t < 6:  # noqa: SIM108
         x = torch.cat([x, x.new_zeros(2, 6 - t, 4)], 1)
     else:
         x = x[:, :6]

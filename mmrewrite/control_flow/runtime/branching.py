@@ -106,6 +106,8 @@ def _emit(joiner: _BranchJoiner, common: Sequence[forms.Form], values: Sequence[
     results = recording.call(IF, (test, *subgraphs, operands), layouts)
     for operand, result in zip(changed, results[count:], strict=True):
         recording.write_back(operand, result)
+    for items in packed:
+        recording.may_alias(items, results)
     session().note(kind, "It is an If.")
     return results[:count]
 
@@ -122,16 +124,20 @@ class _BranchJoiner(Joiner):
         kinds, ours, theirs = {kind_of_number(a), kind_of_number(b)}, expr_of(a), expr_of(b)
         if kinds == {int} and (formula := self.size(ours, theirs)) is not None:
             return forms.Computed(lambda: number(formula))
-        if kinds == {bool} and isinstance(condition, torch.SymBool) and self._usable(ours, theirs):
-            test = expr_of(condition)
+        test = expr_of(condition) if isinstance(condition, torch.SymBool) else None
+        if kinds == {bool} and test is not None and self._usable(test, ours, theirs):
             either = test | theirs if a is True else (test & ours) | (~test & theirs)
             return forms.Computed(lambda: number(either.to_nnf(simplify=False)))
         return super().number_form(a, b)
 
     def _usable(self, *exprs: Expr) -> bool:
         """Whether these can be computed outside the sides that they come from."""
-        env = self.recording.env
-        return all(self.is_outer(e) and not size_facts.may_divide_by_zero(env, e) for e in exprs)
+        return all(
+            self.is_outer(expr)
+            and self.recording.can_compute(expr)
+            and not size_facts.may_divide_by_zero(self.recording.env, expr)
+            for expr in exprs
+        )
 
     def size(self, a: Expr, b: Expr) -> Expr | None:
         if not self._usable(a, b):

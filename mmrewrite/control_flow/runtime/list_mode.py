@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from mmrewrite.control_flow.runtime.indexing import resolved
 from mmrewrite.control_flow.runtime.sequences import Rows, Steps, is_dynamic
 from mmrewrite.internals.regions import Unsupported
 
@@ -18,17 +19,12 @@ class ListMode(TorchFunctionMode):
         if func in _MAKERS and (made := _MAKERS[func](*args, **kwargs)) is not None:
             return made
         if name in ("__getitem__", "__setitem__"):
-            index = tuple(map(_plain, args[1])) if type(args[1]) is tuple else _plain(args[1])
-            args = (args[0], index, *args[2:])
+            args = (*resolved(*args[:2]), *args[2:])
         elif any(isinstance(item, Steps) for item in (*args, *kwargs.values())):
             if name not in _TAKERS:
                 return func(*map(_listed, args), **{k: _listed(v) for k, v in kwargs.items()})
             return _TAKERS[name](*args, **kwargs)
         return func(*args, **kwargs)
-
-
-def _plain(index: Any) -> Any:
-    return index.as_tensor() if isinstance(index, Steps) else index
 
 
 def _listed(item: Any) -> Any:

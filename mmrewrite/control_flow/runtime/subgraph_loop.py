@@ -151,6 +151,8 @@ class SubgraphLoop:
         test = recording.node(as_tensor(going, torch.bool))
         results = iter(recording.call(LOOP, (limit, test, body, first, operands), layouts))
         finals = {i: next(results) for i in carried}
+        for sources in (initial, ends):
+            recording.may_alias([sources[i] for i in carried], list(finals.values()))
         for operand in changed:
             recording.write_back(operand, next(results))
         finals |= {i: _after(initial[i], next(results)) for i in stacked}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import re
 from collections.abc import Collection, Sequence
 
 from mmrewrite.control_flow.syntax.nodes import (
@@ -21,6 +22,7 @@ from mmrewrite.control_flow.syntax.nodes import (
 )
 
 RESULT, RETURNED = "_result", "_returned"
+_ENDLESS = r"True|1|(itertools\.)?count\(.*\)"
 _JUMPS = (ast.Return, ast.Break, ast.Continue)
 
 
@@ -45,7 +47,10 @@ def lower_jumps(body: Block) -> Block:
 
 
 def _is_endless(statement: ast.stmt) -> bool:
-    forever = isinstance(statement, ast.While) and getattr(statement.test, "value", None) is True
+    if not isinstance(statement, LOOPS):
+        return False
+    head = statement.iter if isinstance(statement, ast.For) else statement.test
+    forever = re.fullmatch(_ENDLESS, ast.unparse(head)) is not None
     return forever and not _jumps_of_loop(statement, ast.Break)
 
 
