@@ -57,7 +57,7 @@ def _record_dynamic(steps: Steps, body: Body, stopped: Test, unused: str) -> boo
         try:
             _record(steps, 0, body, stopped, unused, kind)
             return True
-        except Unjoinable:  # such as a state that is None until the first step
+        except (Unjoinable, NameError):  # such as a state that is None until the first step
             if truth(steps.count_of() > 0) is not True:
                 raise
     except Exception as error:
