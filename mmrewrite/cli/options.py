@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy.config import DeployConfig, parse_config, read_config
 from mmrewrite.deploy.config.values import literal
 from mmrewrite.deploy.subject import Subject, example_of, model_of
@@ -60,6 +61,7 @@ def config_from(args: argparse.Namespace, terminal: Terminal) -> DeployConfig:
     """Read CONFIG with its overrides. A command without one gets the defaults."""
     name, options = getattr(args, "config", None), dict(getattr(args, "cfg_options", ()))
     backend = getattr(args, "backend", None)
+    report_progress("Starting PyTorch and reading the config")
     config = parse_config(read_config(name, options) if name or options else None, backend)
     terminal.notes(config.ignored)
     return config
