@@ -103,12 +103,12 @@ def _of_work_dir(
     _require_rules(manifest, config)
     signature = part.signature
     if given is None:
-        tensors = failing_input(folder, signature) or _like_the_example(part)
+        tensors = failing_input(folder, signature) or like_the_example(part)
         arguments = {key: rebuild(layout, tensors) for key, layout in signature.arguments.items()}
     else:
         bind(signature, given.args, given.kwargs)
         arguments = {**dict(zip(signature.positional, given.args, strict=False)), **given.kwargs}
-    job = Job(model, _in_order(arguments, signature), config)
+    job = Job(model, in_order(arguments, signature), config)
     job.signature = signature
     check_shapes(signature, job.tensors)
     job.asked_sizes = {
@@ -119,7 +119,7 @@ def _of_work_dir(
     )
 
 
-def _in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:
+def in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:
     """Pass the arguments as the export did, so that their tensors are in the file's order."""
     rest = {
         name: arguments[name] if name in arguments else rebuild(layout, ())
@@ -142,7 +142,7 @@ def _require_rules(manifest: Manifest, config: DeployConfig) -> None:
         )
 
 
-def _like_the_example(part: Part) -> list[torch.Tensor]:
+def like_the_example(part: Part) -> list[torch.Tensor]:
     generator, tensors = torch.Generator().manual_seed(0), []
     for spec, outline in zip(part.signature.inputs, part.example, strict=True):
         shape = [*outline["shape"], 2] if spec.dtype.is_complex else outline["shape"]

@@ -23,7 +23,7 @@ from mmrewrite.checking.compare import compare, tolerance_for
 from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy.manifest import read_manifest
-from mmrewrite.deploy.recheck import _in_order, _like_the_example
+from mmrewrite.deploy.recheck import in_order, like_the_example
 from mmrewrite.deploy.runner import load
 from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
@@ -89,8 +89,8 @@ def _of_model(model: nn.Module) -> Timing:
 
 def _stand_in(folder: Path, name: str | None) -> Inputs:
     part = read_manifest(deployment_in(folder.expanduser())).part(name)
-    tensors, layouts = _like_the_example(part), part.signature.arguments
-    return _in_order({key: rebuild(each, tensors) for key, each in layouts.items()}, part.signature)
+    tensors, layouts = like_the_example(part), part.signature.arguments
+    return in_order({key: rebuild(each, tensors) for key, each in layouts.items()}, part.signature)
 
 
 @contextlib.contextmanager
