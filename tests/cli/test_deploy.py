@@ -164,7 +164,10 @@ def test_a_pretrained_text_model_runs_at_another_length():
         main(["deploy", "onnxruntime", "--model", spec, "--input", "Fine.", "--work-dir=out"]) == 0
     )
     model = load_model(spec)
-    tokens = read_inputs(model, ["A dull, witless and far too long film.", "Superb!"]).kwargs
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(spec[3:])
+    tokens = tokenizer(
+        ["A dull, witless and long film.", "Superb!"], padding=True, return_tensors="pt"
+    )
     logits = mmrewrite.load("out")(**tokens).logits
     torch.testing.assert_close(logits, model.module(**tokens).logits, rtol=1e-4, atol=1e-4)
     assert logits.argmax(1).tolist() == [0, 1]

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             subject.args,
             subject.kwargs,
             work_dir=args.work_dir,
-            cfg=_with_axes(config, subject, args.dynamic_axes),
+            cfg=_completed(config, subject, args.dynamic_axes),
             check_inputs=_check_inputs(args.check_input, config, subject),
             check=not args.no_check,
         )
@@ -73,15 +73,18 @@ def _axis(text: str) -> tuple[str | None, int, str]:
     return match[1], int(match[2]), match[3]
 
 
-def _with_axes(config: DeployConfig, subject: Subject, asked: list[tuple[Any, int, str]]) -> Any:
-    """Put the axes into the config, where rules look for them."""
+def _completed(config: DeployConfig, subject: Subject, asked: list[tuple[Any, int, str]]) -> Any:
+    """Put what the options and the example say into the config, where rules look for it."""
     given = config.ir.dynamic_axes or subject.natural_axes(config) or {}
     axes = {name: dict(each) for name, each in given.items()}
     for tensor, number, name in asked:
         axes.setdefault(tensor or subject.first_input(config), {})[number] = name
-    if axes != (config.ir.dynamic_axes or {}):
+    added: dict[str, Any] = {} if axes == (config.ir.dynamic_axes or {}) else {"dynamic_axes": axes}
+    if subject.example.ignored:
+        added["ignored_inputs"] = [*config.ir.ignored_inputs, *subject.example.ignored]
+    if added:
         key = "ir_config" if config.raw.get("ir_config") else "onnx_config"
-        config.raw[key] = {**(config.raw.get(key) or {}), "dynamic_axes": axes}
+        config.raw[key] = {**(config.raw.get(key) or {}), **added}
     return config.raw
 
 

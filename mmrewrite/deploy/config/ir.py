@@ -21,6 +21,7 @@ _KEYS = (
     "dynamic_axes",
     "input_shape",
     "optimize",
+    "ignored_inputs",
 )
 # mmdeploy hands these to torch.onnx.export. Each maps to what mmrewrite always does.
 _FIXED = {
@@ -45,6 +46,7 @@ class IrConfig:
     input_shape: tuple[int, int] | None = None  # width, height
     optimize: bool = True
     stem: str = "end2end"
+    ignored_inputs: tuple[str, ...] = ()  # keywords that the runner accepts and drops
 
 
 def parse_ir(cfg: Any, ignored: list[str]) -> IrConfig:
@@ -71,6 +73,7 @@ def parse_ir(cfg: Any, ignored: list[str]) -> IrConfig:
         _width_and_height(given.get("input_shape"), f"{where}.input_shape"),
         values.flag(given.get("optimize"), f"{where}.optimize") is not False,
         stem_of(given.get("save_file"), f"{where}.save_file"),
+        values.names(given.get("ignored_inputs"), f"{where}.ignored_inputs"),
     )
 
 

@@ -19,11 +19,15 @@ Size = tuple[int, int]  # width, height
 
 @dataclass(frozen=True)
 class Example:
-    """One call of a model. `dynamic_axes`, by keyword, are those that vary by their nature."""
+    """One call of a model. `dynamic_axes`, by keyword, are those that vary by their nature.
+
+    `ignored` are keywords that the preprocessing also gives, and that the model takes and ignores.
+    """
 
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     dynamic_axes: Mapping[str, Mapping[int, Any]] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

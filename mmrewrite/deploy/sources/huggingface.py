@@ -122,7 +122,7 @@ class _Feeder:
             name: {0: "batch", 1: "target" if name.startswith("decoder_") else "sequence"}
             for name in kwargs
         }
-        return Example((), kwargs, axes)
+        return Example((), kwargs, axes, tuple(name for name in tokens if name not in kwargs))
 
     def images(self, paths: Sequence[Path], size: Size | None) -> Example:
         resized = {"do_resize": False, "do_center_crop": False} if size else {}
@@ -134,6 +134,10 @@ class _Feeder:
 
         takes, config = inspect.signature(self.module.forward).parameters, self.module.config
         kwargs = {name: made[name] for name in takes if name in made}
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+            forwards = {type(layer).forward for layer in self.module.modules()}
+            passed_on = {name for each in forwards for name in inspect.signature(each).parameters}
+            kwargs |= {name: made[name] for name in made if name in passed_on}
         if config.is_encoder_decoder and "decoder_input_ids" in takes:
             start = getattr(config, "decoder_start_token_id", None) or 0
             kwargs["decoder_input_ids"] = torch.full((len(next(iter(kwargs.values()))), 2), start)

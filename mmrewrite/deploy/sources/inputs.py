@@ -169,6 +169,7 @@ def _joined(example: Example, part: Example, name: str | None) -> Example:
         example.args + args,
         {**example.kwargs, **kwargs},
         {**example.dynamic_axes, **part.dynamic_axes},
+        example.ignored + part.ignored,
     )
 
 

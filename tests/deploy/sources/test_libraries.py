@@ -5,7 +5,8 @@ import torch
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 
-from mmrewrite import ConfigError
+from mmrewrite import ConfigError, load
+from mmrewrite.cli.main import main
 from mmrewrite.deploy.sources import load_model, read_inputs
 
 PHOTO = str(get_sample_data("grace_hopper.jpg", asfileobj=False))
@@ -50,6 +51,23 @@ def test_a_transformers_model_keeps_its_head_and_reads_text(folder):
     assert example.dynamic_axes == {name: {0: "batch", 1: "sequence"} for name in example.kwargs}
     logits = model.module(**example.kwargs).logits
     assert (logits.shape, logits.dtype) == ((2, 2), torch.float32)
+
+
+def test_a_deployment_takes_all_that_the_tokenizer_gives_at_any_length(folder):
+    import transformers
+
+    out = folder / "out"
+    assert (
+        main(["deploy", "onnxruntime", f"--model=hf:{folder}", "--input=film", f"--work-dir={out}"])
+        == 0
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(
+        ["good good film"] * 2, return_tensors="pt"
+    )
+    assert "token_type_ids" in tokens
+    runner, expected = load(out), load_model(f"hf:{folder}").module(**tokens).logits
+    torch.testing.assert_close(runner(**tokens).logits, expected)
+    torch.testing.assert_close(runner(tokens.input_ids, tokens.attention_mask).logits, expected)
 
 
 def test_hub_code_does_not_run_unasked(tmp_path):
