@@ -30,7 +30,7 @@ def bind(
             raise ExportError(f"The argument {name!r} was given twice.")
         if name in numbers and name not in signature.arguments:
             found[numbers[name]] = value
-        else:
+        elif name not in signature.ignored or name in signature.arguments:
             given[name] = value
     for name, value in given.items():
         layout = signature.arguments.get(name) or signature.defaults.get(name)

@@ -47,6 +47,7 @@ class Signature:
     outputs: tuple[TensorSpec, ...] = ()
     result: Layout = field(default_factory=lambda: constant(None))
     updates: Mapping[str, str] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()  # keywords that a call may have, to no effect
 
     def sizes_of(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The size of each dynamic axis in flat inputs."""

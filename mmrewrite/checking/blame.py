@@ -25,6 +25,7 @@ from mmrewrite.core.selection import tier_of
 from mmrewrite.errors import MismatchError, RewriteError
 from mmrewrite.rewriters.context import RewriterContext
 
+_NEEDLESS = "makes the export wrong, which is right without it"
 _EAGER_KINDS = ("function", "module", "source")
 
 
@@ -62,7 +63,7 @@ class Inquiry:
         if culprits := self._guilty_in_eager_mode():
             return self._of_rules(culprits, "changes the model's result in PyTorch itself")
         if culprits := self._guilty_in_export(built_in=False):
-            return self._of_rules(culprits, "makes the export wrong, which is right without it")
+            return self._of_rules(culprits, _NEEDLESS)
         if finding := self._of_assumptions():
             return finding
         finding = None
@@ -198,6 +199,8 @@ class Inquiry:
         if captured is None or captured.made("program") is None:
             return None
         if self._program_is_wrong(captured):
+            if culprits := self._guilty_in_export(built_in=True):
+                return self._of_rules(culprits, _NEEDLESS)
             found = divergence.in_capture(
                 self.check.prober.judge.reference, captured.program, tensors
             )
@@ -217,7 +220,7 @@ class Inquiry:
 
     def _of_runtime(self, premise: str) -> Finding:
         if culprits := self._guilty_in_export(built_in=True):
-            return self._of_rules(culprits, "makes the export wrong, which is right without it")
+            return self._of_rules(culprits, _NEEDLESS)
         return Finding(
             "runtime",
             f"Stage: runtime. {premise}, so the backend's own conversion, optimization or kernels "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ class Job:
         outputs = [spec.name for spec in self.eager_signature().outputs]
         given = ir.dynamic_axes if dynamic_axes is None else dynamic_axes
         signature, _ = describe_inputs(self.model, self.example, given, ir.input_names, outputs)
+        signature = dataclasses.replace(signature, ignored=ir.ignored_inputs)
         self.signature, self.asked_sizes = apply_ranges(signature, self.tensors, self.config.ranges)
 
     def eager_signature(self) -> Signature:

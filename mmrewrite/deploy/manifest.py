@@ -148,6 +148,7 @@ def _signature(fields: Mapping[str, Any]) -> Signature:
             "outputs": tuple(map(_spec, fields["outputs"])),
             "axes": {name: Axis(**axis) for name, axis in fields["axes"].items()},
             "positional": tuple(map(str, fields["positional"])),
+            "ignored": tuple(map(str, fields.get("ignored", ()))),
         }
     )
     sizes = [size for spec in signature.inputs for size in spec.shape]
