@@ -23,7 +23,7 @@ class WindowAttention(nn.Module):
         windows = x.view(2, 2, 2, 3, 2, 8).permute(0, 1, 3, 2, 4, 5).reshape(12, 4, 8)
         q, k, v = self.qkv(windows).reshape(12, 4, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
         bias = self.table[torch.arange(4)[:, None] - torch.arange(4)].permute(2, 0, 1)
-        mask = torch.zeros(6, 4, 4)
+        mask = x.new_zeros(6, 4, 4)
         mask[3:, :, 2:] = -100
         scores = (q @ k.mT + bias).view(2, 6, 2, 4, 4) + mask[None, :, None]
         mixed = (scores.view(12, 2, 4, 4).softmax(-1) @ v).transpose(1, 2)

@@ -13,6 +13,8 @@ from torch.fx.node import map_arg
 from mmrewrite.backends.ncnn.layers import LAYERS, MOST_AXES, keep_shape, name_of, shape_of
 from mmrewrite.internals.export_program import runnable
 
+_READ_ONLY_A_SHAPE = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+
 
 class Simplified(torch.nn.Module):
     def __init__(self, program: torch.export.ExportedProgram):
@@ -62,13 +64,17 @@ def _shaped(value: Any, node: Node, most_axes: float = math.inf) -> Any:
     return value if list(map(int, value.shape)) == shape else value.reshape(shape)
 
 
+def _read_by(node: Node) -> list[Node]:
+    return node.all_input_nodes[name_of(node) in _READ_ONLY_A_SHAPE :]
+
+
 def _varying(graph: torch.fx.Graph) -> list[Node]:
     """The nodes that follow the inputs, or chance."""
     found: dict[Node, None] = {}
     for node in graph.nodes:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         is_source = node.op == "placeholder" or (is_random and "rand" in name_of(node))
-        if node.op != "output" and (is_source or not found.keys().isdisjoint(node.all_input_nodes)):
+        if node.op != "output" and (is_source or not found.keys().isdisjoint(_read_by(node))):
             found[node] = None
     return list(found)
 
@@ -91,5 +97,8 @@ def _constants(module: torch.fx.GraphModule, varying: set[Node]) -> dict[Node, A
     with torch.no_grad():
         for node in module.graph.nodes:
             if node not in varying and node.op != "output":
+                for each in varying.intersection(node.all_input_nodes):
+                    like = each.meta["val"]
+                    interpreter.env[each] = torch.empty(like.shape, dtype=like.dtype)
                 interpreter.env[node] = interpreter.run_node(node)
-    return dict(interpreter.env)
+    return {node: value for node, value in interpreter.env.items() if node not in varying}
