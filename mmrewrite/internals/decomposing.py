@@ -48,7 +48,7 @@ def run_decompositions(
 
 def decompose(program: ExportedProgram, table: Table) -> ExportedProgram:
     source, fake_mode = functional_copy(program), _detect_fake_mode_from_gm(program.graph_module)
-    recorder = _Recorder(table)
+    recorder = _Recorder(table, fake_mode.shape_env)
     with (
         fake_mode,
         enable_python_dispatcher(),
@@ -85,9 +85,9 @@ class _Recorder(TorchDispatchMode):
 
     records = True
 
-    def __init__(self, table: Table):
+    def __init__(self, table: Table, env: Any):
         super().__init__()
-        self.table, self.graph = table, Graph()
+        self.table, self.env, self.graph = table, env, Graph()
         self._made: dict[Node, Any] = {}  # for each old node, its value
         self._nodes: dict[int, tuple[Node, Any]] = {}  # by the id of a tensor, which is kept alive
         self._sizes: dict[Any, Node] = {}  # by formula
@@ -114,21 +114,21 @@ class _Recorder(TorchDispatchMode):
             self._made[node] = known
             if isinstance(known, _SYMBOLIC) and known.node.expr not in self._sizes:
                 self._emit(node.target, args, kwargs, known, node.name)
-        elif self._is_kept(node):
-            self._made[node] = known
-            self._emit(node.target, args, kwargs, known, node.name)
         else:
-            fx_traceback.set_current_meta(node)
-            self._made[node] = self._as_known(self._call(node.target, args, kwargs), known)
+            self._made[node] = self._add_operator(node, args, kwargs)
 
-    def _is_kept(self, node: Node) -> bool:
-        """Whether the node stays as it is, with the value that it has."""
-        return (
-            node.target not in self.table
-            and not _is_always_decomposed(node.target)
-            and bool(_tensors(node.meta.get("val")))
-            and all(self._made[given] is given.meta.get("val") for given in node.all_input_nodes)
-        )
+    def _add_operator(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """An operator that stays, with the inputs that it had, also keeps its value."""
+        op, known = node.target, node.meta.get("val")
+        if op in self.table or _is_always_decomposed(op):
+            fx_traceback.set_current_meta(node)
+        result = self._decomposed(op, args, kwargs)
+        if result is not NotImplemented:
+            return self._as_known(result, known)
+        if _tensors(known) and all(self._made[n] is n.meta["val"] for n in node.all_input_nodes):
+            self._emit(op, args, kwargs, known, node.name)
+            return known
+        return self._as_known(self._run(op, args, kwargs), known)
 
     def _as_known(self, value: Any, known: Any) -> Any:
         """Go on with the old value if it is the same, so that later nodes needn't run again."""
@@ -140,20 +140,27 @@ class _Recorder(TorchDispatchMode):
         return known
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._call(op, args, kwargs or {})
-
-    def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        kwargs = kwargs or {}
         if op.namespace == "prim":
             return op(*args, **kwargs)
+        result = self._decomposed(op, args, kwargs)
+        return self._run(op, args, kwargs) if result is NotImplemented else result
+
+    def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.name().startswith("aten::_assert"):
             return None  # a file can't raise an error
-        for step in (_is_always_decomposed(op) and op.decompose, self.table.get(op)):
-            if step:
-                with self:
-                    result = step(*args, **kwargs)
-                if result is not NotImplemented:
-                    return result
+        for step in filter(None, (_is_always_decomposed(op) and op.decompose, self.table.get(op))):
+            with self:
+                result = step(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return NotImplemented
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
+        if self.env.pending_fresh_unbacked_symbols:
+            self.env.pending_fresh_unbacked_symbols.clear()
+            raise Unsuited(f"{op} makes a new size that depends on data")
         if op._schema.is_mutable or not _tensors(result):
             raise Unsuited(f"{op} in a decomposition")
         if any(id(tensor) in self._nodes for tensor in _tensors(result)):
@@ -176,8 +183,6 @@ class _Recorder(TorchDispatchMode):
                 if item is not None:
                     self._emit(operator.getitem, (node, index), {}, item)
         elif torch.is_tensor(value):
-            if not all(map(_has_example, value.shape)):
-                raise Unsuited("a size that depends on data")
             self._nodes[id(value)] = node, value
 
     def _node_of(self, value: Any) -> Any:
@@ -226,10 +231,6 @@ def _is_always_decomposed(op: Any) -> bool:
 
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [item for item in tree_leaves(value) if torch.is_tensor(item)]
-
-
-def _has_example(size: Any) -> bool:
-    return isinstance(size, int) or size.node.hint is not None
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

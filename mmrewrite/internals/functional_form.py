@@ -75,8 +75,8 @@ def _start_of_region(node: Node) -> int | None:
 
 
 def _require_plain(node: Node) -> None:
-    if node.meta.get("unbacked_bindings"):
-        raise Unsuited("a size that depends on data")
+    if node.meta.get("unbacked_bindings") and not torch.is_tensor(node.meta["val"]):
+        raise Unsuited("a number that depends on data")
     for value in tree_leaves(node.meta.get("val")):
         if torch.is_tensor(value) or node.op == "placeholder":
             is_dense = type(value) is FakeTensor and value.layout == torch.strided

@@ -1,0 +1,46 @@
+"""Python's arithmetic on sizes, where ONNX's differs."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.rules.operators.common import known
+
+
+@GRAPH_REWRITERS.register_pass("decomposed", ir="onnx")
+def sizes_round_down(rewriter: Any, program: Any) -> int:
+    """a // b = (a - a % b) / b, exactly.
+
+    ONNX's Div rounds toward zero, which would turn the ceiling `-(-n // k)` into a floor.
+    """
+    changed = 0
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule):
+            quotients = module.graph.find_nodes(op="call_function", target=operator.floordiv)
+            signed = [node for node in quotients if _may_be_negative(node)]
+            for node in signed:
+                a, b = node.args
+                node.args = _before(node, operator.sub, a, _before(node, operator.mod, a, b)), b
+            if signed:
+                module.recompile()
+            changed += len(signed)
+    return changed
+
+
+def _value(argument: Any) -> Any:
+    return argument.meta["val"] if isinstance(argument, Node) else argument
+
+
+def _may_be_negative(quotient: Node) -> bool:
+    return not all(known(_value(argument) >= 0) for argument in quotient.args)
+
+
+def _before(node: Node, function: Any, *args: Any) -> Node:
+    with node.graph.inserting_before(node):
+        made = node.graph.call_function(function, args)
+    made.meta["val"] = function(*map(_value, args))
+    return made

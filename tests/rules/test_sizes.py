@@ -1,0 +1,35 @@
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import mmrewrite
+
+
+def same_padding(x):
+    missing = max((math.ceil(x.shape[1] / 3) - 1) * 3 + 2 - x.shape[1], 0)
+    return F.avg_pool1d(F.pad(x, (missing // 2, missing - missing // 2)), 2, 3)
+
+
+def windows(x):
+    return F.pad(x, (0, (4 - x.shape[1] % 4) % 4)).view(len(x), -1, 4).sum(-1)
+
+
+FORMULAS = {
+    "same padding": same_padding,
+    "windows": windows,
+    "negated ceiling": lambda x: x * -(-x.shape[1] // 4),
+    "negative quotient": lambda x: x + (x.shape[1] - 10) // 3,
+    "share": lambda x: x[:, int(x.shape[1] / 3) :],
+    "cap": lambda x: x[:, : min(x.shape[1], 12)],
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_arithmetic_on_a_size_stays_in_the_file(name, deploy, tmp_path):
+    deploy(FORMULAS[name], torch.randn(2, 16), dynamic_axes=[{1: "length"}], check=False)
+    run = mmrewrite.load(tmp_path / "out")
+    for length in (*range(1, 15), 41):
+        x = torch.randn(2, length)
+        torch.testing.assert_close(run(x), FORMULAS[name](x))
