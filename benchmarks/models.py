@@ -96,7 +96,9 @@ def listing(results):
     for name, sides in results.items():
         library, _, model = name.partition("_")
         groups.setdefault((sides["mmrewrite"][0], library), []).append(model)
-    rows = [f"| {v} | {library} | {', '.join(groups[v, library])} |" for v, library in sorted(groups)]
+    rows = [
+        f"| {v} | {library} | {', '.join(groups[v, library])} |" for v, library in sorted(groups)
+    ]
     return "\n".join(["| Verdict | Library | Models |", "|---|---|---|", *rows, "", count(results)])
 
 
@@ -123,7 +125,9 @@ def main():
         if not options.without_stock:
             limit = options.patience * max(sides["mmrewrite"][1], 1)
             sides["dynamo"] = measure(cases[name], "dynamo", limit)
-        print(name, *(f"{v} {seconds:.1f} s {why}" for v, seconds, why in sides.values()), flush=True)
+        print(
+            name, *(f"{v} {seconds:.1f} s {why}" for v, seconds, why in sides.values()), flush=True
+        )
         options.results.write_text(json.dumps(known, indent=1))
     results = {name: known[name] for name in cases if wanted <= known.get(name, {}).keys()}
     text = listing(results) if options.without_stock else table(results)

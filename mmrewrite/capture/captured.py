@@ -14,9 +14,11 @@ import torch
 from torch.export import ExportedProgram
 
 from mmrewrite.capture.assumptions import Assumption
+from mmrewrite.capture.coincidences import sizes_beyond
 from mmrewrite.capture.flat_model import FlatModel, Interface
 from mmrewrite.capture.locations import current_line
 from mmrewrite.capture.refusals import explaining, unsupported
+from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.retry import capture_with_retries
 from mmrewrite.capture.shortcuts import shortcuts
 from mmrewrite.capture.signature import Signature, Sizes, to_file
@@ -76,13 +78,29 @@ class Captured:
             return run_passes(self.lowering.program_passes, program)
 
     def _attempt(self) -> ExportedProgram:
+        """Capture at the example's sizes, or at larger ones if that assumes less."""
+        program, signature = self._capture(self.example), self.signature
+        sizes = signature.sizes_of(self.example)
+        first, found = self._symbols, self.assumptions()
+        if larger := sizes_beyond(signature, found, sizes):
+            with contextlib.suppress(Exception):  # then the model itself takes no other size
+                roomier = self._capture(resized(signature, self.example, larger))
+                if all(assumption.holds(sizes) for assumption in self._branches()):
+                    return roomier
+            self._symbols, self.module.interface.signature = first, signature
+        return program
+
+    def _branches(self) -> list[Assumption]:
+        return [assumption for assumption in self.assumptions() if assumption.is_branch]
+
+    def _capture(self, example: Sequence[torch.Tensor]) -> ExportedProgram:
         specs, snapshot = self.signature.inputs, Snapshot(self.module)
         dynamic = [[i for i, n in enumerate(spec.shape) if isinstance(n, str)] for spec in specs]
         for_onnx = self.lowering.exporter == "dynamo"
         try:
             # On failure, torch dumps the graph to stderr.
             with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
-                return export_program.export_program(self.module, self.example, dynamic, for_onnx)
+                return export_program.export_program(self.module, example, dynamic, for_onnx)
         finally:
             snapshot.restore()
             self._symbols = export_program.SizeSymbols(self.module.interface.sizes)

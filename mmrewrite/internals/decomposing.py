@@ -149,6 +149,8 @@ class _Recorder(TorchDispatchMode):
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.name().startswith("aten::_assert"):
             return None  # a file can't raise an error
+        if op is torch.ops.aten.as_strided_.default and _moves_nothing(*args):
+            return args[0]
         for step in filter(None, (_is_always_decomposed(op) and op.decompose, self.table.get(op))):
             with self:
                 result = step(*args, **kwargs)
@@ -229,10 +231,21 @@ def _is_always_decomposed(op: Any) -> bool:
     return bool(_is_cia_op(op) and not _is_preservable_cia_op(op))
 
 
+def _moves_nothing(x: torch.Tensor, shape: Any, strides: Any, offset: Any = None) -> bool:
+    """Global pooling marks its result as channels-last, by the strides of its axes of size 1."""
+    old, new = _formulas((*x.shape, *x.stride())), _formulas((*shape, *strides))
+    unused = [False] * x.ndim + [size == 1 for size in old[: x.ndim]]
+    is_same = (a == b or skip for a, b, skip in zip(old, new, unused, strict=True))
+    return offset is None and len(old) == len(new) and all(is_same)
+
+
+def _formulas(numbers: Any) -> list[Any]:
+    return [n.node.expr if isinstance(n, torch.SymInt) else n for n in numbers]
+
+
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [item for item in tree_leaves(value) if torch.is_tensor(item)]
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-    return tensor.dtype, *(n.node.expr if isinstance(n, torch.SymInt) else n for n in numbers)
+    return tensor.dtype, *_formulas((*tensor.shape, *tensor.stride(), tensor.storage_offset()))

@@ -39,9 +39,28 @@ def _batch_norm(origin: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 8 and type(x) is FakeTensor and x.device.type == "cpu":
         mean, variance, training = args[2:5]
         fits = not training and x.ndim > 1 and mean is not None and mean.dtype == x.dtype
-        if fits and not proxy_tensor.get_proxy_mode() and not is_recording():
+        if fits and _is_faking():
             return torch.empty_like(x), x.new_zeros((0,)), x.new_zeros((0,)), mean, variance
     return origin(x, *args, **kwargs)
+
+
+def _layer_norm(origin: Function, *args: Any, **kwargs: Any) -> Any:
+    """The shapes of a layer norm, likewise."""
+    if len(args) != 5 or kwargs:
+        return origin(*args, **kwargs)
+    x, shape, weight, bias, _ = args
+    axis, given = x.ndim - len(shape), [t for t in (x, weight, bias) if t is not None]
+    is_plain = all(type(t) is FakeTensor and t.dtype == torch.float32 for t in given)
+    is_static = all(type(size) is int for size in (*shape, *x.shape[axis:]))
+    if is_plain and is_static and axis > 0 and list(x.shape[axis:]) == list(shape) and _is_faking():
+        statistics = (*x.shape[:axis], *[1] * len(shape))
+        return x.new_empty(x.shape), x.new_empty(statistics), x.new_empty(statistics)
+    return origin(*args)
+
+
+def _is_faking() -> bool:
+    """Whether only the results' shapes are wanted, and no graph is being recorded."""
+    return not proxy_tensor.get_proxy_mode() and not is_recording()
 
 
 def _untraced(origin: Function, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +85,7 @@ _SHORTCUTS: dict[str, Function] = {
         _promotion_step
     ),
     "torch._decomp.decompositions.native_batch_norm_helper": _batch_norm,
+    "torch._refs.native_layer_norm": _layer_norm,
     "torch._subclasses.functional_tensor.FunctionalTensor.__new__": _untraced,
     "onnxscript.rewriter._rewrite_rule.RewriteRule.try_rewrite": _rewrite,
 }

@@ -5,10 +5,21 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from mmrewrite.graph import GRAPH_REWRITERS
-from mmrewrite.rules.operators.common import known
+from mmrewrite.rules.operators.common import decomposition, known
+
+
+def _is_integers_by_size(call: Any) -> bool:
+    return isinstance(call.other, torch.SymInt) and not call.input.is_floating_point()
+
+
+@decomposition("remainder.Scalar", when=_is_integers_by_size)
+def remainder_by_size(call: Any, x: torch.Tensor, size: Any) -> torch.Tensor:
+    """Stock takes the divisor for a constant."""
+    return torch.remainder(x, torch.scalar_tensor(size, dtype=x.dtype, device=x.device))
 
 
 @GRAPH_REWRITERS.register_pass("decomposed", ir="onnx")

@@ -21,6 +21,7 @@ FORMULAS = {
     "windows": windows,
     "negated ceiling": lambda x: x * -(-x.shape[1] // 4),
     "negative quotient": lambda x: x + (x.shape[1] - 10) // 3,
+    "rotation": lambda x: x[:, (torch.arange(x.shape[1]) + 3) % x.shape[1]],
     "share": lambda x: x[:, int(x.shape[1] / 3) :],
     "cap": lambda x: x[:, : min(x.shape[1], 12)],
 }
@@ -33,3 +34,13 @@ def test_arithmetic_on_a_size_stays_in_the_file(name, deploy, tmp_path):
     for length in (*range(1, 15), 41):
         x = torch.randn(2, length)
         torch.testing.assert_close(run(x), FORMULAS[name](x))
+
+
+def test_an_example_that_fits_one_window_does_not_fix_the_number_of_windows(deploy, tmp_path):
+    def tiles(x):
+        x = F.pad(x, (0, -x.shape[1] % 4)).view(3, -1, 4)
+        return x.transpose(0, 1).reshape(-1, 12).sum(1) + torch.arange(x.shape[1])
+
+    deploy(tiles, torch.randn(3, 3), dynamic_axes=[{1: "length"}])
+    x = torch.randn(3, 18)
+    torch.testing.assert_close(mmrewrite.load(tmp_path / "out")(x), tiles(x))

@@ -43,15 +43,20 @@ def swin_windows_at_any_size(
     x = F.pad(input, (0, 0, 0, columns.padded - width, 0, rows.padded - height))
     x = columns.rolled(rows.rolled(x, 1), 2)
     x = x.reshape(batch * rows.count, rows.window, columns.count, columns.window, channels)
-    x = x.transpose(1, 2).reshape(-1, *window_size, channels)
+    x = _swapped(x).view(-1, *window_size, channels)
     bias = relative_position_bias
     if any(shift_size):
         bias = (bias + _mask(rows, columns, x)).repeat(batch, 1, 1, 1)
     others = (attention_dropout, dropout, qkv_bias, proj_bias, logit_scale, training)
     x = origin(x, qkv_weight, proj_weight, bias, window_size, num_heads, [0, 0], *others)
-    x = x.reshape(batch * rows.count, columns.count, *window_size, channels).transpose(1, 2)
-    x = x.reshape(batch, rows.padded, columns.padded, channels)
+    x = x.reshape(batch * rows.count, columns.count, *window_size, channels)
+    x = _swapped(x).view(batch, rows.padded, columns.padded, channels)
     return columns.restored(rows.restored(x, 1), 2)
+
+
+def _swapped(x: Tensor) -> Tensor:
+    """Always copy: asking whether a view would do fixes the example's number of windows."""
+    return x.transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 class _Tiling:
