@@ -1,6 +1,7 @@
 """DistilGPT-2 in ONNX Runtime, with its key/value cache as inputs and outputs.
 
 One file reads the prompt, from an empty cache, and then makes each token. Downloads the model.
+Older releases of transformers call the cache `past_key_values`.
 """
 
 import torch
@@ -14,15 +15,15 @@ model = AutoModelForCausalLM.from_pretrained(NAME).eval()
 
 example = tokenizer("An example of any length", return_tensors="pt").input_ids
 with torch.no_grad():
-    cache = model(example).past_key_values
+    cache = model(example).cache
 result = mmrewrite.export(
     model,
     (example[:, :3],),
-    {"past_key_values": cache, "logits_to_keep": 1},
+    {"cache": cache, "logits_to_keep": 1},
     work_dir="out/distilgpt2",
     dynamic_axes={
         "input_ids": {1: "length"},
-        "past_key_values": {2: mmrewrite.Axis("past", min=0)},
+        "cache": {2: mmrewrite.Axis("past", min=0)},
     },
 )
 print(result.report)
@@ -32,8 +33,8 @@ prompt = tokenizer("The quickest way to learn a language is", return_tensors="pt
 cache.crop(-cache.get_seq_length())  # empty
 step, tokens = prompt.input_ids, []
 for _ in range(NEW_TOKENS):
-    output = deployed(step, past_key_values=cache)
-    step, cache = output.logits.argmax(-1), output.past_key_values
+    output = deployed(step, cache=cache)
+    step, cache = output.logits.argmax(-1), output.cache
     tokens.append(step.item())
 
 expected = model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[0, -NEW_TOKENS:]

@@ -1,6 +1,7 @@
 """Deploy an encoder-decoder from transformers as two files, and decode greedily with them.
 
 `start` runs the encoder and the first tokens, and returns the caches. `step` adds one token.
+Older releases of transformers call the cache `past_key_values`.
 """
 
 import torch
@@ -20,9 +21,9 @@ def deploy(model, source, prompt, work_dir, source_axis=None):
     )
     with torch.no_grad():
         first = model(source, decoder_input_ids=prompt)
-    axes = {"past_key_values.self_attention_cache": {2: "past"}}
+    axes = {"cache.self_attention_cache": {2: "past"}}
     if varies:
-        axes["past_key_values.cross_attention_cache"] = {2: "source"}
+        axes["cache.cross_attention_cache"] = {2: "source"}
         axes["encoder_outputs"] = {1: "source"}
     inputs = step_inputs(first, first.encoder_last_hidden_state)
     mmrewrite.export(model, (), inputs, work_dir=f"{work_dir}/step", dynamic_axes=axes)
@@ -33,7 +34,7 @@ def step_inputs(output, encoded):
     return {
         "decoder_input_ids": output.logits[:, -1:].argmax(-1),
         "encoder_outputs": (encoded,),
-        "past_key_values": output.past_key_values,
+        "cache": output.cache,
     }
 
 

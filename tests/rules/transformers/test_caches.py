@@ -1,5 +1,6 @@
 """A decoder's key/value cache goes out of one call of a file and into the next."""
 
+import inspect
 import runpy
 from pathlib import Path
 
@@ -19,17 +20,16 @@ def test_one_file_reads_a_prompt_and_then_single_tokens(tmp_path):
         num_attention_heads=2, num_key_value_heads=1, sliding_window=6, **sizes
     )
     model, tokens = transformers.MistralForCausalLM(config).eval(), torch.randint(50, (1, 10))
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     with torch.no_grad():
-        cache = model(tokens[:, :2], past_key_values=transformers.DynamicCache()).past_key_values
-    axes = {"input_ids": {1: "length"}, "past_key_values": {2: mmrewrite.Axis("past", min=0)}}
-    mmrewrite.export(
-        model, (tokens[:, :3],), {"past_key_values": cache}, work_dir=tmp_path, dynamic_axes=axes
-    )
+        cache = model(tokens[:, :2], **{name: transformers.DynamicCache()})[name]
+    axes = {"input_ids": {1: "length"}, name: {2: mmrewrite.Axis("past", min=0)}}
+    mmrewrite.export(model, (tokens[:, :3],), {name: cache}, work_dir=tmp_path, dynamic_axes=axes)
     run, logits = mmrewrite.load(tmp_path), []
     cache.crop(-2)
     for step in tokens.split([4, 1, 1, 1, 3], dim=1):
-        output = run(step, past_key_values=cache)
-        cache = output.past_key_values
+        output = run(step, **{name: cache})
+        cache = output[name]
         logits.append(output.logits)
     torch.testing.assert_close(torch.cat(logits, 1), model(tokens).logits)
 
