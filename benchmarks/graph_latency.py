@@ -1,10 +1,11 @@
 """Latency in ONNX Runtime of mmrewrite's float files, against two peers.
 
-    python benchmarks/graph_latency.py [MODEL ...] [--rounds 30] [--disable RULE ...]
+    python benchmarks/graph_latency.py [MODEL ...] [--rounds 30] [--layers N] [--each-rule]
 
 The peers are `torch.onnx.export`, and its file after `onnxruntime.transformers.optimizer`. All have
 dynamic axes and run a batch of one at one thread, in turns. A ratio is the median, over the rounds,
-of our CPU time to the peer's in the same round. The weights are random.
+of our CPU time to the peer's in the same round. The weights are random. With --each-rule,
+our file without one of its graph rules is a further peer.
 """
 
 import argparse
@@ -21,49 +22,61 @@ from onnxruntime.transformers import optimizer
 import mmrewrite
 
 
-def resnet50():
+def resnet50(layers):
     import torchvision
 
     return torchvision.models.resnet50(), {"x": torch.randn(2, 3, 224, 224)}, None
 
 
-def vit():
+def vit(layers):
     import transformers
 
-    model = transformers.ViTForImageClassification(transformers.ViTConfig())
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(num_hidden_layers=layers or 12)
+    )
     return model, {"pixel_values": torch.randn(2, 3, 224, 224)}, "vit"
 
 
-def distilbert():
+def distilbert(layers):
     import transformers
 
     tokens = torch.randint(1000, (2, 128))
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    return transformers.DistilBertModel(transformers.DistilBertConfig()), inputs, "bert"
+    return (
+        transformers.DistilBertModel(transformers.DistilBertConfig(n_layers=layers or 6)),
+        inputs,
+        "bert",
+    )
 
 
-def gpt2():
+def gpt2(layers):
     import transformers
 
-    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=2, use_cache=False))
-    return model, {"input_ids": torch.randint(1000, (2, 128))}, "gpt2"
+    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=layers or 12, use_cache=False))
+    return model, {"input_ids": torch.randint(1000, (2, 128))}, None  # the optimizer fails on it
 
 
 MODELS = {make.__name__: make for make in (resnet50, vit, distilbert, gpt2)}
 
 
-def build(name, folder, disable):
-    model, inputs, family = MODELS[name]()
+def build(name, folder, layers, each_rule):
+    model, inputs, family = MODELS[name](layers)
     model.eval()
     axes = {
         key: {0: "batch"} if tensor.is_floating_point() else {0: "batch", 1: "tokens"}
         for key, tensor in inputs.items()
     }
-    cfg = {"rewrite_config": {"disable": disable}}
-    result = mmrewrite.export(
-        model, (), inputs, work_dir=folder / "ours", dynamic_axes=axes, cfg=cfg, check=False
-    )
+
+    def export(*disable):
+        options = {"dynamic_axes": axes, "cfg": {"rewrite_config": {"disable": disable}}}
+        work_dir = folder / "-".join(("ours", *disable))
+        return mmrewrite.export(model, (), inputs, work_dir=work_dir, check=False, **options)
+
+    result = export()
+    rules = result.report.rules.items()
+    fired = [key for key, record in rules if record.calls and record.rule.registry.kind == "graph"]
     files = {"mmrewrite": result.files[0], "stock": folder / "stock.onnx"}
+    files.update({f"without {rule}": export(rule).files[0] for rule in fired if each_rule})
     shapes = {key: dict.fromkeys(each, torch.export.Dim.DYNAMIC) for key, each in axes.items()}
     torch.onnx.export(
         model, (), files["stock"], kwargs=inputs, dynamic_shapes=shapes, verbose=False
@@ -72,7 +85,6 @@ def build(name, folder, disable):
         files["optimizer"] = folder / "optimized.onnx"
         optimized = optimizer.optimize_model(str(files["stock"]), family, 12, 768)
         optimized.save_model_to_file(str(files["optimizer"]))
-    fired = [key for key, rule in result.report.rules.items() if rule.calls]
     return files, {key: tensor[:1].numpy() for key, tensor in inputs.items()}, fired
 
 
@@ -99,12 +111,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--disable", nargs="+", default=[], metavar="RULE")
+    parser.add_argument("--layers", type=int, help="of a transformer, for a quicker run")
+    parser.add_argument("--each-rule", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
     for name in args.models or ["resnet50", "vit", "distilbert"]:
         with tempfile.TemporaryDirectory() as folder:
-            files, feed, fired = build(name, Path(folder), args.disable)
+            files, feed, fired = build(name, Path(folder), args.layers, args.each_rule)
             seconds = race(files, feed, args.rounds)
         ours = seconds.pop("mmrewrite")
         print(f"{name}: {statistics.median(ours) * 1000:.0f} ms, with {fired or 'no rules'}")
