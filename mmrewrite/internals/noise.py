@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-_LIBRARIES = ("torch", "onnxscript", "onnx_ir")
+_LIBRARIES = ("torch", "onnx", "onnxscript", "onnx_ir")
 
 
 def _only_critical(record: logging.LogRecord) -> bool:
