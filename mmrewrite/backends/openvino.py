@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
 
 _TELEMETRY = "openvino_telemetry"
+_NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed) .*$", re.MULTILINE)
 _DEVICE = re.compile(r"[A-Z]+(\.\d+)?")
 
 
@@ -51,7 +52,8 @@ class OpenVino(Backend):
             call_converter("OpenVINO", convert, folder, source, files[0], inputs, half)
         except ConverterFailed as error:
             if found := _named_nodes(model, error.said):
-                raise refusal(f"{error}\nIt can't convert:", found, self.name) from None
+                said = " ".join(_NOISE.sub("", error.said).split())
+                raise refusal(f"OpenVINO refused these ({said:.500}):", found, self.name) from None
             raise
         return Artifact(files, {"device": _device(options.settings), "half": half})
 

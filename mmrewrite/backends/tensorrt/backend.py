@@ -72,7 +72,8 @@ class TensorRt(Backend):
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         path, settings = folder / artifact.files[0], artifact.settings
         if path.suffix != ".engine":
-            return open_onnx(path, {}, threads)
+            # Unoptimized, as ONNX Runtime's integer kernels may saturate on full 8-bit weights.
+            return open_onnx(path, {"optimize": False}, threads)
         if reason := _why_no_engine():
             raise NotRunnable(f"This deployment is a TensorRT engine, and {reason}.")
         from mmrewrite.backends.tensorrt.engine import Engine

@@ -1,0 +1,66 @@
+import importlib.util
+
+import pytest
+import torch
+from torch import nn
+
+import mmrewrite
+from mmrewrite.testing import assert_fired
+
+# Not importorskip, which would load its telemetry.
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs openvino")
+
+
+def export(model, x, folder, **options):
+    return mmrewrite.export(model, (x,), work_dir=folder, backend="openvino", **options)
+
+
+@pytest.mark.parametrize("axes", [None, [{1: "length"}]])
+def test_real_transforms(tmp_path, axes):
+    def model(x):
+        spectrum = torch.fft.rfft(x)
+        return spectrum, torch.fft.irfft(spectrum * 2, x.shape[1])
+
+    result = export(model, torch.randn(2, 12), tmp_path, dynamic_axes=axes)
+    assert_fired(result, "plain_transforms")
+    assert_fired(result, "two_sided_inverse_transform")
+    x = torch.randn(2, 7 if axes else 12)
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_antialiasing_is_right_only_with_its_rule(tmp_path):
+    def model(x):
+        return nn.functional.interpolate(x, (3, 4), mode="bilinear", antialias=True)
+
+    x = torch.randn(1, 2, 9, 11)
+    assert_fired(export(model, torch.randn_like(x), tmp_path), "antialiasing_by_taps")
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x), atol=1e-4, rtol=1e-4)
+    with pytest.raises(mmrewrite.MismatchError):
+        export(model, x, tmp_path, cfg={"rewrite_config": {"disable": ["antialiasing_by_taps"]}})
+
+
+class Unknown(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 1
+
+    @staticmethod
+    def symbolic(g, x):
+        return g.op("mine::Unknown", x)
+
+
+def test_an_operator_that_it_lacks_is_named(tmp_path):
+    def model(x):
+        return Unknown.apply(x) * 2
+
+    with pytest.raises(mmrewrite.ExportError, match=r"refused these .*\n  Unknown\n"):
+        export(model, torch.randn(3), tmp_path)
+
+
+def test_int8_stores_integer_weights(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    data = [(torch.randn(8, 64),) for _ in range(4)]
+    cfg = {"backend_config": {"precision": "int8"}, "calib_config": {"data": data}}
+    assert export(model, data[0][0], tmp_path, cfg=cfg).report.status == "passed"
+    assert (tmp_path / "end2end.bin").stat().st_size < 2 * 64 * 64 * 2
