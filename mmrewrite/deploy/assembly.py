@@ -55,8 +55,14 @@ class Assembly:
         job.declare_axes(dynamic_axes)
         backend.validate(config.build, list(job.signature.axes))
         inputs = job.bind_all(check_inputs)
-        with report.stage(f"capture and build{suffix}"), job.capturing() as captured:
-            artifact = self._build(job, captured)
+        with job.capturing() as captured:
+            if captured.lowering.exporter == "dynamo":  # otherwise the backend chooses the form
+                with report.stage(f"capture{suffix}"):
+                    _ = captured.program
+                with report.stage(f"conversion{suffix}"):
+                    captured.onnx()
+            with report.stage(f"build{suffix}"):
+                artifact = self._build(job, captured)
         self._record_rules(captured.lowering.activation.plan.report)
         report.notes += artifact.notes
         verification = Verification(

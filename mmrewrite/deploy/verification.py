@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import tempfile
@@ -127,8 +128,10 @@ class Verification:
         return {signature.inputs[i].name: signature.outputs[o].name for i, o in exposed.items()}
 
     def _inquiry(self, check: Check, failure: Failure) -> Inquiry:
+        rules = self.rules if self.captured else self._rules_that_explain(check, failure)
+
         def definitions(names: Collection[str]) -> list[Definition]:
-            return [self.rules.rules[name].rule.definition for name in names]
+            return [rules.rules[name].rule.definition for name in names]
 
         def export(without: Collection[str], tensors: Tensors) -> Tensors:
             with tempfile.TemporaryDirectory() as folder, listening(None), collecting_sections():
@@ -141,7 +144,18 @@ class Verification:
             check,
             failure,
             self.captured,
-            self.rules,
+            rules,
             lambda without: self.job.context(definitions(without)),
-            export,
+            export if self.captured else None,
         )
+
+    def _rules_that_explain(self, check: Check, failure: Failure) -> RuleReport:
+        """Files made earlier are put down to today's rules only if those give the same results."""
+        context, tensors = self.job.context(), failure.tensors
+        with contextlib.suppress(Exception):
+            ruled = self.job.reference.run(tensors, rules=context)
+            if not failure.crashed and context.report.fired():
+                actual = check.prober.run(tensors, ruled.seconds)[0]
+                if not check.prober.judge(tensors, ruled, actual).problem:
+                    return context.report
+        return RuleReport()

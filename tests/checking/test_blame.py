@@ -164,6 +164,23 @@ def test_a_faulty_runtime(deploy, tmp_path, monkeypatch, kind, message):
     assert caught.value.stage == "runtime" and not (tmp_path / "out").exists()
 
 
+def test_check_names_the_rule_behind_a_users_own_export(tmp_path):
+    @FUNCTION_REWRITERS.register_rewriter("torch.tanh")
+    def hard(rewriter, x):
+        return x.clamp(-1, 1)
+
+    model, path, args = nn.Tanh().eval(), tmp_path / "mine.onnx", (torch.rand(3),)
+    with mmrewrite.RewriterContext():
+        torch.onnx.export(model, args, path, dynamo=False)
+    with pytest.raises(MismatchError) as caught:
+        mmrewrite.check(model, path, args)
+    assert caught.value.culprits == ["hard"]
+    torch.onnx.export(nn.Sigmoid(), args, path, dynamo=False)
+    with pytest.raises(MismatchError) as caught:
+        mmrewrite.check(model, path, args)
+    assert caught.value.culprits == []
+
+
 def test_check_takes_a_stock_file_and_a_work_directory(deploy, tmp_path):
     class Branches(nn.Module):
         def forward(self, unread, x):
