@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import io
 import math
+import random
 import threading
 from collections import OrderedDict, namedtuple
 
@@ -191,6 +192,11 @@ def test_a_scripted_function_is_never_taken_for_a_constant():
         assert_close(traced(torch.ones(3)), model(torch.ones(3)))
 
 
+def test_a_draw_from_python_is_warned_of():
+    with pytest.warns(UserWarning, match="random numbers"):
+        trace_module(Function(lambda _, x: x * random.random()), torch.ones(2))
+
+
 def test_the_models_own_failure_is_located():
     with pytest.raises(GraphError, match=r"fails on its example at .*test_tracing.py:\d+"):
         trace_module(Function(lambda _, x: x.view(5)), torch.ones(2))
@@ -322,6 +328,11 @@ def tied():
     return nn.Sequential(first, second, first)
 
 
+def resize_pool(self, x):
+    self.pool.kernel_size = (x.shape[0],)
+    return self.pool(x.T)
+
+
 AWKWARD = {
     "value left on a child": lambda: Function(
         lambda self, x: self.child(x) + self.child.kept, child=Function(stash)
@@ -350,6 +361,11 @@ AWKWARD = {
         model := Function(lambda self, x: self.other(self.self(x)), other=nn.Tanh()),
         model.add_module("self", nn.Linear(4, 2)),
     )[0],
+    "layer changed while running": lambda: Function(resize_pool, pool=nn.AvgPool1d(1)),
+    "layer lent other weights": lambda: Function(
+        lambda self, x: torch.func.functional_call(self.layer, {"bias": x[0]}, x),
+        layer=nn.Linear(4, 4),
+    ),
     "temporary layer": lambda: Function(lambda _, x: nn.Softmax(1)(x)),
     "lock": lambda: Function(lambda _, x: x + 1, lock=threading.Lock()),
     "recurrent": lambda: Function(lambda self, x: self.rnn(x)[1][0], rnn=nn.LSTM(4, 2)),

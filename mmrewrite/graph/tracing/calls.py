@@ -126,6 +126,8 @@ class Calls:
             values.inlined.add(id(module))
             return origin(module, *args, **kwargs)
         callee = values.attribute(module, kind="module")
+        if any(id(tensor) not in values.paths for tensor in tensors_of(module).values()):
+            self._open(module)  # it has been lent other weights, as by `functional_call`
         is_layer = self.is_layer(module)
 
         def run() -> Any:
@@ -164,6 +166,12 @@ class Calls:
         finally:
             self.values.leave()
 
+    def _open(self, module: nn.Module) -> None:
+        """A layer that the model changes as it runs can't be kept whole, nor one that holds it."""
+        if self.is_layer(module) and not isinstance(module, torch.jit.ScriptModule):
+            holders = (item for item in self.model.modules() if module in item.modules())
+            self.recorder.plan.opened.update(id(item) for item in holders if self.is_layer(item))
+
     def _getattr(self, origin: Any, module: nn.Module, name: str) -> Any:
         if name != "training" or id(module) not in self._flags:
             return origin(module, name)
@@ -174,8 +182,10 @@ class Calls:
     def _setattr(self, origin: Any, module: nn.Module, name: str, value: Any) -> None:
         """Record a new value for a buffer, or for a tensor attribute that the model has read."""
         values = self.values
-        is_ours = is_tensor(value) and not self.recorder.paused and id(module) in values.paths
-        old = tensors_of(module).get(name) if is_ours else None
+        is_ours = not self.recorder.paused and id(module) in values.paths
+        if is_ours and (name == "training" or vars(module).get(name) is not value):
+            self._open(module)
+        old = tensors_of(module).get(name) if is_ours and is_tensor(value) else None
         if old is not None and old is not value:
             with unobserved():
                 was_read = id(old) in values.paths and id(old) in values.scope.entries

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import random
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
 
@@ -37,8 +40,21 @@ def trace_module(model: nn.Module, /, *args: Any, **kwargs: Any) -> TracedModule
     """
     if not isinstance(model, nn.Module):
         raise GraphError(f"trace_module takes an nn.Module, not a {type(model).__name__}.")
+    before = _generator_states()
     with _with_module_rules(model) as patched:
-        return trace(patched, args, kwargs, share_weights=False)
+        traced = trace(patched, args, kwargs, share_weights=False)
+    if _generator_states() != before:
+        warnings.warn(
+            "The model drew random numbers from Python or NumPy, and the trace keeps only what "
+            "followed from this draw. Draw with torch if it should vary.",
+            stacklevel=2,
+        )
+    return traced
+
+
+def _generator_states() -> tuple[Any, ...]:
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), bytes(words), position  # type: ignore[arg-type]
 
 
 def trace(model: nn.Module, args: Any, kwargs: Any, share_weights: bool) -> TracedModule:
