@@ -12,6 +12,7 @@ from torch.onnx._internal.fx.passes import InsertTypePromotion
 from mmrewrite.internals.flow_operators import IF, LOOP
 
 TYPE_PROMOTION = InsertTypePromotion._run  # runs each subgraph once more
+_CALLEE = "mmrewrite_callee"
 
 
 def _values(operands: Sequence[Any]) -> list[ir.Value]:
@@ -26,10 +27,30 @@ def _like(value: ir.Value, name: str) -> ir.Value:
     return ir.Value(name=name, type=value.type, shape=value.shape and value.shape.copy())
 
 
+def _is_narrower(inner: ir.Value, outer: ir.Value) -> bool:
+    pairs = zip(inner.shape or (), outer.shape or (), strict=False)
+    return any(isinstance(ours, int) and not isinstance(theirs, int) for ours, theirs in pairs)
+
+
+def _forget_sizes(function: ir.Function) -> None:
+    """The optimizer carries a shape backwards through a copy, and so out of its branch."""
+    values = list(function.inputs)
+    for node in function.all_nodes():
+        values += node.outputs
+        if _CALLEE in node.meta:
+            _forget_sizes(node.meta[_CALLEE])
+    for value in values:
+        if value.shape and value.const_value is None:
+            value.shape = ir.Shape([None] * len(value.shape))
+
+
 def _graph(function: ir.Function, inputs: list[ir.Value], operands: list[ir.Value]) -> ir.Graph:
+    if any(map(_is_narrower, function.inputs, [*inputs, *operands])):
+        _forget_sizes(function)
     name = function.name
     outputs = [_like(value, f"{name}_result_{i}") for i, value in enumerate(function.outputs)]
     call = ir.Node(function.domain, name, [*inputs, *operands], outputs=outputs)
+    call.meta[_CALLEE] = function
     return ir.Graph(inputs, outputs, nodes=[call], name=name)
 
 

@@ -169,6 +169,9 @@ def _define(operator: _Operator) -> None:
         args = [_retrace(item, given[-1]) if _is_subgraph(item) else item for item in given]
         for subgraph in filter(_is_subgraph, args):
             mode.tracer.root.register_module(unique_graph_id(mode, "subgraph")[1], subgraph)
+        tracked, env = mode.tracer.sympy_expr_tracker, torch._guards.detect_fake_mode().shape_env
+        for symbol in list(tracked):  # since it was tracked, it may have got its old name back
+            tracked.setdefault(env.replace(symbol), tracked[symbol])
         proxies = _pytree.tree_map(mode.tracer.unwrap_proxy, tuple(args))
         proxy = mode.tracer.create_proxy("call_function", operator, proxies, {})
         results = operator(*args)

@@ -229,7 +229,8 @@ class Region:
         """A subgraph also gets each symbol of its sizes, from which tracing computes others."""
         nodes, operands = self.needed(outputs)
         values = [_value(node) for node in (*nodes, *operands)]
-        sized = [v for v in values if isinstance(v, (torch.Tensor, *size_facts.SYMBOLIC))]
+        sizes = [n for value in values for n in getattr(value, "shape", [value])]
+        sized = [n for n in sizes if isinstance(n, size_facts.SYMBOLIC)]
         tracked = self.recording.tracer.sympy_expr_tracker
         symbols = sorted(symbolic_shapes.free_symbols(sized) & outer & tracked.keys(), key=str)
         return [*operands, *(tracked[symbol].proxy.force().node for symbol in symbols)]

@@ -378,7 +378,7 @@ def nested_loops(self, x):
     return gram
 
 
-@case(SEQUENCES, T, "Loop If")
+@case(SEQUENCES, T, "Loop")
 def first_step_differs(self, x):
     for t in range(x.shape[1]):
         if t == 0:  # noqa: SIM108
@@ -489,6 +489,13 @@ def single_row(self, x):
     if len(x) == 1:
         return x
     return (x - x.mean(0)) / x.std(0)
+
+
+@case(ROWS, N, "If", quick=True)
+def size_is_fixed_on_one_side(self, x):
+    y = x.tanh()
+    z = y if len(x) == 1 else y - y.mean(0)
+    return z, torch.ones_like(y).cumsum(0) + y.expand(2, -1, -1)
 
 
 @case(SEQUENCES, T, "If Loop")

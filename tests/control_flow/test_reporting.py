@@ -113,7 +113,7 @@ def other_dtype(x):
 
 
 def stacks_ragged(x):
-    parts = [row[row > 2] for row in x[x[:, 0] > 0]]
+    parts = [row[row > 0] for row in x[x[:, 0] > 0]]
     return torch.stack(parts)  # refused
 
 

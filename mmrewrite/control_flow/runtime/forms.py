@@ -15,6 +15,7 @@ import torch
 from mmrewrite.control_flow.runtime.conditions import as_tensor
 from mmrewrite.control_flow.runtime.memory import UNSET, attributes
 from mmrewrite.control_flow.runtime.sequences import Rows, gathered
+from mmrewrite.internals.export_program import assume
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
@@ -81,7 +82,9 @@ class Number(Form):
             return next(tensors)
         number = next(tensors).item()
         if self.low is not None:
-            torch.ops.aten.sym_constrain_range(number, min=self.low, max=self.high)
+            assume(number >= self.low)
+        if self.high is not None:
+            assume(number <= self.high)
         return number
 
 

@@ -16,6 +16,7 @@ from mmrewrite.control_flow.runtime.memory import Memory, Slot
 from mmrewrite.control_flow.runtime.sequences import Rows, gathered
 from mmrewrite.control_flow.runtime.session import session
 from mmrewrite.internals import size_facts
+from mmrewrite.internals.export_program import assume
 from mmrewrite.internals.flow_operators import LOOP, Fresh, Layout, Plan
 from mmrewrite.internals.regions import Region, Unsupported, layout_of, layout_of_node
 
@@ -82,7 +83,7 @@ class SubgraphLoop:
             number = forms.Number(int, 0).unpack(tensors)
             memory.write({slot: form.unpack(tensors) for slot, form in carried.items()})
             if self.limit is not None:
-                torch._check(number < self.limit)
+                assume(number < self.limit)
             before, after = self._run(trial, number, list(carried))
             trial.common = {
                 slot: joiner.form(before[slot], after[slot], slot.name) for slot in after
