@@ -27,13 +27,8 @@ def _like(value: ir.Value, name: str) -> ir.Value:
     return ir.Value(name=name, type=value.type, shape=value.shape and value.shape.copy())
 
 
-def _is_narrower(inner: ir.Value, outer: ir.Value) -> bool:
-    pairs = zip(inner.shape or (), outer.shape or (), strict=False)
-    return any(isinstance(ours, int) and not isinstance(theirs, int) for ours, theirs in pairs)
-
-
 def _forget_sizes(function: ir.Function) -> None:
-    """The optimizer carries a shape backwards through a copy, and so out of its branch."""
+    """A size may hold on one side only, and the optimizer carries it out through any copy."""
     values = list(function.inputs)
     for node in function.all_nodes():
         values += node.outputs
@@ -45,8 +40,6 @@ def _forget_sizes(function: ir.Function) -> None:
 
 
 def _graph(function: ir.Function, inputs: list[ir.Value], operands: list[ir.Value]) -> ir.Graph:
-    if any(map(_is_narrower, function.inputs, [*inputs, *operands])):
-        _forget_sizes(function)
     name = function.name
     outputs = [_like(value, f"{name}_result_{i}") for i, value in enumerate(function.outputs)]
     call = ir.Node(function.domain, name, [*inputs, *operands], outputs=outputs)
@@ -56,6 +49,8 @@ def _graph(function: ir.Function, inputs: list[ir.Value], operands: list[ir.Valu
 
 def _if(condition: Any, then: Any, otherwise: Any, operands: Any) -> Sequence[ir.Value]:
     operands = _values(operands)
+    for side in (then, otherwise):
+        _forget_sizes(side)
     return call_op(
         "If",
         condition,

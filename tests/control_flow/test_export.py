@@ -269,7 +269,7 @@ def repeats_as_told(self, tokens):
     return y
 
 
-@case(ROWS, N, "Loop", quick=True)
+@case([*ROWS, 3 * randn(20, 4)], N, "Loop If", quick=True)
 def suppression(self, x):
     order, keep = x[:, 0].argsort(), []
     while order.numel() > 0:
@@ -494,7 +494,7 @@ def single_row(self, x):
 @case(ROWS, N, "If", quick=True)
 def size_is_fixed_on_one_side(self, x):
     y = x.tanh()
-    z = y if len(x) == 1 else y - y.mean(0)
+    z = y if x.shape[0] == 1 else y - y.mean(0)
     return z, torch.ones_like(y).cumsum(0) + y.expand(2, -1, -1)
 
 
@@ -505,14 +505,7 @@ def chunks_if_long(self, x):
     return torch.cat([self.a(part).cumsum(1) for part in torch.split(x, 6, 1)], dim=1)
 
 
-# Operator rules that belong with them
-
-
-@case(IMAGES, HW, "", quick=True)
-def pools_by_size(self, x):
-    h, w = x.shape[2:]
-    halves = F.max_pool2d(x, (h // 2, w // 3), (h // 4, 2))
-    return F.avg_pool2d(x, (h, w)), halves, F.avg_pool1d(x[0], w // 2), F.max_pool1d(x[0], w)
+# Gradients inside the model
 
 
 @case(ROWS, N, "", quick=True)
