@@ -17,6 +17,7 @@ from mmrewrite.capture.locations import at
 from mmrewrite.capture.signature import Signature
 from mmrewrite.checking.blame import Inquiry, line_of_node_in
 from mmrewrite.checking.check import Check
+from mmrewrite.checking.compare import compare, tolerance_for
 from mmrewrite.checking.divergence import run_program
 from mmrewrite.checking.judge import Judge
 from mmrewrite.checking.probing import Failure, Prober, Run
@@ -156,6 +157,7 @@ class Verification:
             ruled = self.job.reference.run(tensors, rules=context)
             if not failure.crashed and context.report.fired():
                 actual = check.prober.run(tensors, ruled.seconds)[0]
-                if not check.prober.judge(tensors, ruled, actual).problem:
+                pairs = zip(ruled.outputs, actual, strict=True)
+                if not any(compare(a, b, tolerance_for(a.dtype)).problem for a, b in pairs):
                     return context.report
         return RuleReport()
