@@ -153,7 +153,7 @@ class Check:
 
     def _probe_assumptions(self) -> None:
         ordered = sorted(self.assumptions, key=lambda assumption: not assumption.is_branch)
-        queue = [(assumption, self.prober.sizes) for assumption in ordered]
+        queue: list[tuple[Assumption, Sizes]] = [(each, self.prober.sizes) for each in ordered]
         known, explored = {assumption.text for assumption in ordered}, []
         for assumption, start in queue:
             verdict, sizes = self._probe_beyond(assumption, start)
@@ -162,10 +162,11 @@ class Check:
                 self.result.assumptions.append(
                     AssumptionResult(choose.readable(assumption), line, verdict)
                 )
-            leads_on = sizes and assumption.is_branch and max(sizes[n] for n in assumption.axes) > 2
-            if leads_on and not self.prober.failures and sizes not in explored:
+            if not sizes or not assumption.is_branch or self.prober.failures:
+                continue
+            if max(sizes[name] for name in assumption.axes) > 2 and sizes not in explored:
                 explored.append(sizes)
-                for found in self.explore(sizes) if sizes and len(explored) <= EXPLORATIONS else ():
+                for found in self.explore(sizes) if len(explored) <= EXPLORATIONS else ():
                     if found.is_branch and found.text not in known:
                         known.add(found.text)
                         self.assumptions.append(found)

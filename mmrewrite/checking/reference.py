@@ -147,7 +147,8 @@ def _seed(seed: int, tensors: Tensors) -> None:
 
 def _generator_states(tensors: Tensors) -> list[object]:
     states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(tensors))]
-    _, words, position, *_ = np.random.get_state()
+    numpy_state: Any = np.random.get_state()
+    _, words, position, *_ = numpy_state
     return [
         *(state.numpy().tobytes() for state in states),
         random.getstate(),

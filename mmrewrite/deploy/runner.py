@@ -33,9 +33,9 @@ class Runner:
         try:
             arrays = self._session([to_array(tensor) for tensor in tensors])
             outputs = [
-                from_file(torch.from_numpy(np.require(array, requirements="WC")), spec.dtype).to(
-                    spec.dtype
-                )
+                from_file(
+                    torch.from_numpy(np.require(array, requirements=["W", "C"])), spec.dtype
+                ).to(spec.dtype)
                 for array, spec in zip(arrays, signature.outputs, strict=True)
             ]
         except RewriteError:

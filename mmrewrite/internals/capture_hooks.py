@@ -28,7 +28,7 @@ def hooks(mode: type, replacement_of: Function) -> list[tuple[Function, Function
     """`mode` is our mode's class. `replacement_of(func)` gives the rule that is due, if any."""
     variables = "torch._dynamo.variables"
     getter = functools.partial(_properties, replacement_of)
-    wanted = {
+    wanted: dict[str, Function] = {
         "torch._export.non_strict_utils._NonStrictTorchFunctionHandler.__torch_function__": (
             functools.partial(_symbolic_indexing, replacement_of)
         ),

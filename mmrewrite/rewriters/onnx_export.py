@@ -63,7 +63,7 @@ def register_extra_symbolics(
     They replace those of an earlier call. Returns a function that takes them away again.
     """
     env, plan = plan_for(cfg, backend, options.pop("ir", None) or "onnx")
-    only = {SYMBOLICS_REGISTER: plan.bindings.get(SYMBOLICS_REGISTER, [])}
+    only: dict[Any, Any] = {SYMBOLICS_REGISTER: plan.bindings.get(SYMBOLICS_REGISTER, [])}
     activation = Activation(env, replace(plan, bindings=only), {"opset": opset, **options})
     _set_extra(activation)
 

@@ -126,7 +126,7 @@ def _carry_autograd_functions(ruled: dict[type, Binding], lowering: Lowering) ->
     lowering.translations[opaque_call.OPERATOR] = translate_opaque
 
 
-def _subclasses(kind: type) -> set[type]:
+def _subclasses(kind: Any) -> set[Any]:
     return {found for child in kind.__subclasses__() for found in (child, *_subclasses(child))}
 
 
