@@ -53,9 +53,13 @@ class ExecuTorch(Backend):
         return Artifact([name])
 
     def _require_kernels(self, program: Any) -> None:
+        from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+
         from mmrewrite.capture.locations import line_of_meta
         from mmrewrite.internals.executorch_runtime import operators_without_kernels
 
+        if operators_without_kernels(nodes_of(program.graph_module)):
+            constant_prop_pass(program)  # it may act on weights alone, as in resizing an embedding
         if missing := operators_without_kernels(nodes_of(program.graph_module)):
             found = [(name, line_of_meta(node.meta)) for name, node in missing]
             raise refusal("ExecuTorch has no kernel for these operators:", found, self.name)

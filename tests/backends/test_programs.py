@@ -1,0 +1,49 @@
+"""The backends that run PyTorch's own operators."""
+
+import pytest
+import torch
+from torch import nn
+
+import mmrewrite
+from mmrewrite.testing import assert_fired
+
+PORTABLE = {"backend_config": {"type": "executorch", "xnnpack": False}}
+
+
+class Resized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(1, 1, 6, 6))
+
+    def forward(self, x):
+        table = nn.functional.interpolate(self.table, (3, 4), mode="bicubic", antialias=True)
+        return torch.kthvalue(x, 1).values[:, None] + table
+
+
+def test_executorch_names_what_it_lacks_until_a_rule_replaces_it(tmp_path, no_rules):
+    pytest.importorskip("executorch")
+    model, x = Resized(), torch.randn(3, 4)
+    with pytest.raises(
+        mmrewrite.ExportError, match=r"aten::kthvalue\n.*kthvalue\(x, 1\)"
+    ) as caught:
+        mmrewrite.export(model, (x,), work_dir=tmp_path, cfg=PORTABLE, check=False)
+    assert "bicubic" not in str(caught.value)
+
+    @mmrewrite.OPERATOR_REWRITERS.register_decomposition("kthvalue", backend="executorch")
+    def smallest(call, x, k, dim=-1, keepdim=False):
+        return tuple(x.min(dim, keepdim)) if k == 1 else NotImplemented
+
+    result = mmrewrite.export(model, (x,), work_dir=tmp_path, cfg=PORTABLE, check=False)
+    assert_fired(result, smallest)
+    runner, x = mmrewrite.load(tmp_path, threads=1), torch.randn(3, 4)
+    torch.testing.assert_close(runner(x), model(x))
+    with pytest.raises(mmrewrite.ConfigError, match="one thread pool"):
+        mmrewrite.load(tmp_path, threads=2)
+
+
+def test_torchscript_refuses_a_branch_on_data(tmp_path):
+    def model(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(mmrewrite.ExportError, match=r"input's data.*\n.*x\.sum\(\) > 0"):
+        mmrewrite.export(model, (torch.ones(3),), work_dir=tmp_path, backend="torchscript")
