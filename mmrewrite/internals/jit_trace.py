@@ -143,7 +143,7 @@ def _shapes_result(name: str, node: Any, value: Any) -> bool:
         items = value.node().inputs() if value.node().kind() == "prim::ListConstruct" else ()
         tensors = (item.type() for item in items if item.type().kind() == "TensorType")
         return any(kind.scalarType() in ("Bool", "Byte") for kind in tensors)
-    if name == "repeat_interleave" and node.inputsSize() > 2:
+    if name in ("repeat_interleave", "tensor_split") and node.inputsSize() > 2:
         return bool(value.unique() == node.inputsAt(1).unique())
     return name in _SHAPED_BY_VALUES or (name == "where" and node.inputsSize() == 1)
 

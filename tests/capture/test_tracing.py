@@ -85,6 +85,7 @@ class Careful(nn.Module):
             raise ValueError("too large")
         if x.min() < -1e30:
             warnings.warn("very small", stacklevel=1)
+        x = x * int(x.tensor_split([1], dim=1)[1].shape[1])
         kept = x[: (x[:, 0] > 0).sum() + 1].data
         return kept.view(kept.shape[0], int(x.shape[1])) * self.gain.item()
 
