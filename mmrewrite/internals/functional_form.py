@@ -88,10 +88,11 @@ def _sharing_memory(graph: Graph) -> dict[Node, list[Node]]:
     """Group the nodes that share memory in the example, or may by their operator's schema."""
     groups: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        tensors = [value for value in tree_leaves(node.meta.get("val")) if torch.is_tensor(value)]
-        keys: list[Any] = [tensor.untyped_storage()._cdata for tensor in tensors]
+        if not torch.is_tensor(value := node.meta.get("val")):
+            continue  # the items of a tuple have nodes of their own
+        keys: list[Any] = [value.untyped_storage()._cdata]
         returns = node.target._schema.returns if isinstance(node.target, OpOverload) else ()
-        if tensors and any(result.alias_info for result in returns):
+        if any(result.alias_info for result in returns):
             keys.append(node.args[0])
         group = groups[node] = max((groups[key] for key in keys), key=len, default=[])
         group.append(node)
@@ -108,6 +109,8 @@ def _remove_write(node: Node, group: list[Node]) -> None:
     target, graph = node.args[0], node.graph
     assert isinstance(target, Node)
     node.target = _out_of_place(node)
+    if any(_is_taken_apart_after(node, member) for member in group):
+        raise Unsuited("a write between a split and the use of its parts")
     renewed, made = {target: node}, [node]
     while target.target in _SCATTERS and not target.kwargs:
         base, *where = target.args
@@ -126,6 +129,10 @@ def _remove_write(node: Node, group: list[Node]) -> None:
     for old, new in renewed.items():
         old.replace_all_uses_with(new, lambda user: user > last)
     group += made[1:]
+
+
+def _is_taken_apart_after(write: Node, member: Node) -> bool:
+    return member.target is operator.getitem and member.all_input_nodes[0] < write < member
 
 
 def _anew(node: Node) -> torch.Tensor:

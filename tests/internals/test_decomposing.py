@@ -47,6 +47,19 @@ def selected(x):
     return (x > 0).nonzero().t().flatten()
 
 
+def normalised(x):
+    values, places = x.topk(2)
+    values /= values.sum(-1, keepdim=True)
+    return values, places
+
+
+def seen_by_a_part(x):
+    y = x * 2
+    first, _ = y.chunk(2, 1)
+    y.add_(1)
+    return first
+
+
 def reads_a_number(x):
     return x * x.long().sum().item()
 
@@ -62,7 +75,7 @@ def decomposed(function):
     return decompose(program, torch.export.default_decompositions().materialize())
 
 
-@pytest.mark.parametrize("function", [in_place, assigned, regions, selected])
+@pytest.mark.parametrize("function", [in_place, assigned, regions, selected, normalised])
 def test_the_result_is_the_same_at_another_size_and_nothing_is_written_to(function):
     program, x = decomposed(function), torch.randn(5, 4)
     torch.testing.assert_close(program.module()(x), function(x))
@@ -71,7 +84,8 @@ def test_the_result_is_the_same_at_another_size_and_nothing_is_written_to(functi
 
 
 @pytest.mark.parametrize(
-    "function", [seen_through_a_view, seen_by_the_base, casts, reads_a_number, torch.relu_]
+    "function",
+    [seen_through_a_view, seen_by_the_base, seen_by_a_part, casts, reads_a_number, torch.relu_],
 )
 def test_other_programs_are_left_to_torch(function):
     with pytest.raises(Unsuited):
