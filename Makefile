@@ -24,6 +24,8 @@ test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a m
 
 # "===" passes over a local build such as 2.13.0+cpu, which the index's torchvision doesn't fit.
 test-oldest: TORCH = "torch===$(OLDEST_TORCH)"
+# Some rules are for operators that only a later torch has.
+test-oldest: CORE_TESTS += -k "not test_every_built_in_target_exists"
 test-newest: TORCH = torch
 test-oldest test-newest:  ## Run the core tests on the oldest torch in setup.cfg, or on the newest
 	$(PYTHON) -m venv .venv-$@

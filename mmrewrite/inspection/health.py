@@ -16,9 +16,11 @@ from mmrewrite.core.plugins import Tier, installed_plugins, load_plugins, plugin
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.registry import all_rules
 from mmrewrite.core.rule import Rule
-from mmrewrite.core.targets import LibraryAbsent, TargetMissing
+from mmrewrite.core.targets import LibraryAbsent, TargetMissing, find
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.inspection.signatures import misfit
+from mmrewrite.internals.operators import operator_names
+from mmrewrite.rules.conditions import CodeLooksLike
 
 _LIBRARIES = ("torch", "torchvision", "onnx", "onnxscript", "onnx-ir", "mmengine", "numpy")
 _MODEL_LIBRARIES = ("timm", "transformers")
@@ -55,6 +57,12 @@ def _backend(name: str) -> dict[str, Any]:
         versions = [f"{lib} {v}" for lib in backend.requires if (v := installed_version(lib))]
     except RewriteError as error:
         return {"status": "broken", "precisions": [], "detail": str(error)}
+    if (
+        backend.extra
+        and backend.extra not in backend.requires
+        and not installed_version(backend.extra)
+    ):
+        versions.append(f"without {backend.extra} itself, so its own steps are reported as not run")
     return {
         "status": "unavailable" if reason else "usable",
         "precisions": list(backend.precisions),
@@ -81,7 +89,8 @@ def _stale_rules() -> Iterator[dict[str, str]]:
     for done, rule in enumerate(rules):
         report_progress("Finding each rule's target", done, len(rules))
         own = Environment.of(None, rule.backend)
-        if all(checker.check(own) for checker in rule.checkers) and (problem := _problem(rule)):
+        conditions = [each for each in rule.checkers if not isinstance(each, CodeLooksLike)]
+        if all(each.check(own) for each in conditions) and (problem := _problem(rule, own)):
             yield {
                 "rule": rule.name,
                 "target": rule.label,
@@ -90,8 +99,15 @@ def _stale_rules() -> Iterator[dict[str, str]]:
             }
 
 
-def _problem(rule: Rule) -> str | None:
+def _problem(rule: Rule, env: Environment) -> str | None:
+    namespace, qualified, _ = rule.label.partition("::")
+    if qualified and plugin_of(rule.module) and not operator_names(namespace):
+        return None  # a library declares its operators only when a model of its own needs them
     try:
+        for expected in (each for each in rule.checkers if isinstance(each, CodeLooksLike)):
+            find(expected.function)
+            if not expected.check(env):
+                return "its signature doesn't fit: the target's parameters or code have changed"
         target = rule.registry.resolve(rule, True)
     except LibraryAbsent as error:
         required = plugin_of(rule.module) is None and not rule.optional

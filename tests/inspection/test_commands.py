@@ -4,6 +4,7 @@ import pytest
 
 from mmrewrite import FUNCTION_REWRITERS, LibVersionChecker
 from mmrewrite.cli.main import main
+from mmrewrite.rules.conditions import CodeLooksLike
 
 pytestmark = pytest.mark.usefixtures("no_rules")
 register = FUNCTION_REWRITERS.register_rewriter
@@ -59,6 +60,14 @@ def test_doctor_compares_signatures(capsys, rule, problem):
     register(attend, backend="ncnn")(rule)
     problems = [each["problem"] for each in run(capsys, "doctor")[1]["rule_problems"]]
     assert [problem in each for each in problems] == ([True] if problem else [])
+
+
+@pytest.mark.parametrize(("parameters", "count"), [("query key mask scale", 0), ("query key", 1)])
+def test_doctor_notices_a_library_function_that_has_changed(capsys, parameters, count):
+    @register(attend, extra_checkers=CodeLooksLike(f"{__name__}.attend", parameters, ""))
+    def rule(rewriter, *args, **kwargs): ...
+
+    assert len(run(capsys, "doctor")[1]["rule_problems"]) == count
 
 
 def test_doctor_finds_vanished_targets_but_not_those_of_other_versions(capsys):

@@ -9,7 +9,6 @@ import argparse
 
 from mmrewrite.cli.options import add_config_options, add_json_option, config_from
 from mmrewrite.cli.terminal import Terminal
-from mmrewrite.inspection.health import examine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:
     with terminal.working():
+        from mmrewrite.inspection.health import examine
+
         health = examine(config_from(args, terminal).raw)
     if args.json:
         terminal.json(health)
