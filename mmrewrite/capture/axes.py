@@ -94,4 +94,5 @@ def _as_axis(given: Any) -> Axis:
     for key in given:
         if key not in keys:
             raise ConfigError(f"An axis has no key {key!r}.{did_you_mean(key, keys)}")
-    return Axis(**{"name": None, **given})
+    values: dict[str, Any] = {"name": None, **given}
+    return Axis(**values)

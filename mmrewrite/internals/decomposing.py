@@ -151,7 +151,8 @@ class _Recorder(TorchDispatchMode):
             return None  # a file can't raise an error
         if op is torch.ops.aten.as_strided_.default and _moves_nothing(*args):
             return args[0]
-        for step in filter(None, (_is_always_decomposed(op) and op.decompose, self.table.get(op))):
+        steps = [op.decompose if _is_always_decomposed(op) else None, self.table.get(op)]
+        for step in filter(None, steps):
             with self:
                 result = step(*args, **kwargs)
             if result is not NotImplemented:
