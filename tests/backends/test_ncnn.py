@@ -19,7 +19,7 @@ class WindowAttention(nn.Module):
         self.table = nn.Parameter(torch.randn(7, 2))
 
     def forward(self, image):
-        x = self.embed(image).permute(0, 2, 3, 1)
+        x = self.embed(image).permute(0, 2, 3, 1).roll((0, -1), (1, 2))
         windows = x.view(2, 2, 2, 3, 2, 8).permute(0, 1, 3, 2, 4, 5).reshape(12, 4, 8)
         q, k, v = self.qkv(windows).reshape(12, 4, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
         bias = self.table[torch.arange(4)[:, None] - torch.arange(4)].permute(2, 0, 1)

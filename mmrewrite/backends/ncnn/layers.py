@@ -169,6 +169,18 @@ def _cat(node: Node, parts: Sequence[Any], dim: int = 0) -> Any:
     return functools.reduce(torch.add, (x for _, x in sorted(padded, key=lambda pair: pair[0])))
 
 
+@_layer("roll")
+def _roll(node: Node, x: Any, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """pnnx cuts an empty piece for a shift of 0, which ncnn can't hold."""
+    shape = shape_of(node)
+    if not dims or len(shape) > MOST_AXES:
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        if cut := -shift % shape[dim]:
+            x = torch.cat([_crop(x, dim, cut, shape[dim] - cut), _crop(x, dim, 0, cut)], dim)
+    return x
+
+
 @_layer("softmax _softmax")
 def _softmax(node: Node, x: Any, dim: int, *_: Any) -> Any:
     if len(shape_of(node)) <= MOST_AXES:
