@@ -11,9 +11,11 @@ from dataclasses import dataclass, field
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from torch.nn.utils.rnn import pad_sequence
+
 from mmrewrite.control_flow import stops
 from mmrewrite.control_flow.runtime import api
-from mmrewrite.control_flow.runtime.list_mode import ListMode
+from mmrewrite.control_flow.runtime.list_mode import ListMode, padding_rows
 from mmrewrite.control_flow.runtime.session import DATA, SESSION, SIZES, Session, Unjoinable
 from mmrewrite.control_flow.stops import Stop
 from mmrewrite.control_flow.syntax.expressions import BUILTINS
@@ -81,7 +83,8 @@ class Conversion:
             session = Session(self._recording, frozenset(self.rules), self._note, self._give_up)
             token = SESSION.set(session)
             try:
-                with ListMode():
+                with ListMode(), contextlib.ExitStack() as undo:
+                    redirect(SimpleNamespace(undo=undo), site_of(pad_sequence), padding_rows)
                     outputs = origin(*args, **kwargs)
             finally:
                 SESSION.reset(token)
@@ -123,7 +126,18 @@ class Conversion:
             return self._request(found[0], kind, unjoined=True)
         if not size_facts.needs_data(error):
             return False
-        return any(self._request(stop, kind) for stop in found[:1])
+        if found and self._request(found[0], kind):
+            return True
+        return any(self._unjoin_before(stop, kind) for stop in found)
+
+    def _unjoin_before(self, stop: Stop, kind: str) -> bool:
+        """What a branch has made symbolic, such as a kernel's size, is plain within its sides."""
+        known, (file, end) = self._converted_at(stop), stop.location
+        if known is None:
+            return False
+        start = known.origin.__code__.co_firstlineno
+        noted = {n for path, n, *_ in self.attempt.notes if path == file and start <= n < end}
+        return any(self._request(stop, kind, True, line) for line in sorted(noted, reverse=True))
 
     def learn_from_sizes(self) -> bool:
         """Convert more, if the last capture followed the example where there is another course."""
@@ -134,7 +148,10 @@ class Conversion:
             else:
                 progress |= self.learn_from_error(error, SIZES)
         for stop, is_test in self.attempt.assumed.values():
-            origin = None if self._converted_at(stop) else stop.function()
+            if self._converted_at(stop):
+                progress |= not is_test and self._unjoin_before(stop, SIZES)
+                continue
+            origin = stop.function()
             with contextlib.suppress(SourceError):
                 if origin and stops.has_other_course(function_tree(origin), stop.number, is_test):
                     progress |= self._request(stop, SIZES)
@@ -144,12 +161,12 @@ class Conversion:
         name = stop.code.co_filename
         return next((c for c in self._history if c.function.__code__.co_filename == name), None)
 
-    def _request(self, stop: Stop, kind: str, unjoined: bool = False) -> bool:
+    def _request(self, stop: Stop, kind: str, unjoined: bool = False, line: int = 0) -> bool:
         known = self._converted_at(stop)
         origin = known.origin if known else stop.function()
         if origin is None or kind not in self.rules:
             return False
-        known, line = self.converted.get(origin), stop.location[1]
+        known, line = self.converted.get(origin), line or stop.location[1]
         request = known.request if known else Request(shadowed=_shadowed(origin))
         if unjoined:
             request = dataclasses.replace(request, unjoined=request.unjoined | {line})

@@ -17,7 +17,7 @@ from mmrewrite.source import original_location
 
 _MACHINERY = ("torch", "mmrewrite", "sympy", *sys.stdlib_module_names)
 _CONVERTIBLE = ("mmrewrite.rules.", "torch.nn.modules.transformer")
-_SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split"}
+_SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split", "chunk"}
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,14 @@ def traced_gradients(
     return tape.replay(gradients)
 
 
+def leaves_under_way() -> list[torch.Tensor]:
+    """The tensors, other than parameters, for which the traced model has asked for a gradient."""
+    tensors = list(Recording().tracer.tensor_tracker)
+    with torch._C.DisableTorchFunction():
+        leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+    return [leaf for leaf in leaves if not isinstance(leaf, torch.nn.Parameter)]
+
+
 def _between(graph: torch.fx.Graph, sources: Sequence[Node], targets: Sequence[Node]) -> list[Node]:
     """The nodes that lead from the sources to the targets, and any switching of gradients."""
     reached = set(sources)

@@ -525,6 +525,114 @@ def takes_second_gradients(self, x):
         return torch.autograd.grad(slope[:, 0].sum(), x)[0]
 
 
+@case(ROWS, N, "")
+def calls_backward(self, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        self.a(x).tanh().sum().backward()
+    return x.grad
+
+
+# Several of these at once
+
+
+@case(ROWS, N, "Loop")
+def halting(self, x):
+    halted, total, out = (
+        torch.zeros(len(x), dtype=torch.bool),
+        x.new_zeros(len(x)),
+        torch.zeros_like(x),
+    )
+    step = 0
+    while not halted.all() and step < 6:
+        x = self.a(x).tanh()
+        p = x[:, 0].sigmoid() * ~halted
+        total += p
+        out[~halted] += x[~halted]
+        halted |= total > 1
+        step += 1
+    return out, step
+
+
+@case(ROWS, N, "Loop")
+def farthest_points(self, x):
+    chosen, distance = [0], torch.full((len(x),), 1e9)
+    for _ in range(x.shape[0] // 2):
+        distance = torch.minimum(distance, (x - x[chosen[-1]]).square().sum(1))
+        chosen.append(distance.argmax().item())
+    return x[chosen]
+
+
+@case([tensor([1, 1, 0, 2, 2, 3]), tensor([0, 0]), tensor([3, 1, 1, 0, 1, 4, 4, 2])], N, "Loop If")
+def collapses_repeats(self, ids):
+    out, previous = [], -1
+    for token in ids.tolist():
+        if token != previous and token != 0:
+            out.append(token)
+        previous = token
+    return torch.tensor(out, dtype=torch.long)
+
+
+@case(ROWS, N, "Loop")
+def splits_by_counts(self, x):
+    counts = (x[:, 0] > 0).long() + 1
+    rows = x.repeat_interleave(counts, 0)
+    return torch.stack([part.sum(0) for part in rows.split(counts.tolist())])
+
+
+@case(ROWS, N, "Loop")
+def pads_ragged(self, x):
+    parts = [row[: int((row > 0).sum()) + 1] for row in x]
+    return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True)
+
+
+@case(ROWS, N, "Loop")
+def durations(self, x):
+    n = (x[:, 0] > 0).long() + 1
+    return torch.cat([x[i].expand(n[i].item(), -1) for i in range(x.size(0))])
+
+
+@case(ROWS, N, "If")
+def replaces_what_is_empty(self, x):
+    kept = x[x[:, 0] > 1]
+    if len(kept) == 0:
+        kept = torch.zeros(1, 4)
+    return self.a(kept).max(0).values
+
+
+@case(IMAGES, HW, "Loop")
+def tiles(self, x):
+    out = torch.zeros_like(x)
+    for i in range(0, x.shape[2], 4):
+        for j in range(0, x.shape[3], 4):
+            out[:, :, i : i + 4, j : j + 4] = self.conv(x[:, :, i : i + 4, j : j + 4])
+    return out
+
+
+@case(IMAGES, HW, "If")
+def resizes_by_data(self, x):
+    if x.mean() > 0:
+        x = F.interpolate(x, scale_factor=2.0)
+    return F.max_pool2d(self.conv(x), 2).flatten(1)
+
+
+@case(SEQUENCES, T, "Loop")
+def chunks_of_one(self, x):
+    return torch.cat([self.a(p) * i for i, p in enumerate(x.chunk(x.size(1), dim=1))], 1)
+
+
+@case(SEQUENCES, T, "If")
+def stride_by_size(self, x):
+    k = 3 if x.shape[1] > 6 else 1
+    return F.avg_pool1d(x.mT, k, k)
+
+
+@case(ROWS, N, "Loop")
+def stacks_windows(self, x):
+    starts = x.argmax(1).clamp(max=2)
+    return torch.stack([x[i, s : s + 2] for i, s in enumerate(starts)]) * 2
+
+
 def _leaves(value):
     value = dataclasses.astuple(value) if dataclasses.is_dataclass(value) else value
     return [torch.as_tensor(leaf).detach() for leaf in torch.utils._pytree.tree_leaves(value)]

@@ -112,9 +112,9 @@ def other_dtype(x):
     return x.long() if x.sum() < 0 else x  # refused
 
 
-def stacks_ragged(x):
-    parts = [row[row > 0] for row in x[x[:, 0] > 0]]
-    return torch.stack(parts)  # refused
+def pops(x):
+    parts = [row * 2 for row in x[x[:, 0] > 0]]
+    return parts.pop()  # refused
 
 
 def changes_a_set(x):
@@ -150,7 +150,7 @@ def generates(x):
     [
         (none_or_tensor, "the result is None on one path and a float32 tensor"),
         (other_dtype, "int64 tensor of rank 2 on one path"),
-        (stacks_ragged, "may differ in size along axis 0"),
+        (pops, "doesn't support pop"),
         (changes_a_set, "seen is a set"),
         (leaks, "such as in a global"),
         (writes_to_an_alias, "on only some paths"),

@@ -14,7 +14,7 @@ import torch
 
 from mmrewrite.control_flow.runtime.conditions import as_tensor
 from mmrewrite.control_flow.runtime.memory import UNSET, attributes
-from mmrewrite.control_flow.runtime.sequences import Rows, gathered
+from mmrewrite.control_flow.runtime.sequences import Rows, gathered, lengths_of
 from mmrewrite.internals.export_program import assume
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
@@ -98,15 +98,14 @@ class Growing(Form):
 
     def pack(self, value: Any) -> list[Any]:
         items = [] if value is UNSET else value
-        count = items.count_of() if isinstance(items, Rows) else len(items)
-        is_empty = not isinstance(items, Rows) and not items
-        data = Fill(empty=self.axis or 0) if is_empty else gathered(items, self.axis, self.dtype)
-        return [data] if self.axis is None else [data, as_tensor(count, torch.int64)]
+        if not isinstance(items, Rows) and not items:
+            return [Fill(empty=0)] if self.axis is None else [Fill(empty=self.axis), Fill(empty=0)]
+        data = gathered(items, self.axis, self.dtype)
+        return [data] if self.axis is None else [data, lengths_of(items, self.axis)]
 
     def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
         data = next(tensors)
-        total = None if self.axis is None else Number(int, 0).unpack(tensors)
-        return Rows(data, self.numbers, self.axis, total)
+        return Rows(data, self.numbers, self.axis, None if self.axis is None else next(tensors))
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from mmrewrite.control_flow.runtime.indexing import resolved
 from mmrewrite.control_flow.runtime.sequences import Rows, Steps, is_dynamic
 from mmrewrite.internals.regions import Unsupported
+from mmrewrite.internals.size_facts import expr_of
 
 
 class ListMode(TorchFunctionMode):
@@ -66,6 +67,8 @@ def _unbind(input: torch.Tensor, dim: int = 0) -> Steps | None:
 
 def _split(tensor: torch.Tensor, size: Any = None, dim: int = 0, **named: Any) -> Steps | None:
     size, length = next(iter(named.values()), size), tensor.shape[dim]
+    if isinstance(size, Rows):
+        return Rows(tensor, axis=dim % tensor.ndim, lengths=size.as_tensor())
     if not isinstance(size, int) or not is_dynamic(length):
         return None
 
@@ -77,9 +80,28 @@ def _split(tensor: torch.Tensor, size: Any = None, dim: int = 0, **named: Any) -
     return Steps((length + size - 1) // size, piece)
 
 
+def _chunk(input: torch.Tensor, chunks: Any, dim: int = 0) -> Steps | None:
+    is_one_each = is_dynamic(chunks) and expr_of(chunks) == expr_of(input.shape[dim])
+    return _split(input, 1, dim) if is_one_each else None
+
+
+def padding_rows(origin: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `pad_sequence`, which takes its list apart before any mode sees it."""
+
+    def pad_sequence(
+        sequences: Any, batch_first: bool = False, padding_value: float = 0.0, **options: Any
+    ) -> Any:
+        if not isinstance(sequences, Rows) or sequences.axis or options:
+            return origin(sequences, batch_first, padding_value, **options)
+        return sequences.padded(padding_value).movedim(0, 0 if batch_first else 1).contiguous()
+
+    return pad_sequence
+
+
 _MAKERS: dict[Any, Callable[..., Steps | None]] = {
     **dict.fromkeys((torch.unbind, torch.Tensor.unbind), _unbind),
     **dict.fromkeys((torch.split, torch.Tensor.split), _split),
+    **dict.fromkeys((torch.chunk, torch.Tensor.chunk), _chunk),
 }
 _TAKERS: dict[str, Callable[..., torch.Tensor]] = {
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),

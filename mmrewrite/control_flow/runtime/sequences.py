@@ -77,19 +77,24 @@ class Rows(Steps):
     """A list of tensors or numbers that may grow: those in `data`, then those in `tail`.
 
     `data` has them stacked. If they differ in size along `axis`, it has them concatenated along
-    that, and `total` is their number.
+    that, and `lengths` has their sizes there.
     """
 
     def __init__(
-        self, data: torch.Tensor, numbers: bool = False, axis: int | None = None, total: Any = None
+        self, data: Any, numbers: bool = False, axis: int | None = None, lengths: Any = None
     ):
-        self.data, self.numbers, self.axis, self.total = data, numbers, axis, total
+        self.data, self.numbers, self.axis, self.lengths = data, numbers, axis, lengths
         self.tail: tuple[Any, ...] = ()
 
     def count_of(self) -> Any:
-        return (self.data.shape[0] if self.axis is None else self.total) + len(self.tail)
+        return (self.data if self.axis is None else self.lengths).shape[0] + len(self.tail)
 
     def at(self, position: Any) -> Any:
+        if self.axis is not None:
+            lengths = lengths_of(self, self.axis)
+            start, data = lengths.cumsum(0) - lengths, gathered(self, self.axis, self.data.dtype)
+            rows = torch.arange(lengths[position].item()) + start[position]
+            return data.index_select(self.axis, rows)
         row = self.as_tensor()[position]
         return row.tolist() if self.numbers and row.ndim else row.item() if self.numbers else row
 
@@ -99,15 +104,27 @@ class Rows(Steps):
         return super().__getitem__(index)
 
     def selected(self, positions: torch.Tensor) -> Steps:
+        if self.axis is not None:
+            return Steps(positions.shape[0], lambda n: self.at(positions[n].item()))
         return Rows(self.as_tensor()[positions], self.numbers)
 
     def as_tensor(self) -> torch.Tensor:
-        if self.axis is not None:
-            raise Unsupported(
-                f"this list's tensors may differ in size along axis {self.axis}, so they can only "
-                "be concatenated along that"
-            )
-        return gathered(self, None, self.data.dtype)
+        """Items that may differ in size don't, if the model goes on to stack them."""
+        if self.axis is None:
+            return gathered(self, None, self.data.dtype)
+        return self.padded(0)
+
+    def padded(self, value: Any) -> torch.Tensor:
+        """Stack the items, each filled up to the longest with `value`."""
+        if self.axis is None:
+            return self.as_tensor()
+        data = gathered(self, self.axis, self.data.dtype).movedim(self.axis, 0)
+        lengths = lengths_of(self, self.axis)
+        places = torch.arange(torch.cat([lengths, lengths.new_zeros(1)]).max().item())
+        rows = (lengths.cumsum(0) - lengths)[:, None] + places
+        rows = torch.where(places < lengths[:, None], rows, data.shape[0])
+        data = torch.cat([data, data.new_full((1, *data.shape[1:]), value)])
+        return data[rows].movedim(1, self.axis + 1)
 
     def concatenated(self, dim: int) -> torch.Tensor:
         dim %= self.data.ndim - (self.axis is None)
@@ -129,8 +146,9 @@ class Rows(Steps):
             return
         axis, dtype = items.axis if self.axis is None else self.axis, self.data.dtype
         parts = [gathered(part, axis, dtype) for part in (self, items)]
-        total = self.count_of() + items.count_of()
-        self.data, self.axis, self.total, self.tail = torch.cat(parts, axis or 0), axis, total, ()
+        if axis is not None:
+            self.lengths = torch.cat([lengths_of(part, axis) for part in (self, items)])
+        self.data, self.axis, self.tail = torch.cat(parts, axis or 0), axis, ()
 
     def insert(self, position: Any, item: Any) -> None:
         if not isinstance(position, int) or position:
@@ -138,6 +156,10 @@ class Rows(Steps):
         vars(self).update(vars([item] + self))  # noqa: RUF005
 
     def reverse(self) -> None:
+        if self.axis is not None:
+            raise Unsupported(
+                "a list of tensors that may differ in size can't be reversed in place"
+            )
         vars(self).update(vars(self[::-1]))
 
     def __add__(self, items: Any) -> Rows:  # type: ignore[override]
@@ -151,7 +173,8 @@ class Rows(Steps):
         if not items:
             return self.copy()
         first = gathered(items, self.axis, self.data.dtype)
-        return Rows(first, self.numbers, self.axis, len(items)) + self
+        lengths = None if self.axis is None else lengths_of(items, self.axis)
+        return Rows(first, self.numbers, self.axis, lengths) + self
 
 
 def gathered(items: Any, axis: int | None, dtype: torch.dtype) -> torch.Tensor:
@@ -166,6 +189,20 @@ def gathered(items: Any, axis: int | None, dtype: torch.dtype) -> torch.Tensor:
         item = item if isinstance(item, torch.Tensor) else torch.scalar_tensor(item, dtype=dtype)
         parts.append(item.unsqueeze(0) if axis is None else item)
     return torch.cat(parts, axis or 0) if len(parts) > 1 else parts[0]
+
+
+def lengths_of(items: Any, axis: int) -> torch.Tensor:
+    """The sizes along `axis` of the tensors in a list that isn't empty."""
+    parts = []
+    if isinstance(items, Rows):
+        if items.axis is None:
+            count, *shape = items.data.shape
+            parts.append(torch.full((count,), shape[axis], dtype=torch.int64))
+        else:
+            parts.append(items.lengths)
+        items = items.tail
+    parts += [torch.full((1,), item.shape[axis], dtype=torch.int64) for item in items]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _side_by_side(stacked: torch.Tensor, dim: int) -> torch.Tensor:

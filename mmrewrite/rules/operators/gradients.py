@@ -19,3 +19,19 @@ def gradient_in_graph(origin: Any, outputs: Any, inputs: Any, *args: Any, **kwar
         return NotImplemented
     ends, starts = ([v] if isinstance(v, torch.Tensor) else list(v) for v in (outputs, inputs))
     return traced_gradients(lambda ys, xs: origin(ys, xs, *args, **kwargs), ends, starts)
+
+
+@capture("torch.Tensor.backward")
+def backward_in_graph(origin: Any, output: Any, gradient: Any = None, **options: Any) -> Any:
+    """Only what the model has itself marked gets a `grad`: a file's parameters have none."""
+    from mmrewrite.internals.gradients import leaves_under_way
+
+    if not is_traced(output):
+        return NotImplemented
+    leaves = options.get("inputs")
+    leaves = [leaves] if isinstance(leaves, torch.Tensor) else leaves or leaves_under_way()
+    found = torch.autograd.grad(output, leaves, gradient, allow_unused=True)
+    for leaf, part in zip(leaves, found, strict=True):
+        if part is not None:
+            leaf.grad = part if leaf.grad is None else leaf.grad + part
+    return None
