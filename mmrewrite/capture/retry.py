@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch.export import ExportedProgram
 
 from mmrewrite.capture.locations import at, line_of_error, line_of_meta
 from mmrewrite.control_flow.conversion import Conversion
 from mmrewrite.control_flow.registry import CONTROL_FLOW
+from mmrewrite.control_flow.runtime.session import SIZES
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.progress import report_progress
-from mmrewrite.errors import ExportError
+from mmrewrite.core.sections import Section, add_section
+from mmrewrite.errors import ExportError, summarize
 from mmrewrite.internals import flow_onnx, flow_operators
 from mmrewrite.internals.regions import Unsupported
 from mmrewrite.internals.size_facts import needs_data
@@ -55,6 +57,25 @@ def capture_with_retries(captured: Captured, attempt: Attempt) -> ExportedProgra
     if conversion.converted:
         _teach_exporter(lowering)
     return program
+
+
+def translate_with_retries(captured: Captured, translate: Callable[[], Any]) -> Any:
+    """A side that the example doesn't take may have no translation. Then do without such sides."""
+    bindings = captured.lowering.activation.plan.bindings.get(CONTROL_FLOW, [])
+    try:
+        return translate()
+    except ExportError as error:
+        binding = next((b for b in bindings if b.target == SIZES and b.record.calls), None)
+        if binding is None:
+            raise
+        reason = f"what it converted could not be translated ({summarize(error)})"
+    bindings.remove(binding)
+    binding.record.calls, binding.record.notes = 0, ()
+    binding.record.set_aside("idle", reason)
+    add_section(Section("Control flow on sizes was undone", [f"It follows the example: {reason}."]))
+    for form in ("program", "decomposed"):
+        vars(captured).pop(form, None)
+    return translate()
 
 
 def _past_stops(conversion: Conversion, attempt: Attempt) -> ExportedProgram:

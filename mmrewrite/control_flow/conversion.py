@@ -59,12 +59,12 @@ class Conversion:
         self.converted: dict[FunctionType, Converted] = {}
         self.attempt = Attempt()
         self.obstacle = ""  # why the last function that needed it could not be converted
-        self._recording: Recording | None = None
+        self._recordings: list[Recording] = []  # an attempt may run the model more than once
         self._history: list[Converted] = []
 
     @contextlib.contextmanager
     def attempting(self) -> Iterator[None]:
-        self.attempt, self._recording = Attempt(), None
+        self.attempt, self._recordings = Attempt(), []
         with contextlib.ExitStack() as undo:
             holder: Any = SimpleNamespace(undo=undo)
             if SIZES in self.rules:
@@ -74,13 +74,13 @@ class Conversion:
             for item in self.converted.values():
                 redirect(holder, site_of(item.origin), lambda _, item=item: item.function)  # type: ignore[misc]
             yield
-        if self._recording:  # only now, as torch would try to solve them
-            self._recording.env.guards += self._recording.conditional_guards()
+        for recording in self._recordings:  # only now, as torch would try to solve them
+            recording.env.guards += recording.conditional_guards()
 
     def _in_session(self, origin: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
-            self._recording, self.attempt = Recording(), Attempt()
-            session = Session(self._recording, frozenset(self.rules), self._note, self._give_up)
+            self._recordings.append(recording := Recording())
+            session = Session(recording, frozenset(self.rules), self._note, self._give_up)
             token = SESSION.set(session)
             try:
                 with ListMode(), contextlib.ExitStack() as undo:
@@ -88,7 +88,7 @@ class Conversion:
                     outputs = origin(*args, **kwargs)
             finally:
                 SESSION.reset(token)
-            session.recording.finish(outputs)
+            recording.finish(outputs)
             return outputs
 
         return run

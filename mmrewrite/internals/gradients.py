@@ -80,7 +80,8 @@ def _between(graph: torch.fx.Graph, sources: Sequence[Node], targets: Sequence[N
         is_size = isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
         if not is_size and not reached.isdisjoint(node.all_input_nodes):
             reached.add(node)
-    needed, steps = set(targets), []
+    needed = set(targets)
+    steps: list[Node] = []
     for node in reversed(graph.nodes):
         is_step = node in needed and node in reached and node not in sources
         if is_step or (steps and node.target is torch._C._set_grad_enabled):
