@@ -17,6 +17,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, ShapeGuard
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import bound_sympy
 
 Expr = Any  # a sympy expression
 Point = Mapping[Any, int]  # a value for each symbol
@@ -72,9 +73,13 @@ def settled(env: ShapeEnv, condition: Expr) -> bool | None:
     return None if value is None else bool(value)
 
 
-def bounds(env: ShapeEnv, expr: Expr) -> tuple[int | None, int | None]:
-    """The least and greatest value, or None. torch bounds some sizes by the largest integer."""
-    found = env.bound_sympy(env.replace(expr))
+def bounds(env: ShapeEnv, expr: Expr, ranges: Any = None) -> tuple[int | None, int | None]:
+    """The least and greatest value, or None. torch bounds some sizes by the largest integer.
+
+    `ranges` is an earlier copy of the symbols' ranges, to use in place of what was learned since.
+    """
+    expr = env.replace(expr)
+    found = bound_sympy(expr, {**env.var_to_range, **ranges}) if ranges else env.bound_sympy(expr)
     low, high = (
         int(n) if isinstance(n, sympy.Integer) and abs(n) < 2**48 else None
         for n in (found.lower, found.upper)

@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from torch import nn, randn, tensor
 
 import mmrewrite
+from mmrewrite.checking.divergence import run_program
+from mmrewrite.deploy.config import parse_config
+from mmrewrite.deploy.job import Job
 
 CASES = {}
 N, T, HW = {0: "n"}, {1: "t"}, {2: "h", 3: "w"}
@@ -63,7 +66,7 @@ def elif_chain(self, x):
     return y.tanh()
 
 
-@case(ROWS, N, "If", quick=True)
+@case(ROWS, N, "If")
 def early_exit(self, x):
     for depth, layer in enumerate(self.layers):
         x = layer(x)
@@ -150,7 +153,7 @@ def appends_if_busy(self, x):
     return torch.cat(parts), total / len(parts)
 
 
-@case(ROWS, N, "If", quick=True)
+@case(ROWS, N, "If")
 def chooses_a_layer(self, x):
     return self.layers[int(x[0, :3].argmax())](x)
 
@@ -241,7 +244,7 @@ def halves_in_place(self, x):
     return y, count
 
 
-@case(TOKENS, None, "Loop", quick=True)
+@case(TOKENS, None, "Loop")
 def greedy_decoding(self, tokens):
     for _ in range(8):
         logits = self.embed(tokens).cumsum(1)[:, -1] - self.embed(tokens[:, -1]) * 3
@@ -280,6 +283,14 @@ def suppression(self, x):
         rest = order[1:]
         order = rest[(x[rest, 1] - x[best, 1]).abs() > 0.5]
     return torch.stack(keep)
+
+
+@case(ROWS, N, "Loop If")
+def may_take_no_step(self, x):
+    kept = x[x[:, 0] > 1]
+    while kept.sum() > 3:
+        kept = torch.cat([kept[0, None], kept[1:]]) / 2
+    return kept.amax(0) if len(kept) else x[0]
 
 
 @case(ROWS, N, "Loop")
@@ -342,7 +353,7 @@ def unbinds(self, x):
     return torch.cat(ys, 1)
 
 
-@case(SEQUENCES, T, "Loop", quick=True)
+@case(SEQUENCES, T, "Loop")
 def in_chunks(self, x):
     return torch.cat([self.a(x[:, i : i + 4]).softmax(1) for i in range(0, x.shape[1], 4)], 1)
 
@@ -352,7 +363,7 @@ def splits(self, x):
     return sum(piece.amax(1) for piece in x.split(3, dim=1))
 
 
-@case(ROWS, N, "Loop If", quick=True)
+@case(ROWS, N, "Loop If")
 def per_image(self, x):
     results = []
     for i in range(len(x)):
@@ -410,7 +421,7 @@ def pads_if_odd(self, x):
     return x[..., ::2, ::2] + x[..., 1::2, 1::2]
 
 
-@case(IMAGES[1:], HW, "If", quick=True)
+@case(IMAGES[1:], HW, "If")
 def resizes_to_match(self, x):
     y = F.interpolate(F.max_pool2d(x, 2), scale_factor=2.0)
     if y.shape[2:] != x.shape[2:]:
@@ -654,3 +665,16 @@ def test_file_follows_the_model(body, inputs, axes, has, tmp_path):
     operators = [node.op_type for node in ir.load(path).graph.all_nodes()]
     assert set(has.split()) <= set(operators)
     assert has or not {"If", "Loop"} & set(operators)
+
+
+@pytest.mark.parametrize("name", ["writes_in_place", "recurrent_cell"])
+def test_program_runs_in_pytorch(name):
+    """Finding the stage at fault for a wrong file relies on this."""
+    body, inputs, axes, _ = CASES[name].values
+    model = Model(body).eval()
+    job = Job(model, mmrewrite.Inputs((inputs[0],), {}), parse_config(None, "onnxruntime"))
+    job.declare_axes([axes])
+    with job.capturing() as captured:
+        program = captured.program
+    for x in inputs:
+        torch.testing.assert_close(_leaves(run_program(program, (x,))), _leaves(model(x)))

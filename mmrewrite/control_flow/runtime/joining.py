@@ -39,6 +39,9 @@ class Joiner:
     def is_outer(self, expr: Expr) -> bool:
         return bool(expr.free_symbols <= self.outer)
 
+    def bounds(self, expr: Expr) -> tuple[int | None, int | None]:
+        return size_facts.bounds(self.recording.env, expr)
+
     def form(self, a: Any, b: Any, name: str, depth: int = 0) -> Form:
         if a is b or _are_equal(a, b):
             return forms.Fixed(a)
@@ -76,7 +79,7 @@ class Joiner:
         kind = next(kind for kind in (float, int, bool) if kind in kinds)
         if kinds != {int}:
             return forms.Number(kind)
-        ranges = [size_facts.bounds(self.recording.env, expr_of(n)) for n in (a, b)]
+        ranges = [self.bounds(expr_of(n)) for n in (a, b)]
         return forms.Number(int, *self.span(ranges))
 
     def span(self, ranges: Sequence[tuple[Any, Any]]) -> tuple[int | None, int | None]:
@@ -113,11 +116,10 @@ class Joiner:
 
     def outline(self, packed: Sequence[Any]) -> list[Any]:
         """Read the sizes and their ranges. Call it inside the region, where more is known."""
-        env = self.recording.env
         return [
             item
             if isinstance(item, Fill)
-            else (layout := layout_of(item), [size_facts.bounds(env, n) for n in layout.dims])
+            else (layout := layout_of(item), [self.bounds(n) for n in layout.dims])
             for item in packed
         ]
 

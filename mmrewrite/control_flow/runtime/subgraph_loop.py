@@ -25,6 +25,12 @@ _COUNTER = Layout(torch.int64, torch.device("cpu"), ())
 
 
 class _LoopJoiner(Joiner):
+    at_start: Any = None  # the symbols' ranges when the step began
+
+    def bounds(self, expr: Any) -> tuple[int | None, int | None]:
+        """What a step requires of its inputs needn't hold if there is no step."""
+        return size_facts.bounds(self.recording.env, expr, self.at_start)
+
     def span(self, ranges: Sequence[tuple[Any, Any]]) -> tuple[int | None, int | None]:
         """Keep only bounds that a few trials can settle: not negative, and not empty."""
         low = super().span(ranges)[0]
@@ -82,6 +88,7 @@ class SubgraphLoop:
             tensors = iter(trial.parameters)
             number = forms.Number(int, 0).unpack(tensors)
             memory.write({slot: form.unpack(tensors) for slot, form in carried.items()})
+            joiner.at_start = dict(self.recording.env.var_to_range)
             if self.limit is not None:
                 assume(number < self.limit)
             before, after = self._run(trial, number, list(carried))
