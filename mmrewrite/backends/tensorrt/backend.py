@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 class TensorRt(Backend):
     requires = ("onnxruntime",)
+    extra = "tensorrt"
     precisions = ("fp32", "fp16", "int8")
     setting_names = ("max_workspace_size", "model_inputs", "build_engine", libraries.LIBRARY)
     symmetric_int8 = True
