@@ -18,6 +18,7 @@ import torch
 from mmrewrite.source import original_location
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_STACK_KEY = "pkg.torch.onnx.stack_trace"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -115,6 +116,19 @@ def line_of_meta(meta: Any) -> Line | None:
     found = _FRAME.findall(meta.get("stack_trace") or "")
     line = _choose((file, int(number)) for file, number in reversed(found))
     return line and replace(line, module=module_of_meta(meta))
+
+
+def line_of_onnx_node(node: Any) -> Line | None:
+    traced = node.meta.get("node")
+    stack = node.meta.get(_STACK_KEY) or node.metadata_props.get(_STACK_KEY)
+    return line_of_meta(traced.meta if traced else {"stack_trace": stack})
+
+
+def keep_sources_out_of(model: Any) -> None:
+    """torch writes the user's paths and source lines into an ONNX model. Keep them in memory."""
+    for node in model.graph.all_nodes():
+        for key in [key for key in node.metadata_props if key.startswith("pkg.torch.")]:
+            node.meta[key] = node.metadata_props.pop(key)
 
 
 def module_of_meta(meta: Any) -> str:

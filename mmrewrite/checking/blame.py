@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.captured import Captured
-from mmrewrite.capture.locations import Line, at, line_of_meta
+from mmrewrite.capture.locations import Line, at, line_of_onnx_node
 from mmrewrite.checking import divergence
 from mmrewrite.checking.bisection import guilty
 from mmrewrite.checking.check import Check, describe
@@ -270,9 +270,5 @@ def line_of_node_in(message: str, captured: Captured | None) -> Line | None:
     """A runtime's error names an ONNX node. Find the model's line behind it."""
     model = captured and captured.made("onnx")
     words = set(re.findall(r"[\w.]+", message))
-    for node in model.graph.all_nodes() if model else ():
-        if node.name in words:
-            traced = node.meta.get("node")
-            stack = {"stack_trace": node.metadata_props.get("pkg.torch.onnx.stack_trace")}
-            return line_of_meta(traced.meta if traced else stack)
-    return None
+    named = (node for node in (model.graph.all_nodes() if model else ()) if node.name in words)
+    return next(map(line_of_onnx_node, named), None)
