@@ -35,7 +35,7 @@ def matrix(k):
 
 
 def small_matrices(k):
-    return (randn(1000 * k, 3, 3) + 3 * torch.eye(3),)
+    return (rand(1000 * k, 3, 3) + 3 * torch.eye(3),)
 
 
 def images(k):
@@ -74,9 +74,9 @@ CASES = {
     "cumprod": (lambda x: (1 - x / 1e4).cumprod(1), rows),
     "sort": (lambda x: x.sort(stable=True).indices, rows),
     "median": (lambda x: x.median(1).values, rows),
-    "searchsorted": (lambda x: torch.searchsorted(x.cumsum(1), x * 400), rows),
+    "searchsorted": (torch.searchsorted, lambda k: (rows(k)[0].sort().values, *rows(k))),
     "histc": (lambda x: x.histc(256, 0, 1), rows),
-    "cdist": (lambda x: torch.cdist(x, x[:200]), lambda k: (randn(1000 * k, 64),)),
+    "cdist": (lambda x: torch.cdist(x, -x[:200]), lambda k: (randn(1000 * k, 64),)),
     "inverse-3x3": (linalg.inv, small_matrices),
     "svd-3x3": (linalg.svdvals, small_matrices),
     "inverse": (linalg.inv, matrix),
