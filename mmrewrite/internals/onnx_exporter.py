@@ -41,7 +41,7 @@ def stock_translation(overload: Any, opset: int | None) -> Function | None:
 
 def stock_support(overloads: Sequence[Any]) -> str:
     """Say whether torch has a "translation", a "decomposition" or "none" for any of `overloads`."""
-    if any(stock_translation(overload, None) for overload in overloads):
+    if any(map(torchlib.stock_registry(DEFAULT_OPSET).is_registered, overloads)):
         return "translation"
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     table = torch._decomp.decomposition_table

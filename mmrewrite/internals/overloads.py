@@ -18,7 +18,7 @@ TRANSLATION = "mmrewrite_translation"  # a key of a node's meta: a translation f
 
 _NOT_FOR_MODELS = (
     r"^_|\.|backward|_grad|_jvp|_copy$|_functional$|^is_|^sym_|quantiz|^q_|fbgemm|mkldnn|cudnn|miopen"
-    r"|^slow_|^thnn_|sparse|_indices$"
+    r"|^slow_|^thnn_|sparse|indices$|^values$|overrideable|dense_dim|_inverse$|__|unique_dim"
 )
 
 
