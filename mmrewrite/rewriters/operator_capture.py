@@ -25,8 +25,9 @@ def intercept_during_capture(bindings: Sequence[Binding], lowering: Lowering) ->
             if kwargs.get("strict"):  # Dynamo has its own way with these functions
                 return origin(*args, **kwargs)
             with ExitStack() as undo:
+                taken = set(TABLE.get())  # by function rules; ours are asked one after another
                 for binding in bindings:
-                    _intercept(binding, SimpleNamespace(undo=undo))
+                    _intercept(binding, SimpleNamespace(undo=undo), taken)
                 run = origin
                 for binding in bindings:
                     if binding.rule.target == EXPORT:
@@ -39,7 +40,7 @@ def intercept_during_capture(bindings: Sequence[Binding], lowering: Lowering) ->
         redirect(lowering, site_of(EXPORT), around)
 
 
-def _intercept(binding: Binding, holder: Any) -> None:
+def _intercept(binding: Binding, holder: Any, taken: set[Any]) -> None:
     for name in str(binding.rule.target).split():
         if name == EXPORT:
             continue
@@ -48,7 +49,7 @@ def _intercept(binding: Binding, holder: Any) -> None:
         except TargetMissing as error:
             binding.record.set_aside("missing", str(error))
             continue
-        if site.key not in TABLE.get():
+        if site.key not in taken:
             redirect(holder, site, functools.partial(_bind, binding))
         elif binding.record.status == "idle":
             binding.record.set_aside("shadowed", f"another rule rewrites {name}")

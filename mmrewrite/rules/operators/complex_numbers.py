@@ -202,11 +202,12 @@ def _part(value: Any, name: str, part: str, dtype: torch.dtype) -> Any:
     "alias as_strided constant_pad_nd pad cumsum detach diagonal diagonal_copy expand gather "
     "index.Tensor _unsafe_index index_select index_put.default lift_fresh_copy repeat tile "
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d select.int "
-    "select_scatter slice_scatter scatter.src scatter_add squeeze.default unsqueeze unfold "
-    "tril triu unbind.int split_with_sizes view_copy.default where.self masked_fill "
-    "masked_scatter fill full.default full_like new_full zeros.default zeros_like new_zeros "
-    "empty.memory_format empty_like new_empty empty_strided repeat_interleave.self_int "
-    "prims::broadcast_in_dim prims::reshape prims::squeeze prims::transpose"
+    "select_scatter slice_scatter scatter.src scatter_add squeeze.default unsqueeze unfold tril "
+    "triu unbind.int split_with_sizes view_copy.default where.self where.ScalarOther "
+    "where.ScalarSelf masked_fill masked_scatter fill full.default full_like new_full "
+    "zeros.default zeros_like new_zeros empty.memory_format empty_like new_empty empty_strided "
+    "repeat_interleave.self_int prims::broadcast_in_dim prims::reshape prims::squeeze "
+    "prims::transpose"
 )
 def each_part(g: Builder, *args: Any, **kwargs: Any) -> Any:
     parts = []

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rewriters.onnx_builder import Builder, Size, Value, arange, cat, constant, full
-from mmrewrite.rules.operators.common import is_dynamic, translation
+from mmrewrite.rewriters.operator_call import bind
+from mmrewrite.rules.operators.common import aten, capture, is_dynamic, translation
 from mmrewrite.rules.operators.complex_numbers import Complex
 
 
@@ -98,7 +100,29 @@ def _istft_shapes(
     return z.new_empty((*z.shape[:-2], whole if length is None else length), dtype=dtype)
 
 
-@translation("istft", when=_has_real_window, shapes=_istft_shapes, numbers="complex")
+def _define_istft() -> None:
+    """aten's takes `length` as a plain int, which would fix a dynamic one."""
+    name = "mmrewrite::istft"
+    torch.library.define(
+        name,
+        "(Tensor self, int n_fft, int? hop_length, int? win_length, Tensor? window, bool center, "
+        "bool normalized, bool? onesided, SymInt length, bool return_complex) -> Tensor",
+    )
+    torch.library.impl(name, "default", torch.ops.aten.istft.default)
+    torch.library.register_fake(name, _istft_shapes)
+
+
+@capture("torch.istft torch.Tensor.istft", ir="onnx")
+def istft_to_dynamic_length(origin: Any, *args: Any, **kwargs: Any) -> Any:
+    arguments = bind(aten.istft.default, args, {"self": kwargs.get("input"), **kwargs})
+    if not is_traced(arguments["length"]):
+        return NotImplemented
+    return torch.ops.mmrewrite.istft(*arguments.values())
+
+
+@translation(
+    "istft mmrewrite::istft", when=_has_real_window, shapes=_istft_shapes, numbers="complex"
+)
 def overlap_add(
     g: Builder,
     z: Value,
@@ -133,3 +157,7 @@ def overlap_add(
 
     envelope = added((window * window).expand_as(index), [])
     return Complex(signal(0), signal(1)).packed() if as_complex else signal(0)
+
+
+if not hasattr(torch.ops.mmrewrite, "istft"):
+    _define_istft()

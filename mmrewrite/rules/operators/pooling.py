@@ -18,7 +18,7 @@ from mmrewrite.rewriters.onnx_builder import (
     minimum,
     where,
 )
-from mmrewrite.rules.operators.common import along, capture, known, per_axis, static, translation
+from mmrewrite.rules.operators.common import along, capture, per_axis, static, translation
 from mmrewrite.rules.operators.reductions import extreme
 
 
@@ -117,29 +117,6 @@ def adaptive_max(g: Builder, x: Value, wanted: Sequence[Size]) -> Any:
         x, places = x.squeeze(dim + 1), places.take(dim, index).gather(dim + 1, best)
         places = places.squeeze(dim + 1)
     return x, places
-
-
-@capture(
-    " ".join(f"torch.nn.functional.{kind}_pool{n}d" for kind in ("avg", "max") for n in (1, 2, 3))
-)
-def pool_over_whole_axes(
-    origin: Any, input: Any, kernel_size: Any, *args: Any, **options: Any
-) -> Any:
-    """A kernel as long as a dynamic axis is a reduction. ONNX's kernels are constants."""
-    if not is_traced(kernel_size):
-        return NotImplemented
-    rank, is_max = int(origin.__name__[-2]), "max" in origin.__name__
-    given = dict(zip(("stride", "padding"), args, strict=False)) | options
-    kernel, padding = per_axis(kernel_size, rank), per_axis(given.get("padding", 0), rank)
-    stride = per_axis(given.get("stride") or kernel, rank)
-    whole = [axis for axis in range(-rank, 0) if not static(kernel[axis])]
-    plain = len(args) <= 2 and not given.get("divisor_override") and given.get("dilation", 1) == 1
-    if not plain or any(padding[a] or not known(kernel[a] == input.shape[a]) for a in whole):
-        return NotImplemented
-    x = input.amax(whole, keepdim=True) if is_max else input.mean(whole, keepdim=True)
-    for axis in whole:
-        kernel[axis] = stride[axis] = 1
-    return x if len(whole) == rank else origin(x, kernel, **(given | {"stride": stride}))
 
 
 def _has_other_divisor(call: Any) -> bool:

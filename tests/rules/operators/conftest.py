@@ -21,12 +21,17 @@ def plain(result):
     return [plain(item) for item in result] if isinstance(result, (list, tuple)) else result
 
 
+def axis_for(sizes):
+    name = "n" + "_".join(map(str, sizes))
+    return mmrewrite.Axis(name, min=0) if 0 in sizes else name
+
+
 def varying_axes(examples):
     """An axis is dynamic if its size varies. Those that vary alike share a name."""
     axes = []
     for tensors in zip(*examples, strict=True):
         sizes = enumerate(zip(*(tensor.shape for tensor in tensors), strict=True))
-        axes.append({dim: "n" + "_".join(map(str, n)) for dim, n in sizes if len(set(n)) > 1})
+        axes.append({dim: axis_for(n) for dim, n in sizes if len(set(n)) > 1})
     return axes
 
 

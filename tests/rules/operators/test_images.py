@@ -87,6 +87,6 @@ def test_arguments_that_are_dynamic_sizes(agrees):
             ),
         }
 
-    fires = "pool_over_whole_axes affine_grid_any_size split_by_size windows_of_dynamic_size"
+    fires = "mean_over_dynamic_window affine_grid_any_size split_by_size windows_of_dynamic_size"
     fires += " repeat_by_size fill_diagonal_by_mask tapered_any_length logspace_any_length"
     agrees(sized, *map(randn, IMAGES), fires=fires)

@@ -51,7 +51,7 @@ def test_distributions(agrees):
 
     agrees(model, randn(2, 3), randn(5, 3), fires="distribution_unvalidated", atol=1e-4)
     with pytest.raises(ValueError, match="scale"):
-        distributions.Normal(0.0, -1.0)
+        distributions.Normal(0.0, -1.0, validate_args=True)
 
 
 def test_numpy_in_forward(agrees):

@@ -71,5 +71,5 @@ def test_short_time_transforms(agrees):
             "complex": both.istft(15, 5, window=ones, center=False, return_complex=True),
         }
 
-    fires = "short_time_transform overlap_add"
+    fires = "short_time_transform overlap_add istft_to_dynamic_length"
     agrees(transforms, randn(2, 40), randn(3, 67), randn(1, 17), fires=fires, atol=1e-4)
