@@ -77,8 +77,8 @@ def overload_names(namespace: str) -> set[str]:
 
 def public_operators() -> dict[str, list[Any]]:
     """The aten operators that a model can call on dense CPU tensors, with their overloads."""
-    keys = ("CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
-    keys += ("CompositeExplicitAutogradNonFunctional",)
+    keys = ["CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
+    keys += ["CompositeExplicitAutogradNonFunctional"]
     found = {}
     for name in overload_names("aten"):
         if not re.search(_NOT_FOR_MODELS, name):

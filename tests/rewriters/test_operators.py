@@ -96,7 +96,7 @@ def test_a_symbolic_shadows_the_built_in_rule(tmp_path):
     assert context.report.rules["stirling_lgamma"].status == "shadowed"
 
 
-@pytest.mark.parametrize("opset", [18, 23])
+@pytest.mark.parametrize("opset", [18, pytest.param(23, marks=pytest.mark.slow)])
 def test_the_rules_serve_a_users_own_export(tmp_path, opset):
     model = Calls(lambda x: (x.mT @ x / len(x)).inverse().cummax(0).values.double().atan()).eval()
     shapes, path = ({0: "n"},), tmp_path / "m.onnx"

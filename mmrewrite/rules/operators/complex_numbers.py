@@ -203,19 +203,20 @@ def _part(value: Any, name: str, part: str, dtype: torch.dtype) -> Any:
     "index.Tensor _unsafe_index index_select index_put.default lift_fresh_copy repeat tile "
     "reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d select.int "
     "select_scatter slice_scatter scatter.src scatter_add squeeze.default unsqueeze unfold tril "
-    "triu unbind.int split_with_sizes view_copy.default where.self where.ScalarOther "
+    "triu view_copy.default where.self where.ScalarOther "
     "where.ScalarSelf masked_fill masked_scatter fill full.default full_like new_full "
     "zeros.default zeros_like new_zeros empty.memory_format empty_like new_empty empty_strided "
     "repeat_interleave.self_int prims::broadcast_in_dim prims::reshape prims::squeeze "
     "prims::transpose"
+)
+@complex_translation(
+    "sum.default sum.dim_IntList mean.default mean.dim", when=lambda c: not c.arguments.get("dim")
 )
 def each_part(g: Builder, *args: Any, **kwargs: Any) -> Any:
     parts = []
     for part in ("re", "im"):
         given = [_part(v, n, part, g.dtype) for n, v in zip(g.call.arguments, args, strict=False)]
         parts.append(g.stock(*given, **{n: _part(v, n, part, g.dtype) for n, v in kwargs.items()}))
-    if isinstance(parts[0], list):
-        return [Complex(*pair).packed() for pair in zip(*parts, strict=True)]
     return Complex(*parts).packed()
 
 
@@ -228,6 +229,15 @@ def complex_ones(g: Builder, *args: Any, **_: Any) -> Value:
 @complex_translation("copy.default")
 def complex_copy(g: Builder, x: Value, source: Value, _: bool) -> Value:
     return complex_cast(g, source).expand_as(x)
+
+
+@complex_translation("split_with_sizes unbind.int")
+def complex_pieces(g: Builder, z: Value, *args: Any) -> list[Value]:
+    dim = args[-1] % (z.ndim - 1)
+    if g.call.op is aten.unbind.int:
+        return [z.take(dim, k) for k in range(len(g.results))]
+    bounds = itertools.pairwise(itertools.accumulate(args[0], initial=0))
+    return [z.slice(dim, start, stop) for start, stop in bounds]
 
 
 @complex_translation("cat", when=lambda call: len({x.dtype for x in call.tensors}) > 1)

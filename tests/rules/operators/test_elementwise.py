@@ -88,6 +88,7 @@ def test_dtype_views(agrees):
 
 
 LIMITS = {torch.float32: (2e-6, 1e-7), torch.float64: (1e-11, 1e-12)}
+FLOATS = [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)]
 
 
 def in_float64(function, x):
@@ -95,7 +96,7 @@ def in_float64(function, x):
     return function(x) if torch.compiler.is_exporting() else function(x.double()).to(x.dtype)
 
 
-@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_special_functions_are_within_their_stated_error(agrees, dtype):
     names = (
         "gammaln digamma erfc erfcx log_ndtr i0 i0e i1 i1e modified_bessel_k0 modified_bessel_k1 "
@@ -113,7 +114,7 @@ def test_special_functions_are_within_their_stated_error(agrees, dtype):
     agrees(functions, *examples, fires=f"{fires} spherical_bessel", rtol=rtol, atol=atol)
 
 
-@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_inverse_error_functions(agrees, dtype):
     def functions(p):
         return in_float64(special.ndtri, p), in_float64(torch.erfinv, 2 * p - 1)

@@ -35,7 +35,9 @@ def test_plain_pools(agrees):
     agrees(pools, *map(randn, IMAGES), fires="mean_by_divisor")
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    "mode", ["nearest", "bilinear", pytest.param("bicubic", marks=pytest.mark.slow)]
+)
 def test_interpolation(agrees, mode):
     def resized(x):
         options = [{}] if mode == "nearest" else [{}, {"antialias": True}, {"align_corners": True}]

@@ -98,7 +98,7 @@ def test_counts_runs_and_repeats(agrees):
     def counts(labels, weights):
         pairs = torch.stack([labels, labels // 2], 1).float()
         return {
-            "bincount": labels.bincount(weights, minlength=2),
+            "bincount": labels.bincount(weights, minlength=2).float(),
             "runs": labels.unique_consecutive(return_inverse=True, return_counts=True),
             "rows": pairs.unique_consecutive(return_counts=True, dim=0),
             "repeats": pairs.repeat_interleave(labels, 0),

@@ -1,0 +1,72 @@
+"""Pools whose window is computed from a dynamic size. ONNX takes a window only as a constant."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mmrewrite.rules.operators.common import capture, known, per_axis, static
+
+_F = "torch.nn.functional"
+
+
+def _pooled(
+    x: torch.Tensor, rank: int, kernel: Any, stride: Any, reduce: Callable[..., torch.Tensor]
+) -> Any:
+    """A mean or a maximum over a box is the same over each of its axes in turn."""
+    kernel = per_axis(kernel, rank)
+    stride = kernel if stride is None or (isinstance(stride, list) and not stride) else stride
+    stride = per_axis(stride, rank)
+    if static(*kernel, *stride):
+        return NotImplemented
+    for dim, width, step in zip(range(x.ndim - rank, x.ndim), kernel, stride, strict=True):
+        if known(width == x.shape[dim]):
+            x = reduce(x, dim, keepdim=True)
+            continue
+        starts = torch.arange((x.shape[dim] - width) // step + 1, device=x.device) * step
+        windows = starts[:, None] + torch.arange(width, device=x.device)
+        x = reduce(x[(*[slice(None)] * dim, windows)], dim + 1)
+    return x
+
+
+def _rank(function: Any) -> int:
+    return int(inspect.unwrap(function).__name__.removesuffix("d")[-1])
+
+
+@capture(f"{_F}.avg_pool1d {_F}.avg_pool2d {_F}.avg_pool3d")
+def mean_over_dynamic_window(
+    origin: Any,
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Any = None,
+) -> Any:
+    if ceil_mode or divisor_override is not None or not _all_are(padding, 0):
+        return NotImplemented
+    return _pooled(input, _rank(origin), kernel_size, stride, torch.mean)
+
+
+@capture(f"{_F}.max_pool1d {_F}.max_pool2d {_F}.max_pool3d")
+def maximum_over_dynamic_window(
+    origin: Any,
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    if ceil_mode or return_indices or not (_all_are(padding, 0) and _all_are(dilation, 1)):
+        return NotImplemented
+    return _pooled(input, _rank(origin), kernel_size, stride, torch.amax)
+
+
+def _all_are(values: Any, wanted: int) -> bool:
+    return all(known(value == wanted) for value in per_axis(values, 1))
