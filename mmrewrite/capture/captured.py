@@ -19,7 +19,7 @@ from mmrewrite.capture.flat_model import FlatModel, Interface
 from mmrewrite.capture.locations import current_line
 from mmrewrite.capture.refusals import explaining, unsupported
 from mmrewrite.capture.resizing import resized
-from mmrewrite.capture.retry import capture_with_retries
+from mmrewrite.capture.retry import capture_with_retries, translate_with_retries
 from mmrewrite.capture.shortcuts import shortcuts
 from mmrewrite.capture.signature import Signature, Sizes, to_file
 from mmrewrite.capture.tracing import onnx_by_tracing
@@ -124,7 +124,8 @@ class Captured:
             if self.lowering.exporter == "torchscript":
                 self._onnx = self._named(onnx_by_tracing(self))
             else:
-                self._onnx = self._named(self.translate(self.lowering, self.optimize))
+                translate = functools.partial(self.translate, self.lowering, self.optimize)
+                self._onnx = self._named(translate_with_retries(self, translate))
         return self._onnx
 
     def translate(self, lowering: Lowering, optimize: bool) -> ir.Model:

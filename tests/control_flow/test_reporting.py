@@ -160,3 +160,21 @@ def generates(x):
 def test_refusal_names_the_reason_and_the_line(body, reason, tmp_path):
     with pytest.raises(ExportError, match=f"(?s){reason}.*{re.escape(__file__)}.*# refused"):
         export(body, tmp_path)
+
+
+@torch.library.custom_op("flow_test::same", mutates_args=())
+def same(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+same.register_fake(torch.empty_like)
+
+
+def test_a_side_with_no_translation_is_left_to_the_check(tmp_path):
+    report = export(lambda x: unusual(x) + 1, tmp_path).report
+    assert report.status == "passed"
+    assert "could not be translated" in report.rules["control_flow_on_sizes"].reason
+
+
+def unusual(x):
+    return same(x) if x.shape[0] > 9 else x
