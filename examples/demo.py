@@ -19,7 +19,7 @@ model = nn.Sequential(
     nn.Conv2d(3, 8, 3), nn.GELU(), nn.AdaptiveAvgPool2d(6), nn.Flatten(), nn.Linear(288, 10)
 ).eval()
 example = (torch.randn(1, 3, 32, 32),)
-images = [torch.randn(1, 3, *size) for size in ((32, 32), (34, 37), (37, 33))]
+images = [torch.randn(1, 3, *size) for size in ((32, 32), (34, 36), (36, 33))]
 
 
 def compare(path):
