@@ -39,7 +39,8 @@ def test_complex_layout_and_products(agrees):
             "solved": (square.inverse(), torch.linalg.solve(square, w.T)),
         }
 
-    fires = "each_part complex_pieces complex_ones complex_copy complex_cat complex_einsum complex_product"
+    fires = "each_part complex_pieces complex_ones complex_copy complex_cat"
+    fires += " complex_einsum complex_product"
     agrees(functions, pairs(2, 3), pairs(5, 3), fires=fires, atol=1e-4)
 
 
