@@ -116,6 +116,7 @@ def test_box_utilities(assert_exports):
             ops.distance_box_iou(a, b),
             ops.complete_box_iou(a, b),
             ops.masks_to_boxes(masks),
+            ops.masks_to_boxes(masks[kept]),
         ]
 
     sizes = (5, 3, 20, 30), (0, 4, 9, 9), (1, 0, 1, 1), (30, 1, 7, 50)

@@ -1,7 +1,9 @@
 """Each replaced function of torchvision's detectors, against the original."""
 
+from types import SimpleNamespace
+
 import torch
-from torchvision.models.detection import _utils, roi_heads
+from torchvision.models.detection import _utils, roi_heads, ssd
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from mmrewrite import Axis, RewriterContext
@@ -37,6 +39,26 @@ def test_boxes_are_decoded(assert_exports):
 
     inputs = [(torch.randn(n, 12) * 9, boxes(n, 30, 40)) for n in (4, 0, 1, 50)]
     assert_exports(decode, inputs, [N, N], "decode_any_count", atol=1e-3)
+
+
+def test_ssd_candidates_of_all_classes(assert_exports):
+    settings = SimpleNamespace(
+        box_coder=_utils.BoxCoder((10.0, 10.0, 5.0, 5.0)),
+        score_thresh=0.1,
+        topk_candidates=12,
+        nms_thresh=0.45,
+        detections_per_img=200,
+    )
+
+    def detect(logits, codes, anchors):
+        heads = {"cls_logits": logits, "bbox_regression": codes}
+        return ssd.SSD.postprocess_detections(settings, heads, [anchors], [(30, 40)])
+
+    logits = [torch.randn(1, 50, 91) * spread for spread in (3, 1, 0, 5)]
+    logits[3][..., 7] += 12  # more candidates than topk_candidates
+    logits[3] = logits[3].clamp(max=9) + torch.rand(1, 50, 91)
+    inputs = [(each, torch.randn(1, 50, 4), boxes(50, 30, 40)) for each in logits]
+    assert_exports(detect, inputs, None, "ssd_classes_at_once")
 
 
 def test_masks_are_pasted(assert_exports):

@@ -1,0 +1,113 @@
+"""Whole detectors on a two-layer backbone. With no biases, they find nothing in a black image."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.ops import MultiScaleRoIAlign
+
+PLAIN = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+SMALL = {"num_classes": 3, "min_size": 64, "max_size": 96, **PLAIN}
+FEW = {"detections_per_img": 5, "topk_candidates": 30}
+
+
+class Pyramid(nn.Module):
+    def __init__(self, out_channels=32):
+        super().__init__()
+        self.out_channels = out_channels
+        self.fine, self.coarse = nn.Conv2d(3, 32, 8, 8), nn.Conv2d(32, 32, 3, 2, 1)
+
+    def forward(self, x):
+        fine = self.fine(x)
+        return {"0": fine, "1": self.coarse(fine.relu())}
+
+
+def anchors(*ratios):
+    return AnchorGenerator(((16,), (32,)), (ratios, ratios))
+
+
+def pool(size):
+    return MultiScaleRoIAlign(["0", "1"], size, 2, canonical_scale=24)
+
+
+def two_stage(kind, **options):
+    return kind(
+        Pyramid(),
+        rpn_anchor_generator=anchors(0.5, 2.0),
+        rpn_pre_nms_top_n_test=60,
+        rpn_post_nms_top_n_test=20,
+        rpn_score_thresh=0.5001,
+        box_roi_pool=pool(2),
+        box_detections_per_img=5,
+        **SMALL,
+        **options,
+    )
+
+
+DETECTORS = {
+    "faster_rcnn": lambda: two_stage(detection.FasterRCNN),
+    "mask_rcnn": lambda: two_stage(detection.MaskRCNN, mask_roi_pool=pool(4)),
+    "keypoint_rcnn": lambda: two_stage(
+        detection.KeypointRCNN, keypoint_roi_pool=pool(3), keypoint_head=nn.Conv2d(32, 512, 1)
+    ),
+    "retinanet": lambda: detection.RetinaNet(
+        Pyramid(), anchor_generator=anchors(0.5, 2.0), score_thresh=0.51, **FEW, **SMALL
+    ),
+    "fcos": lambda: detection.FCOS(
+        Pyramid(), anchor_generator=anchors(1.0), score_thresh=0.51, **FEW, **SMALL
+    ),
+    "ssd": lambda: detection.ssd.SSD(
+        Pyramid([32, 32]),
+        DefaultBoxGenerator([[2], [2]]),
+        (64, 64),
+        3,
+        score_thresh=0.34,
+        **FEW,
+        **PLAIN,
+    ),
+}
+
+
+def build(name):
+    model = DETECTORS[name]()
+    for path, parameter in model.named_parameters():
+        if path.endswith("bias"):
+            nn.init.zeros_(parameter)
+        elif parameter.ndim > 1:
+            nn.init.kaiming_normal_(parameter, nonlinearity="linear")
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "mask_rcnn" else pytest.param(n, marks=pytest.mark.slow) for n in DETECTORS],
+)
+def test_any_size_and_no_detections(assert_exports, name):
+    model = build(name)
+    images = [torch.rand(1, 3, *size) for size in ((50, 70), (98, 49), (64, 64), (41, 120))]
+    images.append(torch.zeros(1, 3, 45, 60))
+    inputs = [(image,) for image in images]
+    assert_exports(model, inputs, [{2: "height", 3: "width"}], atol=1e-3, check=True)
+    assert [len(model(image)[0]["boxes"]) for image in images] == [5, 5, 5, 5, 0]
+
+
+@pytest.mark.slow
+def test_a_list_of_images_of_different_sizes(assert_exports):
+    inputs = [
+        ([torch.rand(3, 50, 70), torch.rand(3, 60, 40)],),
+        ([torch.zeros(3, 64, 33), torch.rand(3, 45, 90)],),
+    ]
+    axes = {f"images.{i}": {1: f"height{i}", 2: f"width{i}"} for i in (0, 1)}
+    assert_exports(build("mask_rcnn"), inputs, axes, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_fixed_size_leaves_the_transform_alone(assert_exports):
+    inputs = [
+        (torch.rand(1, 3, 50, 70),),
+        (torch.rand(1, 3, 50, 70),),
+        (torch.zeros(1, 3, 50, 70),),
+    ]
+    rules = assert_exports(build("faster_rcnn"), inputs, None, atol=1e-3)
+    assert rules["detector_resize"].status == rules["detector_padding"].status == "idle"
