@@ -516,7 +516,14 @@ def chunks_if_long(self, x):
     return torch.cat([self.a(part).cumsum(1) for part in torch.split(x, 6, 1)], dim=1)
 
 
-# Gradients inside the model
+# Windows from sizes, and gradients inside the model
+
+
+@case(IMAGES, HW, "", quick=True)
+def pools_by_size(self, x):
+    h, w = x.shape[2:]
+    parts = F.max_pool2d(x, (h // 2, w // 3), (h // 4, 2))
+    return F.avg_pool2d(x, (h, w)), parts, F.avg_pool1d(x[0], w // 2), F.max_pool1d(x[0], w)
 
 
 @case(ROWS, N, "", quick=True)
