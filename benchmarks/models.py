@@ -106,6 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", nargs="?", choices=("zoo", "sweep"), default="zoo")
     parser.add_argument("--only", type=lambda text: text.split(","), help="measure these afresh")
+    parser.add_argument("--recorded", action="store_true", help="measure nothing more")
     parser.add_argument("--without-stock", action="store_true")
     parser.add_argument("--patience", type=float, default=50, help="stop stock at N times our time")
     parser.add_argument("--results", type=Path, default=Path("out/models.json"))
@@ -120,7 +121,8 @@ def main():
     known = json.loads(options.results.read_text()) if options.results.exists() else {}
     wanted = {"mmrewrite"} if options.without_stock else {"mmrewrite", "dynamo"}
     options.results.parent.mkdir(parents=True, exist_ok=True)
-    for name in options.only or [n for n in cases if not wanted <= known.get(n, {}).keys()]:
+    missing = [name for name in cases if not wanted <= known.get(name, {}).keys()]
+    for name in [] if options.recorded else options.only or missing:
         sides = known[name] = {"mmrewrite": measure(cases[name], "mmrewrite", 600)}
         if not options.without_stock:
             limit = options.patience * max(sides["mmrewrite"][1], 1)
@@ -131,6 +133,8 @@ def main():
         options.results.write_text(json.dumps(known, indent=1))
     results = {name: known[name] for name in cases if wanted <= known.get(name, {}).keys()}
     text = listing(results) if options.without_stock else table(results)
+    if len(results) < len(cases):
+        text += f" The suite's other {len(cases) - len(results)} were not measured."
     print(text)
     if options.write:
         between = rf"(?s)(?<=<!-- {options.suite} -->\n).*?(?=<!-- end -->)"
