@@ -34,7 +34,7 @@ class Check:
     inputs: Mapping[str, Tensors] = field(default_factory=dict)
     sizes: Mapping[str, Sizes] = field(default_factory=dict)
     explore: Callable[[Sizes], Sequence[Assumption]] = lambda sizes: ()
-    sizes_follow_data: bool = False
+    follows_data: bool = False
     result: CheckResult = field(default_factory=CheckResult)
     limits: list[Axis] = field(default_factory=list)
 
@@ -48,8 +48,9 @@ class Check:
             prober.at_inputs(name, tensors)
         if prober.example:
             self._probe_values()
-        if self.sizes_follow_data:
-            prober.at_values("faint values", "faint")
+        if self.follows_data:
+            for style in ("faint", "low", "high"):
+                prober.at_values(f"{style} values", style)
         if prober.sizes:
             self._probe_usual_sizes()
             self._probe_assumptions()

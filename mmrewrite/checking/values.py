@@ -10,6 +10,7 @@ from mmrewrite.capture.resizing import is_integer
 
 # "near" stays in the example's range, "wide" takes both signs at ten times its scale, "large" keeps
 # the signs, "faint" is small enough that nothing passes a threshold, and "close" moves by 2%.
+_SHIFTS = {"low": -3, "high": 3}  # in units of the scale, to take both sides of a branch on data
 _SCALES = {"near": 1, "large": 10, "faint": 0.01}
 
 
@@ -64,7 +65,7 @@ def _integers(
         return tensor
     low, high = int(tensor.long().min()), int(tensor.long().max())
     distinct = any(_is_distinct(seen.long(), dim) for dim in range(seen.dim()))
-    if style in ("near", "close") or distinct or high - low >= 2**62:
+    if style in ("near", "close", *_SHIFTS) or distinct or high - low >= 2**62:
         return _shuffled(tensor, generator)
     return torch.randint(0, high - low + 1, tensor.shape, generator=generator) + low
 
@@ -106,6 +107,8 @@ def _noise(tensor: torch.Tensor, style: str, generator: torch.Generator) -> torc
     uniform = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
     if style == "wide":
         return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype) * scale * 10
+    if style in _SHIFTS:
+        return _noise(tensor, "near", generator) + _SHIFTS[style] * scale
     if style == "close":
         return tensor * (1 - uniform / 50)
     if low == high:

@@ -35,6 +35,12 @@ from mmrewrite.internals.export_program import has_data_dependent_sizes
 _REPLAYABLE = ("function", "module", "source")
 
 
+def _has_control_flow(program: Any) -> bool:
+    """Blocks under `no_grad` or `autocast` are subgraphs too, but they always run."""
+    names = (name for name, _ in program.graph_module.named_modules())
+    return any(name and not name.rpartition(".")[2].startswith("submod_") for name in names)
+
+
 @dataclass
 class Verification:
     """`captured` is None for files that were made earlier. `run` fills in the last two fields."""
@@ -116,7 +122,7 @@ class Verification:
             self.inputs,
             job.asked_sizes,
             job.assumptions_at,
-            not program or has_data_dependent_sizes(program),
+            not program or has_data_dependent_sizes(program) or _has_control_flow(program),
             self.result,
         )
 
