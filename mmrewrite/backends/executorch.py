@@ -46,23 +46,26 @@ class ExecuTorch(Backend):
         name, program = f"{options.stem}.pte", lowered(captured)
         report_progress("Converting to ExecuTorch")
         with suspended(), explaining("ExecuTorch failed", graph=program.graph_module):
-            edge = _to_edge(program, options.settings.get("xnnpack", True))
-            self._require_kernels(edge.exported_program())
+            edge = self._runnable_edge(program, options.settings.get("xnnpack", True))
             with open(folder / name, "wb") as file:
                 edge.to_executorch().write_to_file(file)
         return Artifact([name])
 
-    def _require_kernels(self, program: Any) -> None:
+    def _runnable_edge(self, program: Any, xnnpack: bool) -> Any:
+        """An operator without a kernel may act on weights alone, as in resizing an embedding."""
         from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 
         from mmrewrite.capture.locations import line_of_meta
         from mmrewrite.internals.executorch_runtime import operators_without_kernels
 
-        if operators_without_kernels(nodes_of(program.graph_module)):
-            constant_prop_pass(program)  # it may act on weights alone, as in resizing an embedding
-        if missing := operators_without_kernels(nodes_of(program.graph_module)):
-            found = [(name, line_of_meta(node.meta)) for name, node in missing]
-            raise refusal("ExecuTorch has no kernel for these operators:", found, self.name)
+        for folds in (False, True):
+            source = constant_prop_pass(program.run_decompositions({})) if folds else program
+            edge = _to_edge(source, xnnpack)
+            missing = operators_without_kernels(nodes_of(edge.exported_program().graph_module))
+            if not missing:
+                return edge
+        found = [(name, line_of_meta(node.meta)) for name, node in missing]
+        raise refusal("ExecuTorch has no kernel for these operators:", found, self.name)
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         import torch
