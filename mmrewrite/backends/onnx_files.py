@@ -20,6 +20,9 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     """Write the model into `folder`, and return the names of its files."""
     import onnx_ir as ir
 
+    from mmrewrite.capture.locations import keep_sources_out_of
+
+    keep_sources_out_of(model)
     weights = (
         value.const_value for graph in model.graphs() for value in graph.initializers.values()
     )
@@ -41,8 +44,6 @@ def onnx_at(captured: Captured, precision: str) -> ir.Model:
 
 
 def line_of(node: ir.Node) -> Line | None:
-    from mmrewrite.capture.locations import line_of_meta
+    from mmrewrite.capture.locations import line_of_onnx_node
 
-    traced = node.meta.get("node")
-    stack = {"stack_trace": node.metadata_props.get("pkg.torch.onnx.stack_trace")}
-    return line_of_meta(traced.meta if traced else stack)
+    return line_of_onnx_node(node)

@@ -60,6 +60,7 @@ def test_nested_inputs_and_outputs(tmp_path):
         ["batch.image", "batch.extras.0.shift", "unread", "mask"],
         ["x", "pair.low", "pair.high", "rest.2", "rest.3", "rest.4.keys", "rest.5"],
     )
+    assert __file__.encode() not in result.files[0].read_bytes()
     runner, expected = mmrewrite.load(tmp_path), Nested()(*other.args, **other.kwargs)
     actual = runner(batch=other.args[0], unread=np.ones(1, "f"), mask=other.kwargs["mask"].numpy())
     assert_close(actual["x"], expected["x"])
