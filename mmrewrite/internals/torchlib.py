@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,14 @@ import torch
 from torch.onnx._internal.exporter import _core, _registration, _tensors
 
 
-@functools.cache
 def stock_registry(opset: int) -> Any:
     """Return torchlib's translations. This takes half a second to build, so don't change it."""
+    return _registry(opset, "torchvision" in sys.modules)
+
+
+@functools.cache
+def _registry(opset: int, with_torchvision: bool) -> Any:
+    """torchlib has torchvision's operators only if they exist by the time that it is asked."""
     return _registration.ONNXRegistry.from_torchlib(opset)
 
 
