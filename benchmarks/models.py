@@ -138,7 +138,8 @@ def main():
     print(text)
     if options.write:
         between = rf"(?s)(?<=<!-- {options.suite} -->\n).*?(?=<!-- end -->)"
-        options.write.write_text(re.sub(between, lambda _: f"{text}\n", options.write.read_text()))
+        page = re.sub(between, lambda _: f"{text}\n", options.write.read_text(), count=1)
+        options.write.write_text(page)
 
 
 if __name__ == "__main__":

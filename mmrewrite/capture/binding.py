@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmrewrite.capture.inputs import Inputs, as_inputs
 from mmrewrite.capture.signature import Signature, TensorSpec
 from mmrewrite.capture.structure import Layout, children, constant, parts, value_of
-from mmrewrite.errors import ExportError, did_you_mean
+from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 
 
 def bind(
@@ -101,3 +102,15 @@ def check_shapes(signature: Signature, tensors: Sequence[torch.Tensor]) -> None:
                 f"{name}={size} is outside {axis}, the range that was exported and checked. "
                 f"Export again {remedy}."
             )
+
+
+def bind_check_inputs(signature: Signature, given: Any) -> dict[str, Sequence[torch.Tensor]]:
+    """Flatten each of `check_inputs`, under the name that reports give it."""
+    named: dict[str, Sequence[torch.Tensor]] = {}
+    for index, item in enumerate([given] if isinstance(given, Inputs) else given):
+        inputs, name = as_inputs(item), f"check_inputs[{index}]"
+        try:
+            named[name] = bind(signature, inputs.args, inputs.kwargs)
+        except ExportError as error:
+            raise ConfigError(f"{name} doesn't fit the export: {error}") from None
+    return named

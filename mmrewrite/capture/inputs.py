@@ -52,8 +52,8 @@ def as_module(model: Any) -> torch.nn.Module:
     return model if isinstance(model, torch.nn.Module) else Function(model)
 
 
-def as_inputs(given: Any) -> Inputs:
-    return given if isinstance(given, Inputs) else Inputs(given)
+def as_inputs(args: Any, kwargs: Mapping[str, Any] | None = None) -> Inputs:
+    return args if isinstance(args, Inputs) and not kwargs else Inputs(args, kwargs or {})
 
 
 def replace_tensors(inputs: Inputs, tensors: Sequence[Any]) -> Inputs:

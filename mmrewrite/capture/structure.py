@@ -24,12 +24,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.types import py_sym_types
 
 Layout = dict[str, Any]
 Path = tuple[str, ...]
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_NUMBERS = (bool, int, float, complex, np.number, np.bool_, *_SYMBOLIC)
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_, *py_sym_types)
 _ATOMS = (str, bytes, enum.Enum, torch.dtype, torch.device, ModuleType, np.ndarray, *_NUMBERS)
 
 
@@ -89,7 +89,7 @@ class Flattener:
             return {"tensor": len(self.leaves) - 1}
         items = children(value)
         if items is None or id(value) in self._open:
-            return constant(None if isinstance(value, _SYMBOLIC) or items else value)
+            return constant(None if isinstance(value, py_sym_types) or items else value)
         kind = _kind_of(value)
         plain = kind == "record" and not dataclasses.is_dataclass(value)
         self._open.add(id(value))

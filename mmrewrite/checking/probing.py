@@ -51,9 +51,7 @@ class Prober:
         self.results: list[ProbeResult] = []
         self.verdicts: list[Verdict] = []
         self.failures: list[Failure] = []
-        self.seconds: list[
-            tuple[float, float]
-        ] = []  # PyTorch's and the file's, at the example's size
+        self.seconds: list[tuple[float, float]] = []  # PyTorch's and the file's, on the example
         self.halted = False
         self._rejected: list[Sizes] = []
         self._generator = torch.Generator().manual_seed(0)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from mmrewrite.backends.base import Artifact
+from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import to_file
@@ -54,7 +55,7 @@ class Assembly:
         job = Job(model, example, config)
         job.declare_axes(dynamic_axes)
         backend.validate(config.build, list(job.signature.axes))
-        inputs = job.bind_all(check_inputs)
+        inputs = bind_check_inputs(job.signature, check_inputs)
         with job.capturing() as captured:
             if captured.lowering.exporter == "dynamo":  # otherwise the backend chooses the form
                 with report.stage(f"capture{suffix}"):

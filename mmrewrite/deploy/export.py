@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from mmrewrite.backends.base import Backend, get_backend
-from mmrewrite.capture.inputs import Inputs, as_module
+from mmrewrite.capture.inputs import as_inputs, as_module
 from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.checking.runtime import Runtime
 from mmrewrite.core.environment import Environment
@@ -61,7 +61,7 @@ def export(
     wrong. `work_dir` changes only on success, and the model is left as it was.
     """
     module = as_module(model)
-    example = args if isinstance(args, Inputs) and not kwargs else Inputs(args, kwargs or {})
+    example = as_inputs(args, kwargs)
     config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
     target, folder = usable_backend(config), Path(work_dir).expanduser().resolve()
     report = Report(type(module).__name__, target.name, config.build.precision)

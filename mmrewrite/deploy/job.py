@@ -12,10 +12,9 @@ from torch import nn
 
 from mmrewrite.backends.base import Artifact, Backend
 from mmrewrite.capture.assumptions import Assumption
-from mmrewrite.capture.binding import bind
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.flat_model import Interface
-from mmrewrite.capture.inputs import Inputs, as_inputs
+from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import Signature, Sizes, describe_inputs, from_file
@@ -28,7 +27,7 @@ from mmrewrite.core.registry import all_rules
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.ranges import apply_ranges
-from mmrewrite.errors import ConfigError, ExportError, RewriteError
+from mmrewrite.errors import RewriteError
 from mmrewrite.internals.node_stacks import FRAME_FILTER, keeping_helpers
 from mmrewrite.internals.onnx_exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
@@ -72,17 +71,6 @@ class Job:
     def context(self, without: Collection[Definition] = ()) -> RewriterContext:
         config = self.config
         return leaving_out(RewriterContext(config.raw, config.backend, model=self.model), without)
-
-    def bind_all(self, given: Any) -> dict[str, Tensors]:
-        """Flatten `check_inputs`."""
-        named: dict[str, Tensors] = {}
-        for index, item in enumerate([given] if isinstance(given, Inputs) else given):
-            inputs, name = as_inputs(item), f"check_inputs[{index}]"
-            try:
-                named[name] = bind(self.signature, inputs.args, inputs.kwargs)
-            except ExportError as error:
-                raise ConfigError(f"{name} doesn't fit the export: {error}") from None
-        return named
 
     @contextlib.contextmanager
     def capturing(

@@ -12,8 +12,8 @@ import torch
 
 from mmrewrite.backends import DEFAULT_BACKEND
 from mmrewrite.backends.base import Artifact, get_backend
-from mmrewrite.capture.binding import bind, check_shapes
-from mmrewrite.capture.inputs import Inputs, as_module
+from mmrewrite.capture.binding import bind, bind_check_inputs, check_shapes
+from mmrewrite.capture.inputs import Inputs, as_inputs, as_module
 from mmrewrite.capture.signature import Signature, from_file
 from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.model_state import in_eval_mode
@@ -53,13 +53,7 @@ def check(
     that it failed on. An ONNX file's dynamic axes are read from it, unless `dynamic_axes` is given.
     """
     module, path = as_module(model), Path(target).expanduser()
-    given = (
-        None
-        if args is None and not kwargs
-        else args
-        if isinstance(args, Inputs)
-        else Inputs(args, kwargs or {})
-    )
+    given = None if args is None and not kwargs else as_inputs(args, kwargs)
     if not path.exists():
         raise ConfigError(f"{path} doesn't exist. Give a work directory or an ONNX file.")
     with in_eval_mode(module), quiet_libraries():
@@ -68,7 +62,7 @@ def check(
         else:
             verification = _of_file(module, path, given, cfg, dynamic_axes)
         job = verification.job
-        verification.inputs = job.bind_all(check_inputs)
+        verification.inputs = bind_check_inputs(job.signature, check_inputs)
         entry = PartReport(
             verification.artifact.files[0], verification.signature, verification.result
         )

@@ -75,9 +75,8 @@ class Code:
             statements = [*self._statements(node), *self._afterwards(node)]
             if not statements:
                 continue
-            if node.meta.get("context", ()) != context and (
-                context := node.meta.get("context", ())
-            ):
+            before, context = context, node.meta.get("context", ())
+            if context and context != before:
                 lines.append((f"    with {', '.join(map(self._call_of, context))}:", where))
             if node in last_uses:
                 statements[-1] += f"; del {', '.join(last_uses[node])}"

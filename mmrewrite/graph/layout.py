@@ -52,10 +52,9 @@ class Layout:
         if isinstance(made, list):
             made.extend(items.values())
         elif isinstance(made, dict):
+            plain: Any = OrderedDict if isinstance(made, OrderedDict) else dict
             for key, item in items.items():
-                (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(
-                    made, key, item
-                )  # type: ignore[arg-type]
+                plain.__setitem__(made, key, item)
         for name, item in (*fields.items(), *((name, items[name]) for name in self.mirrored)):
             object.__setattr__(made, name, item)
         return made

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import importlib
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from mmrewrite.internals.onnx_exporter import stock_support
 from mmrewrite.internals.overloads import public_operators
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS, overloads_of_rule
+from mmrewrite.rules.conditions import CodeLooksLike
 
 _HEADER = """\
 # Operator support
@@ -45,9 +47,12 @@ class Support:
 
 def operator_support(cfg: Any, backend: str, pattern: str | None = None) -> list[Support]:
     """One entry for each operator and rule, and one for each public operator without a rule."""
+    importlib.import_module("torchvision")  # which declares its operators
     _, plan = plan_for(cfg, backend, lenient=True)
     found: dict[tuple[str, str], Support] = {}
     for rule, _, _ in plan.bindings.get(OPERATOR_REWRITERS, ()):
+        if any(isinstance(each, CodeLooksLike) for each in rule.checkers):
+            continue  # a model library's function is no operator
         family, calls = rule.module.rpartition(".")[2].replace("_", " "), _calls(rule)
         for name, overloads in _operators_of(rule).items():
             if calls == "all" or (name, rule.name) not in found:

@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx import traceback as fx_traceback
 from torch.fx.node import map_aggregate, map_arg
+from torch.types import py_sym_types
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
@@ -29,7 +30,6 @@ from mmrewrite.internals.functional_form import Unsuited, functional_copy
 
 Table = Mapping[Any, Callable[..., Any]]
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
 
 
@@ -108,11 +108,11 @@ class _Recorder(TorchDispatchMode):
             self._made[node] = item = self._as_known(args[0][args[1]], known)
             if torch.is_tensor(item):
                 self._node_of(item).meta["from_node"] = self._meta["from_node"]
-        elif not isinstance(node.target, OpOverload) or isinstance(known, _SYMBOLIC):
-            if node.users and not isinstance(known, (int, float, *_SYMBOLIC)):
+        elif not isinstance(node.target, OpOverload) or isinstance(known, py_sym_types):
+            if node.users and not isinstance(known, (int, float, *py_sym_types)):
                 raise Unsuited(f"a call of {node.target}")
             self._made[node] = known
-            if isinstance(known, _SYMBOLIC) and known.node.expr not in self._sizes:
+            if isinstance(known, py_sym_types) and known.node.expr not in self._sizes:
                 self._emit(node.target, args, kwargs, known, node.name)
         else:
             self._made[node] = self._add_operator(node, args, kwargs)
@@ -179,7 +179,7 @@ class _Recorder(TorchDispatchMode):
         return node
 
     def _note(self, node: Node, value: Any) -> None:
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, py_sym_types):
             self._sizes[value.node.expr] = node
         elif isinstance(value, (list, tuple)):
             for index, item in enumerate(value):
@@ -191,7 +191,7 @@ class _Recorder(TorchDispatchMode):
     def _node_of(self, value: Any) -> Any:
         if torch.is_tensor(value):
             return self._nodes[id(value)][0]
-        if not isinstance(value, _SYMBOLIC):
+        if not isinstance(value, py_sym_types):
             return value
         formula = value.node.expr
         if not formula.free_symbols:

@@ -1,6 +1,6 @@
 """The stages of the `torch.export`-based ONNX exporter, with a `Lowering` added to them.
 
-`to_onnx` runs them for `mmrewrite.export`. `stage_wrappers` puts the same additions into a
+`mmrewrite.export` calls them one by one. `stage_wrappers` puts the same additions into a
 user's own `torch.onnx.export` call.
 """
 

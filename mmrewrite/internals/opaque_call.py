@@ -13,9 +13,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _numbers = itertools.count()
 _calls: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
@@ -53,7 +53,7 @@ def emit(
     results, layout = pytree.tree_flatten(
         _describe(function, args), lambda item: isinstance(item, _Result)
     )
-    leaves = [_as_tensor(leaf) if isinstance(leaf, _SYMBOLIC) else leaf for leaf in leaves]
+    leaves = [_as_tensor(leaf) if isinstance(leaf, py_sym_types) else leaf for leaf in leaves]
     call = Call(
         next(_numbers),
         function,
@@ -104,7 +104,9 @@ def _measure(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     generator = torch.Generator().manual_seed(0)
 
     def size(n: Any, step: int) -> Any:
-        return (n.node.hint or 2) + step * growth.get(str(n), 0) if isinstance(n, _SYMBOLIC) else n
+        return (
+            (n.node.hint or 2) + step * growth.get(str(n), 0) if isinstance(n, py_sym_types) else n
+        )
 
     def real(leaf: Any, step: int) -> Any:
         if not torch.is_tensor(leaf):

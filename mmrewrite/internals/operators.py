@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
+from mmrewrite.internals.overloads import overload_names
 
 
 def qualified_name(operator: Any) -> str:
@@ -34,9 +34,7 @@ def split_arguments(overload: Any, values: Sequence[Any]) -> tuple[list[Any], di
 
 
 def operator_names(namespace: str) -> set[str]:
-    prefix = f"{namespace}::"
-    names = torch._C._dispatch_get_all_op_names()
-    return {name.removeprefix(prefix).split(".")[0] for name in names if name.startswith(prefix)}
+    return {name for name in overload_names(namespace) if "." not in name}
 
 
 def argument_names(operator: Any) -> list[str]:

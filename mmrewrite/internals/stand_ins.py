@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 StandIn = Callable[..., Any]  # returns NotImplemented to leave the call to the operator
 
+_one_at_a_time = threading.RLock()  # the stand-ins, like torch's own tracing flags, are global
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -43,7 +45,6 @@ def standing_in(stand_ins: Mapping[Any, StandIn]) -> Iterator[None]:
     PyTorch's own shape functions fix a dynamic size at the example's, or ask for data, in the
     operators that need this. A stand-in is never recorded: the graph keeps the operator.
     """
-    plain = FakeTensorMode._dispatch_impl
 
     def dispatch(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if op in stand_ins:
@@ -53,7 +54,8 @@ def standing_in(stand_ins: Mapping[Any, StandIn]) -> Iterator[None]:
                 return result
         return plain(mode, op, types, args, kwargs)
 
-    with contextlib.ExitStack() as undo:
+    with _one_at_a_time, contextlib.ExitStack() as undo:
+        plain = FakeTensorMode._dispatch_impl
         FakeTensorMode._dispatch_impl = dispatch
         undo.callback(setattr, FakeTensorMode, "_dispatch_impl", plain)
         for op, stand_in in stand_ins.items():

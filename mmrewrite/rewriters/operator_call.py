@@ -91,6 +91,5 @@ def _parameters(body: Callable[..., Any]) -> tuple[float, frozenset[str]]:
     parameters = inspect.signature(body).parameters
     kinds = [parameter.kind for parameter in parameters.values()]
     room = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
-    return float("inf") if inspect.Parameter.VAR_POSITIONAL in kinds else room, frozenset(
-        parameters
-    )
+    takes_any = inspect.Parameter.VAR_POSITIONAL in kinds
+    return float("inf") if takes_any else room, frozenset(parameters)

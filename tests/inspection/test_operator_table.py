@@ -25,5 +25,6 @@ def test_an_unknown_name_is_an_error(capsys):
 def test_the_manuals_table_has_every_rule(capsys):
     """Regenerate it with `mmrewrite operators --markdown > docs/operator-table.md`."""
     assert not main(["operators", "--markdown"])
-    rows = {line for line in capsys.readouterr().out.splitlines() if "torchvision" not in line}
+    lines = capsys.readouterr().out.splitlines()
+    rows = {line for line in lines if "transformers::" not in line}  # declared on first use
     assert {row for row in rows if row.startswith("|")} <= set(TABLE.read_text().splitlines())

@@ -34,7 +34,7 @@ def hangs_once():
         time.sleep(600)
     return fine()
 """
-ODD_NAME = "<b>|\x01 &"
+ODD_NAME = "<b>|\ufffe &"
 
 
 def write(folder, models, **rest):

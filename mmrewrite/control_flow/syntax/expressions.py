@@ -86,9 +86,7 @@ class Expressions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         name = node.func.id if isinstance(node.func, ast.Name) else None
         name = None if name in self.shadowed else name
-        if (
-            name == "super" and not node.args and self.receiver
-        ):  # implicit only in the method itself
+        if name == "super" and not node.args and self.receiver:  # implicit only in the method
             return ast.Call(node.func, [load("__class__"), load(self.receiver)], [])
         if name in _CONSUMERS and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
             lazy = name in ("any", "all") and node.lineno not in self.lines

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmrewrite.capture.binding import bind
-from mmrewrite.capture.inputs import Inputs, as_inputs, replace_tensors
+from mmrewrite.capture.binding import bind_check_inputs
+from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import Sizes, describe_inputs
 from mmrewrite.checking.model_state import ModelState
@@ -24,7 +24,7 @@ from mmrewrite.deploy.partition.config import PartConfig
 from mmrewrite.deploy.partition.route import Route, Sample, take_sample
 from mmrewrite.deploy.partition.survey import Survey, UnknownPlace
 from mmrewrite.deploy.ranges import apply_ranges
-from mmrewrite.errors import ConfigError, ExportError, MismatchError
+from mmrewrite.errors import ConfigError, MismatchError
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
 
 
@@ -133,15 +133,7 @@ class Original:
         signature, generator = self.signature, torch.Generator().manual_seed(0)
         sizes: Sizes = signature.sizes_of(self.tensors)
         found = [(sizes, self._sample(route, self.tensors))]
-        for index, item in enumerate(
-            [check_inputs] if isinstance(check_inputs, Inputs) else check_inputs
-        ):
-            try:
-                tensors = bind(signature, as_inputs(item).args, as_inputs(item).kwargs)
-            except ExportError as error:
-                raise ConfigError(
-                    f"check_inputs[{index}] doesn't fit the export: {error}"
-                ) from None
+        for tensors in bind_check_inputs(signature, check_inputs).values():
             found.append((signature.sizes_of(tensors), self._sample(route, tensors)))
 
         def attempts(choices: list[Sizes]) -> Iterator[tuple[Sizes, Sample]]:

@@ -12,6 +12,7 @@ from mmrewrite.rewriters.onnx_builder import Builder, Size, Value, arange, cat, 
 from mmrewrite.rewriters.operator_call import bind
 from mmrewrite.rules.operators.common import aten, capture, is_dynamic, translation
 from mmrewrite.rules.operators.complex_numbers import Complex
+from mmrewrite.rules.operators.own_operators import define
 
 
 def _window(window: Value | None, length: int | None, n_fft: int, dtype: torch.dtype) -> Value:
@@ -100,16 +101,13 @@ def _istft_shapes(
     return z.new_empty((*z.shape[:-2], whole if length is None else length), dtype=dtype)
 
 
-def _define_istft() -> None:
-    """aten's takes `length` as a plain int, which would fix a dynamic one."""
-    name = "mmrewrite::istft"
-    torch.library.define(
-        name,
-        "(Tensor self, int n_fft, int? hop_length, int? win_length, Tensor? window, bool center, "
-        "bool normalized, bool? onesided, SymInt length, bool return_complex) -> Tensor",
-    )
-    torch.library.impl(name, "default", torch.ops.aten.istft.default)
-    torch.library.register_fake(name, _istft_shapes)
+# aten's takes `length` as a plain int, which would fix a dynamic one.
+_ISTFT = define(
+    "istft(Tensor self, int n_fft, int? hop_length, int? win_length, Tensor? window, bool center, "
+    "bool normalized, bool? onesided, SymInt length, bool return_complex) -> Tensor",
+    aten.istft.default,
+    _istft_shapes,
+)
 
 
 @capture("torch.istft torch.Tensor.istft", ir="onnx")
@@ -117,7 +115,7 @@ def istft_to_dynamic_length(origin: Any, *args: Any, **kwargs: Any) -> Any:
     arguments = bind(aten.istft.default, args, {"self": kwargs.get("input"), **kwargs})
     if not is_traced(arguments["length"]):
         return NotImplemented
-    return torch.ops.mmrewrite.istft(*arguments.values())
+    return _ISTFT(*arguments.values())
 
 
 @translation(
@@ -157,7 +155,3 @@ def overlap_add(
 
     envelope = added((window * window).expand_as(index), [])
     return Complex(signal(0), signal(1)).packed() if as_complex else signal(0)
-
-
-if not hasattr(torch.ops.mmrewrite, "istft"):
-    _define_istft()

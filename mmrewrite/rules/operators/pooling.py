@@ -19,6 +19,7 @@ from mmrewrite.rewriters.onnx_builder import (
     where,
 )
 from mmrewrite.rules.operators.common import along, capture, per_axis, static, translation
+from mmrewrite.rules.operators.own_operators import define
 from mmrewrite.rules.operators.reductions import extreme
 
 
@@ -73,14 +74,12 @@ def _pooled_with_indices(x: torch.Tensor, wanted: Sequence[Any]) -> Any:
     return _pooled(x, wanted), _pooled(x, wanted).long()
 
 
-def _define_adaptive_max() -> None:
-    """aten's adaptive max pools take plain ints, which would fix a dynamic output size."""
-    name = "mmrewrite::adaptive_max_pool"
-    torch.library.define(name, "(Tensor x, SymInt[] output_size) -> (Tensor, Tensor)")
-    torch.library.impl(
-        name, "default", lambda x, n: getattr(torch.ops.aten, f"adaptive_max_pool{len(n)}d")(x, n)
-    )
-    torch.library.register_fake(name, _pooled_with_indices)
+# aten's adaptive max pools take plain ints, which would fix a dynamic output size.
+_ADAPTIVE_MAX = define(
+    "adaptive_max_pool(Tensor x, SymInt[] output_size) -> (Tensor, Tensor)",
+    lambda x, size: getattr(torch.ops.aten, f"adaptive_max_pool{len(size)}d")(x, size),
+    _pooled_with_indices,
+)
 
 
 @capture(
@@ -99,7 +98,7 @@ def adaptive_max_to_dynamic_size(
     sizes = [have if want is None else want for want, have in wanted]
     if not is_traced(sizes):
         return NotImplemented
-    result = torch.ops.mmrewrite.adaptive_max_pool(input, sizes)
+    result = _ADAPTIVE_MAX(input, sizes)
     return result if return_indices or origin.__name__.endswith("indices") else result[0]
 
 
@@ -152,7 +151,3 @@ def mean_by_divisor(
             scale = scale / along(covered.to(x.dtype), dim, x.ndim)
     x = g.op("AveragePool", x, kernel_shape=kernel, strides=stride) * scale
     return x.squeeze(0) if unbatched else x
-
-
-if not hasattr(torch.ops.mmrewrite, "adaptive_max_pool"):
-    _define_adaptive_max()

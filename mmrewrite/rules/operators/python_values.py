@@ -11,12 +11,12 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.types import py_sym_types
 
 from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture, static
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _restartable: ContextVar[bool] = ContextVar("mmrewrite_restartable", default=False)
 
 
@@ -32,7 +32,7 @@ class _Conversion(type):
         number = number.item() if torch.is_tensor(number) and is_traced(number) else number
         if isinstance(number, torch.SymBool):
             number = torch.sym_ite(number, 1, 0)
-        if isinstance(number, _SYMBOLIC):
+        if isinstance(number, py_sym_types):
             return torch.sym_int(number) if cls.__base__ is int else torch.sym_float(number)
         return cls.__mro__[1](*args, **kwargs)
 
@@ -57,7 +57,7 @@ class _Math:
 
     @staticmethod
     def sqrt(x: Any) -> Any:
-        return torch.sym_float(x) ** 0.5 if isinstance(x, _SYMBOLIC) else math.sqrt(x)
+        return torch.sym_float(x) ** 0.5 if isinstance(x, py_sym_types) else math.sqrt(x)
 
 
 # For each global name: what it normally means, and what keeps a number symbolic.

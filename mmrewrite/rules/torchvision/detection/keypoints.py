@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from mmrewrite.rewriters.onnx_builder import Builder, Value, cat, constant, loop
 from mmrewrite.rules.conditions import replaces
 from mmrewrite.rules.operators.common import translation
-from mmrewrite.rules.torchvision.detection.own_operators import bound_for_onnx, define
+from mmrewrite.rules.operators.own_operators import bound_for_onnx, define
 
 
 def _peak_shapes(maps: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

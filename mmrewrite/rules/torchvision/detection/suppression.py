@@ -15,7 +15,7 @@ from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, cat, consta
 from mmrewrite.rules.conditions import replaces
 from mmrewrite.rules.operators.common import INF, translation
 from mmrewrite.rules.operators.order import top
-from mmrewrite.rules.torchvision.detection.own_operators import bound_for_onnx, define
+from mmrewrite.rules.operators.own_operators import bound_for_onnx, define
 
 _ALL = 2**31 - 1
 
