@@ -55,7 +55,8 @@ def export(name: str, exporter: str) -> None:
         else:
             result = mmrewrite.export(model, args, work_dir=folder, dynamic_axes=axes)
             assert result.report.status == "passed", result.report
-        print(sum(os.times()[:4]) - start, sum(p.nbytes for p in model.parameters()))
+        print(sum(os.times()[:4]) - start, sum(p.nbytes for p in model.parameters()), flush=True)
+    os._exit(0)  # unloading torch's libraries touches more memory than a small export does
 
 
 def measure(name: str, exporter: str) -> tuple[float, float, int]:

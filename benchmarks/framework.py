@@ -12,6 +12,7 @@ import time
 import tracemalloc
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from unittest import mock
 
 import torch
@@ -70,18 +71,29 @@ def entry(label: str, count: int) -> None:
     print(f"enter and leave, {label}: {ours * 1e3:.2f} ms, {ours / peer:.2f} x mock.patch")
 
 
-def eager() -> None:
+def eager(label: str) -> None:
+    """Only the model's call is timed, as entering has a figure of its own."""
     model, x = torchvision.models.resnet18().eval(), torch.rand(1, 3, 224, 224)
+
+    def seconds(context: AbstractContextManager[object]) -> float:
+        with context, torch.no_grad():
+            start = time.process_time()
+            model(x)
+            return time.process_time() - start
+
+    ratios = [seconds(RewriterContext()) / seconds(nullcontext()) for _ in range(100)]
+    print(f"ResNet-18 inside a context, {label}: {statistics.median(ratios):.3f} x outside")
+
+
+def eager_beside_rules() -> None:
+    declare(100)
+    eager("100 rules on other functions")
+
+
+def eager_through_rules() -> None:
     for name in ("torch.nn.functional.relu", "torch.Tensor.add_", "torch.nn.Conv2d.forward"):
         FUNCTION_REWRITERS.register_rewriter(name)(unchanged)
-
-    def inside() -> None:
-        with RewriterContext():
-            model(x)
-
-    with torch.no_grad():
-        ours, peer = interleaved(60, inside, lambda: model(x))
-    print(f"ResNet-18 inside a context, 45 rule calls: {ours / peer:.3f} x outside")
+    eager("45 rule calls")
 
 
 def importing() -> None:
@@ -123,7 +135,7 @@ def main() -> None:
 
     with isolated_rules():
         entry("100 rules, transformers imported", 100)
-    for measure in (eager, patching):
+    for measure in (eager_beside_rules, eager_through_rules, patching):
         with isolated_rules():
             measure()
     entry("100 rules and the built-in ones, transformers imported", 100)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,17 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
         files.append(f"{stem}.onnx.data")
     ir.save(model, folder / files[0], external_data=files[1] if len(files) > 1 else None)
     return files
+
+
+def leave_weights_on_disk(model: ir.Model, folder: Path, files: Sequence[str]) -> None:
+    """Have a saved model read its weights from its files, so that folded ones can be freed."""
+    import onnx_ir as ir
+
+    for name in (name for name in files if f"{name}.data" in files):
+        saved = ir.load(folder / name).graph.initializers
+        for key in saved.keys() & model.graph.initializers.keys():
+            if isinstance(weight := saved[key].const_value, ir.ExternalTensor):
+                model.graph.initializers[key].const_value = weight
 
 
 def onnx_at(captured: Captured, precision: str) -> ir.Model:

@@ -20,10 +20,12 @@ import torch
 from mmrewrite.backends.base import Artifact, Backend
 from mmrewrite.capture.signature import to_array
 from mmrewrite.checking.worker import Server
+from mmrewrite.core.memory import release_freed_memory
 from mmrewrite.errors import ConfigError, ExportError
 
 TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
 LOAD_SECONDS, RUN_SECONDS = 600.0, 60.0
+_HEAVY_SECONDS = 0.05  # a call that takes this long leaves enough freed memory to matter
 
 # Replies get the real stdout, and whatever a runtime prints goes to stderr.
 _BOOTSTRAP = """
@@ -62,6 +64,7 @@ class Runtime:
         self._log.close()
 
     def open(self, folder: Path, artifact: Artifact) -> None:
+        release_freed_memory()
         request = (self.backend, folder.absolute(), artifact, torch.get_num_threads())
         self._ask("open", request, self._timeout or LOAD_SECONDS)
 
@@ -69,6 +72,8 @@ class Runtime:
         self, tensors: Sequence[torch.Tensor], eager_seconds: float = 0.0
     ) -> tuple[list[torch.Tensor], float]:
         """Return the file's outputs, and the seconds that the runtime took."""
+        if eager_seconds > _HEAVY_SECONDS:
+            release_freed_memory()
         limit = self._timeout or max(RUN_SECONDS, 200 * eager_seconds)
         outputs, seconds = self._ask("run", ([to_array(tensor) for tensor in tensors],), limit)
         return [torch.from_numpy(np.array(output)) for output in outputs], seconds

@@ -7,6 +7,7 @@ import pickle
 import time
 from typing import IO, Any
 
+from mmrewrite.core.memory import release_freed_memory
 from mmrewrite.errors import RewriteError, summarize
 
 
@@ -21,6 +22,7 @@ class Server:
     def open(self, backend: Any, *args: Any) -> None:
         self.session = None
         self.session = backend.open(*args)
+        release_freed_memory()
 
     def run(self, arrays: Any) -> tuple[list[Any], float]:
         start = time.perf_counter()

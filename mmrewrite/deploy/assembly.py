@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from mmrewrite.backends.base import Artifact
+from mmrewrite.backends.onnx_files import leave_weights_on_disk
 from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.inputs import Inputs
@@ -106,6 +107,8 @@ class Assembly:
             (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).replace(self.staging / name)
         shutil.rmtree(folder)
+        if model := captured.made("onnx"):
+            leave_weights_on_disk(model, self.staging, artifact.files)
         return artifact
 
     def _record_rules(self, rules: RuleReport) -> None:

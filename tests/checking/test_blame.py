@@ -8,6 +8,7 @@ from torch import nn
 
 import mmrewrite
 from mmrewrite import FUNCTION_REWRITERS, SYMBOLICS_REGISTER, ExportError, MismatchError
+from mmrewrite.backends import onnx_files
 from mmrewrite.backends.base import register_backend
 from mmrewrite.checking.bisection import guilty
 from mmrewrite.core.catalog import BACKENDS
@@ -96,7 +97,9 @@ def test_capture_names_the_submodule_and_one_command_shows_it_again(deploy):
         mmrewrite.load(error.evidence)
 
 
-def test_conversion_names_the_operator(deploy, monkeypatch):
+@pytest.mark.parametrize("inline_bytes", [0, 2**20])
+def test_conversion_names_the_operator(deploy, monkeypatch, inline_bytes):
+    monkeypatch.setattr(onnx_files, "INLINE_BYTES", inline_bytes)
     stock = onnx_exporter.registry_for
 
     def with_a_fault(lowering, *args):
@@ -105,7 +108,8 @@ def test_conversion_names_the_operator(deploy, monkeypatch):
         return stock(lowering, *args)
 
     monkeypatch.setattr(onnx_exporter, "registry_for", with_a_fault)
-    error = mismatch(deploy, around(lambda x: x.tanh() + 1))
+    model = around(lambda x: x.tanh() + 1).extend([nn.Linear(2, 500), nn.Linear(500, 2)])
+    error = mismatch(deploy, model)
     assert (error.stage, error.culprits) == ("conversion", [])
     assert "aten.tanh" in str(error) and "in submodule 1: " in str(error)
     assert "x.tanh() + 1" in str(error)
