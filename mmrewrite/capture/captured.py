@@ -85,7 +85,8 @@ class Captured:
         if larger := sizes_beyond(signature, found, sizes):
             with contextlib.suppress(Exception):  # then the model itself takes no other size
                 roomier = self._capture(resized(signature, self.example, larger))
-                if all(assumption.holds(sizes) for assumption in self._branches()):
+                fits = all(larger[name] == sizes[name] for name in self._symbols.fixed)
+                if fits and all(assumption.holds(sizes) for assumption in self._branches()):
                     return roomier
             self._symbols, self.module.interface.signature = first, signature
         return program

@@ -18,6 +18,8 @@ _ADVICE = {
     "data-dependent": "The code needs a value that only the data can give. Compute both sides and "
     "choose with torch.where or torch.cond, in the model or in a function rule.",
     "numpy": "NumPy can't be captured. Write a function rule that does the same in torch.",
+    "non-nested symint": "A dynamic size can't be the key of a dict or set. Fix that axis, or "
+    "write a function rule that computes the value without looking it up.",
     "data pointer": "Code outside torch reads this tensor. Give its function a symbolic rule.",
 }
 _SKELETON = """\

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from mmrewrite.control_flow.syntax.expressions import TENSOR_TYPES, name_of
 from mmrewrite.control_flow.syntax.nodes import COMPREHENSIONS, only_raises
 from mmrewrite.source import original_location
 
 _MACHINERY = ("torch", "mmrewrite", "sympy", *sys.stdlib_module_names)
 _CONVERTIBLE = ("mmrewrite.rules.", "torch.nn.modules.transformer")
-_SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split", "chunk"}
+_SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split", "chunk", *TENSOR_TYPES}
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def has_other_course(tree: Any, line: int, is_test: bool) -> bool:
     here = [n for n in ast.walk(tree) if _span(n)[0] <= line <= _span(n)[1]]
     if not is_test:
         calls = (n.func for n in here if isinstance(n, ast.Call))
-        names = {getattr(func, "id", None) or getattr(func, "attr", None) for func in calls}
+        names = set(map(name_of, calls))
         loops = (ast.For, *COMPREHENSIONS)
         return bool(names & _SEQUENCE_MAKERS) or any(isinstance(n, loops) for n in here)
     for node in here:

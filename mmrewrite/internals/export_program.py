@@ -82,6 +82,7 @@ class SizeSymbols:
         nodes = [(name, size.node) for name, size in sizes if isinstance(size, torch.SymInt)]
         self.names = {str(node._expr): name for name, node in nodes}
         self._env = nodes[0][1].shape_env if nodes else None
+        self.fixed = {name for name, node in nodes if node.expr.is_number}
 
     def guards(self) -> Iterator[tuple[str, tuple[str, ...], Formula, Any, bool]]:
         """Yield the fields of an `Assumption` for each condition on the axes alone."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -117,10 +118,17 @@ def _is_subgraph(argument: object) -> bool:
     return isinstance(argument, (torch.fx.GraphModule, _Functional))
 
 
+class _Interpreter(PropagateUnbackedSymInts):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.aten.sym_numel.default:  # the tracer can't tell where that is from
+            return math.prod(args[0].shape)
+        return super().call_function(target, args, kwargs)
+
+
 def _interpreted(subgraph: torch.fx.GraphModule) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         with torch.fx.traceback.preserve_node_meta():
-            return PropagateUnbackedSymInts(subgraph).run(*args)
+            return _Interpreter(subgraph).run(*args)
 
     return run
 

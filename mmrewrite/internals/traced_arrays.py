@@ -51,6 +51,11 @@ def _counterpart(name: str) -> Any:
         raise TypeError(f"{name} has no counterpart in torch.") from None
 
 
+def _plain_type(value: Any) -> Any:
+    """A shadow of `int` or `float` equals it."""
+    return next((t for t in (int, float) if isinstance(value, type) and value == t), value)
+
+
 def _inward(value: Any) -> Any:
     import torch._numpy
 
@@ -60,7 +65,7 @@ def _inward(value: Any) -> Any:
         return torch._numpy.ndarray(torch.tensor(value))
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return torch._numpy.dtype(np.dtype(value).name)
-    return value
+    return _plain_type(value)
 
 
 def _outward(value: Any) -> Any:
@@ -69,6 +74,69 @@ def _outward(value: Any) -> Any:
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return tree_map(_outward, function(*tree_map(_inward, args), **tree_map(_inward, kwargs)))
+
+
+def unwrapped(value: Any) -> Any:
+    return tree_map(lambda item: item.tensor if isinstance(item, TracedArray) else item, value)
+
+
+def _dtype(dtype: Any) -> Any:
+    return getattr(torch, np.dtype(_plain_type(dtype)).name)
+
+
+def _array(data: Any, dtype: Any = None, *, copy: bool | None = True) -> TracedArray:
+    data = unwrapped(data)
+    if isinstance(data, (list, tuple)):
+        tensor = torch.stack([_array(item, dtype).tensor for item in data])
+    elif isinstance(data, (torch.Tensor, np.ndarray, np.generic)):
+        tensor = data if isinstance(data, torch.Tensor) else torch.tensor(data)
+    else:
+        kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(data))
+        tensor = torch.scalar_tensor(data, dtype=_dtype(kind or type(data)))
+    return TracedArray(tensor.to(tensor.dtype if dtype is None else _dtype(dtype), copy=bool(copy)))
+
+
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> TracedArray:
+    shape = shape if isinstance(shape, (list, tuple)) else [shape]
+    return TracedArray(_array(fill_value, dtype).tensor.expand(shape).contiguous())
+
+
+def _arange(*bounds: Any, dtype: Any = None) -> TracedArray:
+    bounds = tuple(n.item() if hasattr(n, "item") else n for n in unwrapped(bounds))
+    kind = int if all(isinstance(n, (int, torch.SymInt)) for n in bounds) else float
+    return _array(torch.arange(*bounds, dtype=_dtype(kind)), dtype, copy=False)
+
+
+def _linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None
+) -> Any:
+    position, spans = torch.arange(num), num - 1 if endpoint else num
+    step = (stop - start) / torch.scalar_tensor(spans, dtype=torch.float64).clamp(min=1)
+    steps = (position * step + start).masked_fill((position == spans) & (position > 0), stop)
+    is_whole = not _dtype(dtype).is_floating_point
+    return _array(steps.floor() if is_whole else steps, dtype)
+
+
+def _diagonals(relation: Callable[..., Any]) -> Callable[..., TracedArray]:
+    def make(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> TracedArray:
+        above = torch.arange(N if M is None else M) - torch.arange(N).unsqueeze(1)
+        return _array(relation(above, k), dtype)
+
+    return make
+
+
+# NumPy's functions that make an array from sizes or a tensor, and so never ask a TracedArray.
+FACTORIES: dict[str, Callable[..., TracedArray]] = {
+    "array": _array,
+    "asarray": functools.partial(_array, copy=False),
+    "arange": _arange,
+    "linspace": _linspace,
+    "full": _full,
+    "ones": lambda shape, dtype=float: _full(shape, 1.0, dtype),
+    **dict.fromkeys(("zeros", "empty"), lambda shape, dtype=float: _full(shape, 0.0, dtype)),
+    "eye": _diagonals(torch.eq),
+    "tri": _diagonals(torch.le),
+}
 
 
 def _operator(name: str) -> Callable[..., Any]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.rewriters.onnx_builder import Value, constant
+from mmrewrite.rewriters.operator_lowering import translate_by
 from mmrewrite.rules.operators.common import decomposition, known
 
 
@@ -40,6 +43,33 @@ def sizes_round_down(rewriter: Any, program: Any) -> int:
                 module.recompile()
             changed += len(signed)
     return changed
+
+
+def _two_to(exponent: Value) -> Value:
+    return constant([2**k for k in range(63)]).take(0, exponent)
+
+
+_BITWISE: dict[Any, Callable[[Value, Value], Value]] = {
+    operator.lshift: lambda a, b: a * _two_to(b),
+    operator.rshift: lambda a, b: a // _two_to(b),
+    **{function: function for function in (operator.and_, operator.or_, operator.xor)},
+}
+
+
+@GRAPH_REWRITERS.register_pass("decomposed", ir="onnx", order=910)
+def bits_of_sizes(rewriter: Any, program: Any) -> int:
+    """`n >> 1` and `n & 1`. Stock's translations take no plain number."""
+    found = [
+        node
+        for module in program.graph_module.modules()
+        if isinstance(module, GraphModule)
+        for node in module.graph.nodes
+        if node.op == "call_function" and node.target in _BITWISE
+        if isinstance(node.meta.get("val"), torch.SymInt)
+    ]
+    for node in found:
+        translate_by(node, lambda a, b, f=_BITWISE[node.target]: f(constant(a), constant(b)))
+    return len(found)
 
 
 def _value(argument: Any) -> Any:

@@ -315,6 +315,23 @@ def first_match(self, x):
     return x.mean(0), -1
 
 
+@case(ROWS, N, "Loop", quick=True)
+def suppresses_neighbours(self, x):
+    order, keep = x[:, 0].argsort(descending=True), []
+    while order.numel() > 0:
+        keep.append(order[0])
+        distance = (x[order[1:]] - x[order[0]]).norm(dim=1)
+        order = order[1:][distance > 2]
+    return torch.LongTensor(keep)
+
+
+@case(ROWS, N, "If", quick=True)
+def sizes_in_lists(self, x):
+    best = x[range(len(x)), x.argmax(1)] * torch.Tensor([x.shape[0]])
+    rest = x[list(range(0, x.shape[0], 2)), 1]
+    return best + 1 if 3 in x.argmax(1) else best, rest
+
+
 # Loops over a dynamic length
 
 

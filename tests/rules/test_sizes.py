@@ -44,3 +44,8 @@ def test_an_example_that_fits_one_window_does_not_fix_the_number_of_windows(depl
     deploy(tiles, torch.randn(3, 3), dynamic_axes=[{1: "length"}])
     x = torch.randn(3, 18)
     torch.testing.assert_close(mmrewrite.load(tmp_path / "out")(x), tiles(x))
+
+
+def test_an_axis_that_capture_fixes_is_fixed_at_the_size_of_the_example(deploy):
+    with pytest.raises(mmrewrite.MismatchError, match="min=6, max=6"):
+        deploy(lambda x: x * math.gcd(len(x), 4), torch.randn(6), dynamic_axes=[{0: "length"}])

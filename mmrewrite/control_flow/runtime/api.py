@@ -9,6 +9,7 @@ from mmrewrite.control_flow.runtime.builtins import (
     any_of,
     bool_,
     compare,
+    construct,
     enumerate_,
     len_,
     list_,
@@ -24,6 +25,7 @@ from mmrewrite.control_flow.runtime.builtins import (
     zip_,
 )
 from mmrewrite.control_flow.runtime.conditions import expect, not_
+from mmrewrite.control_flow.runtime.indexing import as_index
 from mmrewrite.control_flow.runtime.looping import collect, for_, while_
 
 __all__ = [
@@ -32,10 +34,12 @@ __all__ = [
     "and_",
     "any_",
     "any_of",
+    "as_index",
     "bool_",
     "branch",
     "collect",
     "compare",
+    "construct",
     "enumerate_",
     "expect",
     "for_",

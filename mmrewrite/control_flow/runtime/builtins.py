@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from mmrewrite.control_flow.runtime.branching import branch
 from mmrewrite.control_flow.runtime.conditions import Truth, not_, truth
@@ -126,7 +127,7 @@ def range_(*args: Any) -> Any:
     span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
     count = span if truth(stride == 1) is True else (span + stride - 1) // stride
     count = count if truth(count >= 0) is True else torch.sym_max(count, 0)
-    return Steps(count, lambda n: start + n * step)
+    return Steps(count, lambda n: start + n * step, lambda: torch.arange(count) * step + start)
 
 
 def enumerate_(iterable: Any, start: int = 0) -> Any:
@@ -194,6 +195,18 @@ max_, min_ = functools.partial(_extreme, True), functools.partial(_extreme, Fals
 def tolist(value: Any) -> Any:
     is_tensor = isinstance(value, torch.Tensor)
     return Rows(value.clone(), numbers=True) if is_tensor and _is_long(value) else value.tolist()
+
+
+def construct(kind: Any, data: Any) -> Any:
+    """`torch.LongTensor(data)` and its kin, which no torch function mode sees."""
+    is_list = isinstance(data, Steps) or (
+        type(data) in (list, tuple) and _is_traced(*tree_leaves(data))
+    )
+    if not is_list or getattr(kind, "__module__", None) != "torch":
+        return kind(data)
+    return torch.tensor(
+        data, dtype=torch.get_default_dtype() if kind is torch.Tensor else kind.dtype
+    )
 
 
 def pick(items: Any, index: Any) -> Any:

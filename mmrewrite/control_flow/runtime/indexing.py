@@ -14,7 +14,7 @@ def resolved(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
 
     torch applies integers before any other index, so they can be taken out.
     """
-    parts = [_plain(part) for part in (index if type(index) is tuple else (index,))]
+    parts = [as_index(part) for part in (index if type(index) is tuple else (index,))]
     if not any(isinstance(part, torch.SymInt) for part in parts):
         return tensor, tuple(parts) if type(index) is tuple else parts[0]
     skipped = tensor.ndim - sum(map(_axes_taken, parts))
@@ -28,7 +28,8 @@ def resolved(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     return tensor, tuple(rest) or ...
 
 
-def _plain(part: Any) -> Any:
+def as_index(part: Any) -> Any:
+    """Inside a tuple, torch asks a list for its length before a mode sees the indexing."""
     if isinstance(part, slice):
         ends = (part.start, part.stop, part.step)
         return slice(*(end.item() if isinstance(end, torch.Tensor) else end for end in ends))

@@ -14,10 +14,15 @@ from mmrewrite.internals.regions import Unsupported
 class Steps(list[Any]):
     """`count` items, each made from its position by `item`. With no count, there is no end.
 
-    It is a list only so that torch takes it for one. `stacked` is all the items as one tensor.
+    It is a list only so that torch takes it for one. `stacked()` is all the items as one tensor.
     """
 
-    def __init__(self, count: Any, item: Callable[[Any], Any], stacked: Any = None):
+    def __init__(
+        self,
+        count: Any,
+        item: Callable[[Any], Any],
+        stacked: Callable[[], torch.Tensor] | None = None,
+    ):
         self._count, self._item, self._stacked = count, item, stacked
 
     def count_of(self) -> Any:
@@ -29,7 +34,7 @@ class Steps(list[Any]):
     def as_tensor(self) -> torch.Tensor:
         if self._stacked is None:
             raise Unsupported("this sequence of dynamic length can only be looped over")
-        return self._stacked
+        return self._stacked()
 
     def __len__(self) -> int:
         return operator.index(self.count_of())
@@ -53,7 +58,7 @@ class Steps(list[Any]):
         return self.selected(torch.arange(count)[index])
 
     def selected(self, positions: torch.Tensor) -> Steps:
-        stacked = None if self._stacked is None else self._stacked[positions]
+        stacked = None if self._stacked is None else lambda: self.as_tensor()[positions]
         return Steps(positions.shape[0], lambda n: self.at(positions[n].item()), stacked)
 
     def __repr__(self) -> str:

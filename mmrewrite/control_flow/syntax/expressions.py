@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Collection
 
 from mmrewrite.control_flow.syntax.nodes import call, contains, deferred, load
@@ -11,6 +12,7 @@ BUILTINS = frozenset(
     {"all", "any", "bool", "enumerate", "len", "list", "max", "min", "range", "reversed", "sum"}
     | {"tuple", "zip"}
 )
+TENSOR_TYPES = frozenset(f"{kind}Tensor" for kind in ("", "Float", "Double", "Long", "Int"))
 _CONSUMERS = frozenset({"all", "any", "list", "max", "min", "sum", "tuple"})
 _RELATIONS = {
     ast.Eq: "==",
@@ -22,6 +24,10 @@ _RELATIONS = {
     ast.Gt: ">",
     ast.GtE: ">=",
 }
+
+
+def name_of(callee: ast.expr) -> str | None:
+    return getattr(callee, "id", None) or getattr(callee, "attr", None)
 
 
 class Expressions(ast.NodeTransformer):
@@ -74,8 +80,11 @@ class Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         relations = [_RELATIONS.get(type(op)) for op in node.ops]
         operands = [node.left, *node.comparators]
-        has_constant = any(isinstance(operand, ast.Constant) for operand in operands)
-        is_plain = has_constant or relations[0] not in ("==", "!=", "in", "not in")
+        constants = [operand.value for operand in operands if isinstance(operand, ast.Constant)]
+        if relations[0] in ("in", "not in"):
+            is_plain = not all(isinstance(value, (int, float)) for value in constants)
+        else:
+            is_plain = bool(constants) or relations[0] not in ("==", "!=")
         if None in relations or (len(relations) == 1 and is_plain):
             return node
         args = [node.left]
@@ -96,11 +105,17 @@ class Expressions(ast.NodeTransformer):
             node.func = call(f"{name}_").func
         elif isinstance(node.func, ast.Attribute) and node.func.attr == "tolist":
             return call(node.func.attr, node.func.value, *node.args)
+        elif name_of(node.func) in TENSOR_TYPES and len(node.args) == 1 and not node.keywords:
+            return call("construct", node.func, *node.args)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
-        """A list or `ModuleList` may be indexed by a number that only the data tells."""
+        """A list may be indexed by a number that only the data tells, and a tensor by a range."""
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else []
+        ranges = [isinstance(p, ast.Call) and name_of(p.func) in ("range", "list") for p in parts]
         self.generic_visit(node)
+        for position in itertools.compress(itertools.count(), ranges):
+            parts[position] = call("as_index", parts[position])
         is_plain = isinstance(node.slice, (ast.Slice, ast.Tuple, ast.Constant))
         if is_plain or node.lineno not in self.lines or not isinstance(node.ctx, ast.Load):
             return node

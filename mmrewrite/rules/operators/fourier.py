@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.internals.derived_sizes import example_of, require
 from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rewriters.onnx_builder import Builder, Size, Value, arange, cat, constant, full
 from mmrewrite.rewriters.operator_call import bind
@@ -108,6 +109,21 @@ _ISTFT = define(
     aten.istft.default,
     _istft_shapes,
 )
+
+
+@capture("torch.fft.fft torch.fft.ifft torch.fft.rfft torch.fft.irfft")
+def transform_of_computed_length(
+    origin: Any, input: torch.Tensor, n: Any = None, dim: int = -1, norm: Any = None
+) -> Any:
+    """PyTorch asks whether to pad or to crop, which `n = 2 ** ceil(log2(t))` can't answer."""
+    if not is_traced(n) or example_of(n) is not None:
+        return NotImplemented
+    require(n >= 1)
+    wanted = n // 2 + 1 if "irfft" in origin.__name__ else n
+    x = input.movedim(dim, -1)
+    x = torch.cat([x, x.new_zeros(*x.shape[:-1], 1)], -1)
+    x = x.index_select(-1, torch.arange(wanted, device=x.device).clamp(max=input.shape[dim]))
+    return origin(x, n, norm=norm).movedim(-1, dim)
 
 
 @capture("torch.istft torch.Tensor.istft", ir="onnx")

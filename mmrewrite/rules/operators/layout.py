@@ -20,10 +20,8 @@ from mmrewrite.rewriters.onnx_builder import (
     where,
 )
 from mmrewrite.rules.operators.common import (
-    along,
     capture,
     known,
-    per_axis,
     same_shape,
     static,
     translation,
@@ -43,6 +41,13 @@ def squeeze_nothing(g: Builder, x: Value, dim: int) -> Value:
 @translation("copy.default", when=lambda call: not same_shape(call.input, call.src))
 def copy_broadcast(g: Builder, x: Value, source: Value, _: bool) -> Value:
     return source.to(x.dtype).expand_as(x).reshape(*x.shape)
+
+
+@translation("stack", when=lambda call: len({x.dtype for x in call.tensors}) > 1)
+def stack_promoted(g: Builder, tensors: Sequence[Value], dim: int) -> Value:
+    """Stock joins tensors of different dtypes as they are, which makes an invalid file."""
+    result = g.results[0]
+    return cat([x.to(result.dtype).unsqueeze(dim) for x in tensors], dim % result.ndim)
 
 
 def _crops(call: Any) -> bool:
@@ -104,35 +109,6 @@ def _ellipses_differ(call: Any) -> bool:
 def einsum_broadcast(g: Builder, equation: str, operands: Sequence[Value], **_: Any) -> Value:
     """ONNX wants every ellipsis to stand for the same number of axes, and never sums over one."""
     return g.op("Einsum", *operands, equation=spelt_out(equation, operands), ndim=g.results[0].ndim)
-
-
-def _pads_past_stride(call: Any) -> bool:
-    pairs = zip(call.output_padding, call.stride, strict=False)
-    return call.transposed and any(static(extra) and extra >= step for extra, step in pairs)
-
-
-@translation("convolution", when=_pads_past_stride)
-def transposed_convolution_padded(
-    g: Builder,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    _: bool,
-    extra: list[int],
-    groups: int,
-) -> Value:
-    """With dilation, torch allows more output padding than ONNX does. Pad and crop afterwards."""
-    stride, padding, dilation, extra = (
-        per_axis(values, x.ndim - 2) for values in (stride, padding, dilation, extra)
-    )
-    y = g.op("ConvTranspose", x, weight, strides=stride, dilations=dilation, group=groups)
-    for dim, (crop, more) in enumerate(zip(padding, extra, strict=True), 2):
-        y = y.pad(dim, 0, more)
-        y = y.slice(dim, crop, y.size(dim) - crop)
-    return y if bias is None else y + along(bias, 1, y.ndim)
 
 
 @translation("polar complex", when=lambda call: not same_shape(*call.args))

@@ -17,12 +17,14 @@ from torch.fx import Node
 from mmrewrite.graph.registry import GRAPH_REWRITERS
 from mmrewrite.rewriters.onnx_builder import Value, maximum, minimum
 from mmrewrite.rewriters.operator_lowering import translate_by
+from mmrewrite.rules.operators.common import aten
 
 _ROUNDINGS: dict[Any, Callable[[Value], Value]] = {
     math.floor: Value.floor,
     math.ceil: Value.ceil,
     math.trunc: Value.long,
     round: Value.round,
+    aten.scalar_tensor.default: lambda x: x,
 }
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 _IN_ONNX: dict[Any, Callable[..., Any]] = {
@@ -31,6 +33,7 @@ _IN_ONNX: dict[Any, Callable[..., Any]] = {
     torch.sym_max: maximum,
     torch.sym_min: minimum,
 }
+_ITEMS = (aten._local_scalar_dense.default, aten.item.default)
 
 
 def _is_float_size(item: Any) -> bool:
@@ -44,6 +47,11 @@ def _expression(item: Any, leaves: list[Node]) -> Callable[[Any, bool], Any]:
     if not _is_float_size(item) or item.target not in _IN_ONNX:
         index = len(leaves)
         leaves.append(item)
+        if _is_float_size(item) and item.target in _ITEMS:  # whose own translation is in float32
+            leaves.append(item.all_input_nodes[0])
+            return lambda values, onnx: (
+                values[index + 1].reshape().double() if onnx else values[index]
+            )
         return lambda values, onnx: values[index].double() if onnx else values[index]
     function, parts = item.target, [_expression(argument, leaves) for argument in item.args]
     return lambda values, onnx: (_IN_ONNX[function] if onnx else function)(
@@ -54,11 +62,12 @@ def _expression(item: Any, leaves: list[Node]) -> Callable[[Any, bool], Any]:
 def _merge(node: Node) -> None:
     leaves: list[Node] = []
     rounding, expression = node.target, _expression(node.args[0], leaves)
+    options = dict(node.kwargs)
 
     def rounded_size(*values: Any) -> Any:
-        return rounding(expression(values, False))
+        return rounding(expression(values, False), **options)
 
-    node.target, node.args = rounded_size, tuple(leaves)
+    node.target, node.args, node.kwargs = rounded_size, tuple(leaves), {}
     translate_by(node, lambda *values: _ROUNDINGS[rounding](expression(values, True)))
 
 
@@ -70,6 +79,7 @@ def round_sizes_in_float64(rewriter: Any, program: Any) -> int:
         for node in module.graph.nodes
         if node.op == "call_function" and node.target in _ROUNDINGS
         if node.args[1:] in ((), (None,)) and _is_float_size(node.args[0])
+        if node.kwargs.get("dtype") is torch.float64 or node.target != aten.scalar_tensor.default
     ]
     for node in found:
         _merge(node)

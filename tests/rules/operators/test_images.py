@@ -55,6 +55,21 @@ def test_volume_sampling(agrees):
     agrees(sampled, *examples, fires="sample_volume")
 
 
+def test_a_kernel_for_each_sample(agrees):
+    def convolved(x, kernels):
+        count, x, weight = x.shape[0], x.flatten(0, 1)[None], kernels.flatten(0, 1)
+        bias, mirrored = weight[:, 0, 0, 0], kernels.transpose(1, 2).flatten(0, 1)
+        return [
+            F.conv2d(x, weight, bias, (2, 1), (1, 2), (1, 2), count),
+            F.conv1d(x[..., 0], weight[..., 0], padding=1, groups=count),
+            F.conv_transpose2d(x, mirrored, bias, 2, (0, 3), (1, 0), count),
+        ]
+
+    sizes = (2, 6, 7), (1, 5, 9), (3, 8, 8)
+    examples = [(randn(b, 2, h, w), randn(b, 4, 2, 3, 2)) for b, h, w in sizes]
+    agrees(convolved, *examples, fires="convolution_by_products")
+
+
 def test_layout(agrees):
     def layouts(x):
         weight, copy = x.new_ones(2, 1, 2, 2), x.clone()
@@ -65,11 +80,13 @@ def test_layout(agrees):
             ],
             "squeeze": x.squeeze(1),
             "copy": copy,
+            "stack": torch.stack([x > 0, x.long(), x], -2),
             "einsum": torch.einsum("...ij,...ij->...i", x, x[0]),
             "transposed": F.conv_transpose2d(x, weight, None, 1, 1, 2, 2, 3),
         }
 
     fires = "pad_by_index squeeze_nothing einsum_broadcast transposed_convolution_padded"
+    fires += " stack_promoted"
     agrees(layouts, *map(randn, IMAGES), fires=fires)
 
 

@@ -1,0 +1,158 @@
+"""Sizes and values in `len`, `int`, `math`, NumPy and `lru_cache`, which want plain numbers."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+import torch
+
+from mmrewrite.internals import symbolic_math
+from mmrewrite.internals.shadows import shadow_of
+from mmrewrite.internals.stand_ins import is_traced
+from mmrewrite.rewriters.operator_capture import EXPORT
+from mmrewrite.rules.operators.common import capture, static
+
+_restartable: ContextVar[bool] = ContextVar("mmrewrite_restartable", default=False)
+_ABSENT = object()
+_CACHED = type(functools.cache(len))
+_METHOD_KINDS: Any = (staticmethod, classmethod)
+
+
+class _Restart(BaseException):
+    """Python insists on a plain number here, so tracing starts again with `name` shadowed.
+
+    `owner` is a module's globals, or a class.
+    """
+
+    def __init__(self, owner: Any, name: str, shadow: Any):
+        self.owner, self.name, self.shadow = owner, name, shadow
+
+    def apply(self, undo: contextlib.ExitStack) -> str:
+        owner, name = self.owner, self.name
+        is_class = isinstance(owner, type)
+        put, drop = (setattr, delattr) if is_class else (operator.setitem, operator.delitem)
+        before = (vars(owner) if is_class else owner).get(name, _ABSENT)
+        put(owner, name, self.shadow)
+        if before is _ABSENT:
+            undo.callback(drop, owner, name)
+        else:
+            undo.callback(put, owner, name, before)
+        return f"{name} keeps sizes dynamic in {owner.__name__ if is_class else owner['__name__']}."
+
+
+def _caller() -> FrameType | None:
+    """The model's code that is running now, if tracing can start again."""
+    frame: FrameType | None = sys._getframe(1) if _restartable.get() else None
+    while frame and _package(frame) in ("torch", "mmrewrite", "numpy"):
+        frame = frame.f_back
+    return frame
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _restart_without(builtin: Any) -> None:
+    """Shadow `builtin`, or what the caller has from `math` or NumPy, if the caller uses it."""
+    if (frame := _caller()) is None:
+        return
+    used = frame.f_code.co_names
+    for name in used:
+        value = frame.f_globals.get(name, getattr(builtins, name, None))
+        is_other_builtin = value is not builtin and any(value is b for b in (len, int, float))
+        if not is_other_builtin and (shadow := shadow_of(value, used)) is not None:
+            raise _Restart(frame.f_globals, name, shadow)
+
+
+@capture(
+    "torch.Tensor.__len__ torch.Tensor.__int__ torch.Tensor.__float__ torch.Tensor.__array__ "
+    "torch.SymInt.__int__ torch.SymInt.__index__ torch.SymFloat.__int__ torch.SymFloat.__float__"
+)
+def notice_python_numbers(origin: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    wanted = origin.__name__.strip("_")
+    if wanted == "len":
+        if value.ndim and not static(value.shape[0]):
+            _restart_without(len)
+    elif is_traced(value):
+        _restart_without(int if wanted == "int" else float)
+    return NotImplemented
+
+
+def _cached_functions(frame: FrameType) -> Iterator[tuple[Any, str, Any]]:
+    """The `lru_cache`s that a frame names, among its globals and its first argument's methods."""
+    code = frame.f_code
+    receiver = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    for owner in (frame.f_globals, *type(receiver).__mro__):
+        for name in code.co_names:
+            found: Any = (owner if isinstance(owner, dict) else vars(owner)).get(name)
+            if isinstance(found, _CACHED):
+                yield owner, name, found.__wrapped__
+            elif isinstance(found, _METHOD_KINDS) and isinstance(found.__func__, _CACHED):
+                yield owner, name, type(found)(found.__func__.__wrapped__)
+
+
+@capture("torch.SymInt.__hash__")
+def notice_cached_sizes(origin: Any, size: Any) -> Any:
+    """A dynamic size can't be a key. An `lru_cache` only saves work, so it can be left out."""
+    frame = _caller()
+    if frame:
+        for owner, name, uncached in _cached_functions(frame):
+            raise _Restart(owner, name, uncached)
+    return NotImplemented
+
+
+@capture("torch.SymInt.bit_length")
+def bit_length_of_size(origin: Any, size: Any) -> Any:
+    return symbolic_math.bit_length(size) if is_traced(size) else NotImplemented
+
+
+@capture(EXPORT)
+def symbolic_len_and_int(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
+    """Shadow a name only in a module that is seen to need it, and only until tracing ends."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(_restartable.reset, _restartable.set(True))
+        while True:
+            try:
+                return export(*args, **kwargs)
+            except _Restart as restart:
+                record.fire(restart.apply(undo))
+
+
+_METHODS = {
+    # For a type that it doesn't know, `np.log(x)` calls `x.log()`.
+    **{
+        n: symbolic_math.FUNCTIONS[n]
+        for n in ["sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh"]
+    },
+    "__divmod__": lambda a, b: (a // b, a % b),
+    "__rdivmod__": lambda b, a: (a // b, a % b),
+    "__format__": lambda number, _: str(number),  # for a message, such as f"{loss:.3f}"
+}
+
+
+@capture(EXPORT)
+def methods_of_sizes(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
+    """Give symbolic numbers what `divmod`, format strings and NumPy's functions look for."""
+
+    def method(function: Any) -> Any:
+        def run(*operands: Any) -> Any:
+            if not isinstance(operands[-1], str) or operands[-1]:  # torch's own f"{size}" aside
+                record.fire()
+            return function(*operands)
+
+        return run
+
+    with contextlib.ExitStack() as undo:
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name in _METHODS.keys() - vars(kind).keys():
+                setattr(kind, name, method(_METHODS[name]))
+                undo.callback(delattr, kind, name)
+        return export(*args, **kwargs)
