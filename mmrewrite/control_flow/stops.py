@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from mmrewrite.control_flow.syntax.expressions import TENSOR_TYPES, name_of
+from mmrewrite.control_flow.syntax.expressions import TENSOR_TYPES, name_of, repeats_one_item
 from mmrewrite.control_flow.syntax.nodes import COMPREHENSIONS, only_raises
 from mmrewrite.source import original_location
 
@@ -104,7 +104,8 @@ def has_other_course(tree: Any, line: int, is_test: bool) -> bool:
         calls = (n.func for n in here if isinstance(n, ast.Call))
         names = set(map(name_of, calls))
         loops = (ast.For, *COMPREHENSIONS)
-        return bool(names & _SEQUENCE_MAKERS) or any(isinstance(n, loops) for n in here)
+        is_long = any(isinstance(n, loops) or repeats_one_item(n) for n in here)
+        return is_long or bool(names & _SEQUENCE_MAKERS)
     for node in here:
         if isinstance(node, ast.Assert):
             return False

@@ -328,7 +328,8 @@ def suppresses_neighbours(self, x):
 @case(ROWS, N, "If", quick=True)
 def sizes_in_lists(self, x):
     best = x[range(len(x)), x.argmax(1)] * torch.Tensor([x.shape[0]])
-    rest = x[list(range(0, x.shape[0], 2)), 1]
+    rest = x[list(range(0, x.shape[0], 2)), 1], torch.cat([x[:1]] * len(x))
+    rest += (torch.LongTensor([x.shape[0]] * x.shape[0]), torch.tensor([0.5] * (len(x) - 3)))
     return best + 1 if 3 in x.argmax(1) else best, rest
 
 

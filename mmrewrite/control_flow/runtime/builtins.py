@@ -197,6 +197,18 @@ def tolist(value: Any) -> Any:
     return Rows(value.clone(), numbers=True) if is_tensor and _is_long(value) else value.tolist()
 
 
+def repeated(items: list[Any], count: Any) -> Any:
+    """`[item] * count`."""
+    if len(items) != 1 or not isinstance(count, torch.SymInt) or not _is_traced(count):
+        return items * count
+    item, is_number = items[0], isinstance(items[0], (int, float, *SYMBOLIC))
+    if not is_number and not isinstance(item, torch.Tensor):
+        return items * count
+    row = torch.tensor(item) if is_number else item
+    count = count if truth(count >= 0) is True else torch.sym_max(count, 0)
+    return Rows(row.expand(count, *row.shape), numbers=is_number)
+
+
 def construct(kind: Any, data: Any) -> Any:
     """`torch.LongTensor(data)` and its kin, which no torch function mode sees."""
     is_list = isinstance(data, Steps) or (

@@ -30,6 +30,13 @@ def name_of(callee: ast.expr) -> str | None:
     return getattr(callee, "id", None) or getattr(callee, "attr", None)
 
 
+def repeats_one_item(node: ast.AST) -> bool:
+    """Whether `node` is `[item] * count`."""
+    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)):
+        return False
+    return isinstance(node.left, ast.List) and len(node.left.elts) == 1
+
+
 class Expressions(ast.NodeTransformer):
     """`shadowed` are builtins that mean something else here; `lines` have stopped a capture."""
 
@@ -71,6 +78,10 @@ class Expressions(ast.NodeTransformer):
         if isinstance(node.op, ast.Not):
             return call("not_", self.test(node.operand))
         return self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        return call("repeated", node.left, node.right) if repeats_one_item(node) else node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         sides = (deferred(self.value(side)) for side in (node.body, node.orelse))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from mmrewrite.rewriters.onnx_builder import (
 )
 from mmrewrite.rules.operators.common import (
     capture,
+    decomposition,
     known,
     same_shape,
     static,
@@ -43,11 +45,14 @@ def copy_broadcast(g: Builder, x: Value, source: Value, _: bool) -> Value:
     return source.to(x.dtype).expand_as(x).reshape(*x.shape)
 
 
-@translation("stack", when=lambda call: len({x.dtype for x in call.tensors}) > 1)
-def stack_promoted(g: Builder, tensors: Sequence[Value], dim: int) -> Value:
+@decomposition(
+    "stack hstack vstack dstack column_stack",
+    when=lambda call: len({x.dtype for x in call.tensors}) > 1,
+)
+def stack_promoted(call: Any, tensors: Sequence[torch.Tensor], *rest: Any) -> Any:
     """Stock joins tensors of different dtypes as they are, which makes an invalid file."""
-    result = g.results[0]
-    return cat([x.to(result.dtype).unsqueeze(dim) for x in tensors], dim % result.ndim)
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
+    return call.op([x.to(dtype) for x in tensors], *rest)
 
 
 def _crops(call: Any) -> bool:

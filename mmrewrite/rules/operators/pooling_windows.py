@@ -8,20 +8,23 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rules.operators.common import capture, known, per_axis, static
+from mmrewrite.rules.operators.common import INF, capture, known, per_axis, static
 
 _F = "torch.nn.functional"
 
 
 def _pooled(
-    x: torch.Tensor, rank: int, kernel: Any, stride: Any, reduce: Callable[..., torch.Tensor]
+    x: torch.Tensor, rank: int, window: tuple[Any, Any, Any], reduce: Callable[..., Any], fill: Any
 ) -> Any:
     """A mean or a maximum over a box is the same over each of its axes in turn."""
-    kernel = per_axis(kernel, rank)
+    kernel, stride, padding = window
+    kernel, padding = per_axis(kernel, rank), per_axis(padding, rank)
     stride = kernel if stride is None or (isinstance(stride, list) and not stride) else stride
     stride = per_axis(stride, rank)
-    if static(*kernel, *stride):
+    if static(*kernel, *stride, *padding):
         return NotImplemented
+    if not _all_are(padding, 0):
+        x = torch.constant_pad_nd(x, [n for n in reversed(padding) for _ in range(2)], fill)
     for dim, width, step in zip(range(x.ndim - rank, x.ndim), kernel, stride, strict=True):
         if known(width == x.shape[dim]):
             x = reduce(x, dim, keepdim=True)
@@ -47,9 +50,13 @@ def mean_over_dynamic_window(
     count_include_pad: bool = True,
     divisor_override: Any = None,
 ) -> Any:
-    if ceil_mode or divisor_override is not None or not _all_are(padding, 0):
+    if ceil_mode or divisor_override is not None:
         return NotImplemented
-    return _pooled(input, _rank(origin), kernel_size, stride, torch.mean)
+    settings = _rank(origin), (kernel_size, stride, padding), torch.mean, 0
+    mean = _pooled(input, *settings)
+    if mean is NotImplemented or count_include_pad:
+        return mean
+    return mean / _pooled(torch.ones_like(input), *settings)
 
 
 @capture(f"{_F}.max_pool1d {_F}.max_pool2d {_F}.max_pool3d")
@@ -63,9 +70,10 @@ def maximum_over_dynamic_window(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    if ceil_mode or return_indices or not (_all_are(padding, 0) and _all_are(dilation, 1)):
+    if ceil_mode or return_indices or not _all_are(dilation, 1):
         return NotImplemented
-    return _pooled(input, _rank(origin), kernel_size, stride, torch.amax)
+    lowest = -INF if input.is_floating_point() else torch.iinfo(input.dtype).min
+    return _pooled(input, _rank(origin), (kernel_size, stride, padding), torch.amax, lowest)
 
 
 def _all_are(values: Any, wanted: int) -> bool:

@@ -45,6 +45,14 @@ def distribution_unvalidated(origin: Any, self: Any, *args: Any, **kwargs: Any) 
     origin(self, *args[:2], **{**kwargs, "validate_args": False})
 
 
+@capture("torch.Tensor.__deepcopy__")
+def deep_copy_as_clone(origin: Any, x: torch.Tensor, memo: Any) -> Any:
+    """Only while the model runs: torch's own copies of a program are left alone."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return x.clone() if is_traced(x) and get_proxy_mode() else NotImplemented
+
+
 @capture("torch.unravel_index")
 def unravel_any_shape(origin: Any, indices: torch.Tensor, shape: Any) -> Any:
     sizes = list(shape) if isinstance(shape, (list, tuple)) else [shape]

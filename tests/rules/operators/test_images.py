@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,6 +57,17 @@ def test_volume_sampling(agrees):
     agrees(sampled, *examples, fires="sample_volume")
 
 
+def test_a_pyramid_of_padded_pools(agrees):
+    def pyramid(x):
+        kernel = [math.ceil(n / 3) for n in x.shape[2:]]
+        padding = [(3 * k - n + 1) // 2 for k, n in zip(kernel, x.shape[2:], strict=True)]
+        means = [F.avg_pool2d(x, kernel, None, padding, False, both) for both in (True, False)]
+        return F.max_pool2d(x - 9, kernel, kernel, padding), means
+
+    examples = (randn(1, 2, h, w) for h, w in ((10, 12), (7, 8), (6, 23)))
+    agrees(pyramid, *examples, fires="maximum_over_dynamic_window mean_over_dynamic_window")
+
+
 def test_a_kernel_for_each_sample(agrees):
     def convolved(x, kernels):
         count, x, weight = x.shape[0], x.flatten(0, 1)[None], kernels.flatten(0, 1)
@@ -80,7 +93,7 @@ def test_layout(agrees):
             ],
             "squeeze": x.squeeze(1),
             "copy": copy,
-            "stack": torch.stack([x > 0, x.long(), x], -2),
+            "stack": (torch.stack([x > 0, x.long(), x], -2), torch.hstack([x.int(), x])),
             "einsum": torch.einsum("...ij,...ij->...i", x, x[0]),
             "transposed": F.conv_transpose2d(x, weight, None, 1, 1, 2, 2, 3),
         }

@@ -1,3 +1,4 @@
+import copy
 import functools
 import math
 from math import log2
@@ -134,9 +135,9 @@ def test_numpy_arrays_of_dynamic_size(agrees):
         arrays += [np.arange(n), np.arange(1, n + 1, 0.5), np.tri(n, 3), np.full((2, n), 7)]
         arrays += [np.linspace(-3, 1, n), np.linspace(-3, 1, n, endpoint=False, dtype=np.int32)]
         arrays += [np.array([[n, 2.5]]), np.tanh(np.asarray(x)), np.ones(2)]
-        copy = np.array(x)
-        copy[0] = 0
-        return [torch.from_numpy(array) for array in (*arrays, copy)], x + 1
+        twin = np.array(x)
+        twin[0] = 0
+        return [torch.from_numpy(array) for array in (*arrays, twin)], x + 1
 
     agrees(model, *map(randn, (5, 1, 8)), fires="symbolic_len_and_int")
     assert type(np).__name__ == "module"
@@ -166,6 +167,15 @@ def test_a_size_as_a_key_is_refused(agrees):
     scales = {5: 2.0}
     with pytest.raises(mmrewrite.ExportError, match=r"(?s)scales\.get.*key of a dict"):
         agrees(lambda x: x * scales.get(x.shape[0], 1.0), randn(4), randn(5))
+
+
+def test_a_deep_copy_is_a_tensor_of_its_own(agrees):
+    def model(x):
+        twin = copy.deepcopy({"x": x})["x"]
+        twin[0] = 0
+        return x + 1, twin
+
+    agrees(model, randn(3), randn(5), fires="deep_copy_as_clone")
 
 
 def test_unravel_index(agrees):
