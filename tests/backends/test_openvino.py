@@ -39,6 +39,27 @@ def test_antialiasing_is_right_only_with_its_rule(tmp_path):
         export(model, x, tmp_path, cfg={"rewrite_config": {"disable": ["antialiasing_by_taps"]}})
 
 
+def test_a_branch_is_right_when_sizes_grow(tmp_path):
+    embed, table, norm = nn.Conv1d(3, 32, 2, 2), torch.randn(1, 32, 4), nn.LayerNorm(32)
+    mix = nn.Linear(32, 32)
+
+    def model(x):
+        tokens, positions = embed(x).mT, table
+        tokens = torch.cat([tokens[:, :1], tokens], 1)
+        if tokens.shape[1] != 4:
+            positions = nn.functional.interpolate(table, tokens.shape[1], mode="linear")
+        tokens = tokens + positions.mT
+        return norm(tokens + mix(norm(tokens)))
+
+    axes = [{0: "batch", 2: "length"}]
+    result = export(model, torch.randn(2, 3, 16), tmp_path, dynamic_axes=axes, check=False)
+    run = mmrewrite.load(tmp_path)
+    for batch, length in (2, 16), (1, 6), (3, 41), (4, 500):
+        x = torch.randn(batch, 3, length)
+        torch.testing.assert_close(run(x), model(x), atol=1e-4, rtol=1e-4)
+    assert_fired(result, "copy_results_of_branches")
+
+
 class Unknown(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
