@@ -51,7 +51,7 @@ class FlatModel(nn.Module):
             from_file(t, spec.dtype) for t, spec in zip(tensors, signature.inputs, strict=True)
         ]
         result = call_model(self.model, interface.example, given)
-        interface.signature = signature.with_result(result, interface.output_names)
+        interface.signature = signature.with_result(result, interface.output_names, interface.sizes)
         if not interface.signature.outputs:
             raise ExportError(
                 "The model returns no tensor or number, so there is nothing to export."

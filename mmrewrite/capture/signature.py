@@ -20,7 +20,7 @@ Sizes = Mapping[str, int]
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """`shape` holds a size, the name of a dynamic axis, or None where an output varies."""
+    """`shape` holds a size, the name of a dynamic axis, or None for any other varying size."""
 
     name: str
     dtype: torch.dtype
@@ -64,7 +64,17 @@ class Signature:
             merged[axis.name] = merged[axis.name].narrowed(axis)
         return dataclasses.replace(self, axes=merged)
 
-    def with_result(self, result: Any, names: Sequence[str] = ()) -> Signature:
+    def with_result(
+        self, result: Any, names: Sequence[str] = (), sizes: Sequence[tuple[str, Any]] = ()
+    ) -> Signature:
+        """`sizes` has each dynamic axis as the model got it, to name the same in the result."""
+        axes = {str(size): axis for axis, size in sizes if isinstance(size, torch.SymInt)}
+
+        def entry(size: Any) -> int | str | None:
+            if isinstance(size, torch.SymInt):
+                return axes.get(str(size))
+            return size if isinstance(size, int) else None
+
         layout, leaves = flatten_result(result)
         if len(names) > len(leaves):
             raise ConfigError(
@@ -75,7 +85,7 @@ class Signature:
             raise ConfigError(f"The output name {clash.pop()!r} is an input's. Rename one.")
         plain = [_output_name(path, layout) for path, _ in leaves]
         outputs = tuple(
-            TensorSpec(name, t.dtype, tuple(n if isinstance(n, int) else None for n in t.shape))
+            TensorSpec(name, t.dtype, tuple(map(entry, t.shape)))
             for name, (_, t) in zip(_unique(names, plain, taken), leaves, strict=True)
         )
         return dataclasses.replace(self, outputs=outputs, result=layout)

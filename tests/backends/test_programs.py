@@ -41,6 +41,33 @@ def test_executorch_names_what_it_lacks_until_a_rule_replaces_it(tmp_path, no_ru
         mmrewrite.load(tmp_path, threads=2)
 
 
+def test_executorch_takes_a_view_of_attention_and_empty_like(tmp_path):
+    pytest.importorskip("executorch")
+
+    def model(x):
+        heads = x.view(2, -1, 2, 4).transpose(1, 2)
+        y = nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        rows = y.transpose(1, 2).contiguous().view(-1, 8)
+        result = torch.empty_like(rows)
+        result[:] = rows
+        return result
+
+    axes = [{1: mmrewrite.Axis("length", max=9)}]
+    result = mmrewrite.export(
+        model,
+        (torch.randn(2, 5, 8),),
+        work_dir=tmp_path,
+        cfg=PORTABLE,
+        dynamic_axes=axes,
+        check=False,
+    )
+    assert_fired(result, "attention_keeps_its_strides")
+    assert_fired(result, "empty_as_zeros")
+    runner = mmrewrite.load(tmp_path)
+    for x in (torch.randn(2, 9, 8), torch.zeros(2, 1, 8)):
+        torch.testing.assert_close(runner(x), model(x))
+
+
 def test_torchscript_refuses_a_branch_on_data(tmp_path):
     def model(x):
         return x if x.sum() > 0 else -x

@@ -1,0 +1,58 @@
+"""Avoid what ExecuTorch's own decompositions break."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.rules.operators.common import aten, decomposition, known
+
+
+@decomposition("empty_like.default", backend="executorch", ir=None)
+def empty_as_zeros(call: Any, x: torch.Tensor, **options: Any) -> torch.Tensor:
+    """It would become `empty_permuted`, which has no kernel."""
+    return torch.zeros_like(x, **options)
+
+
+def _is_viewed(node: Node) -> bool:
+    """Whether a `view` relies on the strides of this value."""
+    return any(
+        user.target is aten.view.default
+        or (getattr(user.target, "is_view", 0) and _is_viewed(user))
+        for user in node.users
+    )
+
+
+def _copied_in_order(node: Node) -> None:
+    strides, users = node.meta["val"].stride(), list(node.users)
+    axes = range(len(strides))
+    order = sorted(axes, key=lambda a: sum(known(strides[b] > strides[a]) for b in axes))
+    steps = (
+        (aten.permute.default, (order,), {}),
+        (aten.clone.default, (), {"memory_format": torch.contiguous_format}),
+        (aten.permute.default, ([order.index(axis) for axis in axes],), {}),
+    )
+    last = node
+    for op, args, kwargs in steps:
+        with node.graph.inserting_after(last):
+            made = node.graph.call_function(op, (last, *args), kwargs)
+        made.meta = {**node.meta, "val": op(last.meta["val"], *args, **kwargs)}
+        last = made
+    for user in users:
+        user.replace_input_with(node, last)
+
+
+@GRAPH_REWRITERS.register_pass("program", backend="executorch", order=900)
+def attention_keeps_its_strides(rewriter: Any, program: Any) -> int:
+    """Taken apart, attention gives another memory layout, and a `view` after it then fails."""
+    target = aten.scaled_dot_product_attention.default
+    found = [
+        n for n in program.graph.find_nodes(op="call_function", target=target) if _is_viewed(n)
+    ]
+    for node in found:
+        _copied_in_order(node)
+    program.graph_module.recompile()
+    return len(found)
