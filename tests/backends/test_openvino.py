@@ -60,6 +60,31 @@ def test_a_branch_is_right_when_sizes_grow(tmp_path):
     assert_fired(result, "copy_results_of_branches")
 
 
+def test_a_loop_without_a_step_forgets_the_call_before(tmp_path):
+    def model(x):
+        totals = [x[0]]
+        for step in range(1, x.shape[0]):
+            totals.append(x[step] * step)
+        return torch.stack(totals)
+
+    result = export(model, torch.randn(4, 2), tmp_path, dynamic_axes=[{0: "n"}], check=False)
+    run = mmrewrite.load(tmp_path)
+    for x in (torch.randn(n, 2) for n in (1, 5, 1, 2)):
+        torch.testing.assert_close(run(x), model(x))
+    assert_fired(result, "skip_loops_without_a_step")
+
+
+def test_an_empty_constant_stays_empty(tmp_path):
+    def model(x):
+        return x * 2 if x.max() > 0 else torch.zeros(0)
+
+    result = export(model, torch.rand(1), tmp_path, check=False)
+    run = mmrewrite.load(tmp_path)
+    for x in (torch.tensor([value]) for value in (-1.0, 3.0, 0.0)):
+        torch.testing.assert_close(run(x), model(x))
+    assert_fired(result, "compute_empty_constants")
+
+
 class Unknown(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

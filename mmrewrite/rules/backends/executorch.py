@@ -30,7 +30,7 @@ def _copied_in_order(node: Node) -> None:
     strides, users = node.meta["val"].stride(), list(node.users)
     axes = range(len(strides))
     order = sorted(axes, key=lambda a: sum(known(strides[b] > strides[a]) for b in axes))
-    steps = (
+    steps: Any = (
         (aten.permute.default, (order,), {}),
         (aten.clone.default, (), {"memory_format": torch.contiguous_format}),
         (aten.permute.default, ([order.index(axis) for axis in axes],), {}),

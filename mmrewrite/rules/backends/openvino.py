@@ -66,29 +66,3 @@ def _transform(tape: Any, node: Any, rank: int, opset: int) -> Any:
         half = tape.op("Div", [tape.op("Gather", [tape.op("Shape", [z]), vector(1)]), vector(2)])
         z = tape.op("Slice", [z, vector(0), tape.op("Add", [half, vector(1)]), vector(1)])
     return tape.op("Transpose", [z], {"perm": order})
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=990)
-def copy_results_of_branches(rewriter: Any, model: Any) -> int:
-    """y = expand(y, shape(y)), for each result of an If that has a dynamic size.
-
-    Without the copy, its CPU runtime gives garbage on a call whose sizes are the largest so far.
-    """
-    branches = [node for node in model.graph.all_nodes() if node.op_type == "If"]
-    results = [y for node in branches for y in node.outputs if y.uses() and not _is_static(y)]
-    if not results:
-        return 0
-    import onnx_ir as ir
-
-    for y in results:
-        tape, uses = ir.tape.Tape(), tuple(y.uses())
-        copy = tape.op("Expand", [y, tape.op("Shape", [y])])
-        copy.shape, copy.type = y.shape, y.type
-        y.producer().append(tape.nodes)
-        for use in uses:
-            use.node.replace_input_with(use.idx, copy)
-    return len(results)
-
-
-def _is_static(value: Any) -> bool:
-    return value.shape is not None and bool(value.shape.is_static())
