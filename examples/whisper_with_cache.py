@@ -1,6 +1,7 @@
 """Whisper-tiny transcribes in ONNX Runtime. Downloads the model, and needs espeak-ng to speak."""
 
 import io
+import shutil
 import subprocess
 import wave
 
@@ -18,6 +19,8 @@ prompt = torch.tensor([tokenizer.convert_tokens_to_ids(task)])
 
 def spoken(sentence):
     """Return Whisper's features for the sentence as espeak-ng says it."""
+    if not shutil.which("espeak-ng"):
+        raise SystemExit("This example speaks with espeak-ng. Install it, as with apt or brew.")
     command = ["espeak-ng", "--stdout", "-s", "140", sentence]
     with wave.open(io.BytesIO(subprocess.check_output(command))) as file:
         samples = torch.frombuffer(bytearray(file.readframes(-1)), dtype=torch.int16) / 32768

@@ -660,7 +660,7 @@ def chunks_of_one(self, x):
 @case(SEQUENCES, T, "If")
 def stride_by_size(self, x):
     k = 3 if x.shape[1] > 6 else 1
-    return F.avg_pool1d(x.mT, k, k)
+    return F.avg_pool1d(x.mT, k, k, ceil_mode=True)
 
 
 @case(ROWS, N, "Loop")

@@ -2,6 +2,7 @@
 
 import inspect
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,8 @@ def test_one_file_reads_a_prompt_and_then_single_tokens(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "t5", "whisper"])
 def test_the_pretrained_examples_agree_with_pytorch(name, tmp_path, monkeypatch, capsys):
+    if name == "whisper" and not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / f"{name}_with_cache.py"))
