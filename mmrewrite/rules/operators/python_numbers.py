@@ -45,7 +45,8 @@ class _Restart(BaseException):
             undo.callback(drop, owner, name)
         else:
             undo.callback(put, owner, name, before)
-        return f"{name} keeps sizes dynamic in {owner.__name__ if is_class else owner['__name__']}."
+        where = owner.__name__ if is_class else owner.get("__name__")
+        return f"{name} keeps sizes dynamic in {where}."
 
 
 def _caller() -> FrameType | None:
