@@ -149,7 +149,9 @@ class Conversion:
                 progress |= self.learn_from_error(error, SIZES)
         for stop, is_test in self.attempt.assumed.values():
             if self._converted_at(stop):
-                progress |= not is_test and self._unjoin_before(stop, SIZES)
+                # What a converted branch supposes of its own condition fixes no size.
+                is_branch = any(note[:2] == stop.location for note in self.attempt.notes)
+                progress |= not (is_test or is_branch) and self._unjoin_before(stop, SIZES)
                 continue
             origin = stop.function()
             with contextlib.suppress(SourceError):

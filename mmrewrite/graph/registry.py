@@ -111,6 +111,8 @@ def _run(binding: Binding, rewriter: GraphRewriter, subject: Any) -> Any:
         if changes and rule.options["on"] != "onnx":
             subject.graph.lint()
             subject.graph_module.recompile()
+        elif changes:
+            _make_names_unique(subject)
     except RewriteError:
         raise
     except Exception as error:
@@ -123,6 +125,14 @@ def _run(binding: Binding, rewriter: GraphRewriter, subject: Any) -> Any:
     if not record.calls:
         record.set_aside("idle", "it found nothing to change")
     return subject
+
+
+def _make_names_unique(model: Any) -> None:
+    """A new value may be given a name that a subgraph has, and a runtime may mix the two up."""
+    if next(iter(model.graph.subgraphs()), None) is not None:
+        from onnx_ir.passes.common import NameFixPass
+
+        NameFixPass()(model)
 
 
 def _edit(binding: Binding, body: Callable[..., Any], subject: Any) -> tuple[Any, int]:

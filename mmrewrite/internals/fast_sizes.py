@@ -19,6 +19,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy.functions import IntTrueDiv
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from mmrewrite.internals.periodic_sizes import as_staircase
 from mmrewrite.internals.size_algebra import Expr, Prover, floor_divide, shortest_sum
 
 Function = Callable[..., Any]
@@ -135,7 +136,7 @@ class FastSizes:
             if (result := self._results.get(key)) is None:
                 result = on_formulas(*key[1:])
                 result = origin(node, other)._expr if result is None else result
-                self._results[key] = result
+                result = self._results[key] = as_staircase(result) if type(hint) is int else result
             return SymNode(result, env, type(hint), hint)
 
         is_logic = on_numbers in (operator.and_, operator.or_)
@@ -167,7 +168,14 @@ class FastSizes:
                     verdict = self._prover(env).compare(expr.rel_op, a, b)
                     if verdict is not None:
                         return sympy.S(verdict)
-            return origin(env, expr, **options)
+            if not all(symbol_is_type(symbol, SymT.SIZE) for symbol in expr.free_symbols):
+                return origin(env, expr, **options)
+            # After each guard torch restates all earlier ones. Here the example can answer instead.
+            is_due, env._resimplify_floor_div_axioms = env._resimplify_floor_div_axioms, False
+            try:
+                return origin(env, expr, **options)
+            finally:
+                env._resimplify_floor_div_axioms |= is_due
 
         return evaluate
 

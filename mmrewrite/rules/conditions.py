@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
@@ -29,7 +30,7 @@ class CodeLooksLike(Checker):
             origin = site_of(self.function, may_import=False).origin
         except TargetMissing:
             return False
-        code = getattr(origin, "__code__", None)
+        code = getattr(inspect.unwrap(origin), "__code__", None)
         return code is not None and _matches(code, self.parameters, self.uses)
 
 

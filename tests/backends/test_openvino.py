@@ -74,6 +74,22 @@ def test_a_loop_without_a_step_forgets_the_call_before(tmp_path):
     assert_fired(result, "skip_loops_without_a_step")
 
 
+def test_new_values_do_not_take_names_from_a_loop(tmp_path):
+    follower = torch.eye(6).roll(1, 1)
+
+    def model(token):
+        tokens = [token]
+        while token.item() != 0 and len(tokens) < 5:
+            token = follower[token].argmax(-1)
+            tokens.append(token)
+        return torch.cat(tokens)
+
+    export(model, torch.tensor([3]), tmp_path, check=False)
+    run = mmrewrite.load(tmp_path)
+    for token in torch.arange(6).split(1):
+        torch.testing.assert_close(run(token), model(token))
+
+
 def test_an_empty_constant_stays_empty(tmp_path):
     def model(x):
         return x * 2 if x.max() > 0 else torch.zeros(0)

@@ -657,6 +657,20 @@ def chunks_of_one(self, x):
     return torch.cat([self.a(p) * i for i, p in enumerate(x.chunk(x.size(1), dim=1))], 1)
 
 
+@case(IMAGES, HW, "", quick=True)
+def same_padding_by_branches(self, x):
+    for _ in range(4):
+        height, width = x.shape[2:]
+        if height % 2 == 0:  # noqa: SIM108
+            rows = 1
+        else:
+            rows = max(3 - height % 2, 0)
+        columns = 1 if width % 2 == 0 else max(3 - width % 2, 0)
+        x = F.pad(x, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+        x = F.conv2d(x, self.conv.weight, stride=2)
+    return x
+
+
 @case(SEQUENCES, T, "If")
 def stride_by_size(self, x):
     k = 3 if x.shape[1] > 6 else 1
