@@ -171,7 +171,8 @@ class FastSizes:
             if not all(symbol_is_type(symbol, SymT.SIZE) for symbol in expr.free_symbols):
                 return origin(env, expr, **options)
             # After each guard torch restates all earlier ones. Here the example can answer instead.
-            is_due, env._resimplify_floor_div_axioms = env._resimplify_floor_div_axioms, False
+            is_due = getattr(env, "_resimplify_floor_div_axioms", False)
+            env._resimplify_floor_div_axioms = False
             try:
                 return origin(env, expr, **options)
             finally:
