@@ -1,3 +1,5 @@
+import importlib.util
+
 import onnx
 import onnxruntime
 import pytest
@@ -174,4 +176,6 @@ def test_every_built_in_target_exists():
 
     for rule in registry.all_rules():
         for name in rule.target.split() if rule.registry is OPERATOR_REWRITERS else ():
+            if name.startswith("transformers") and not importlib.util.find_spec("transformers"):
+                continue
             assert (site_of if rule.options["form"] == "capture" else overloads_of)(name), name
