@@ -30,6 +30,17 @@ def lowered(captured: Captured) -> torch.export.ExportedProgram:
         return run_passes(lowering.decomposed_passes, program)
 
 
+def why_no_torchscript(backend: str) -> str | None:
+    import torch
+
+    if hasattr(torch.jit, "trace"):
+        return None
+    return (
+        f"The {backend} backend needs TorchScript, which torch {torch.__version__} no longer has. "
+        'Choose another backend, or: pip install "torch<2.15"'
+    )
+
+
 def nodes_of(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
     """The calls in a graph, and in the branches and loops inside it."""
     for each in module.modules():

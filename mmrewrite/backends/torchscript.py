@@ -14,6 +14,7 @@ from mmrewrite.backends.programs import (
     operator_libraries,
     torch_session,
     usable_device,
+    why_no_torchscript,
 )
 
 if TYPE_CHECKING:
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 class TorchScript(Backend):
     requires = ("torch",)
+
+    def why_unavailable(self) -> str | None:
+        return why_no_torchscript("torchscript")
 
     def runs_code(self, artifact: Artifact) -> bool:
         return True

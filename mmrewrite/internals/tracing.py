@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from mmrewrite.internals.private import private
+
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:
     """Hide a block's torch calls from every torch function mode, and so from rules."""
@@ -29,6 +31,10 @@ def storage_of(tensor: torch.Tensor) -> int:
 @contextlib.contextmanager
 def announcing_capture() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true, on which libraries avoid branches on data."""
+    if not hasattr(torch.compiler, "_is_compiling_flag"):  # later releases keep it for each thread
+        with private("torch.compiler._compile_session_context", "trace_module")():
+            yield
+        return
     before = torch.compiler._is_compiling_flag
     torch.compiler._is_compiling_flag = True
     try:

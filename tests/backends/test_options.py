@@ -52,6 +52,15 @@ def test_a_missing_backend_gives_the_install_command(tmp_path, monkeypatch, back
         export(tmp_path, backend)
 
 
+@pytest.mark.parametrize("backend", ["torchscript", "ncnn"])
+def test_a_torch_without_torchscript_is_named(tmp_path, monkeypatch, backend):
+    if backend == "ncnn":
+        pytest.importorskip("ncnn")
+    monkeypatch.delattr(torch.jit, "trace", raising=False)
+    with pytest.raises(mmrewrite.ExportError, match="needs TorchScript, which torch"):
+        export(tmp_path, backend)
+
+
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(mmrewrite.ExportError, match="no no-such-compiler"):

@@ -40,6 +40,8 @@ CAPTURES = {
     "dynamo_onnx": lambda model, args: run_onnx(model, args, True),
     "compile": run_compiled,
 }
+if not hasattr(torch.jit, "trace"):  # gone from torch 2.16
+    del CAPTURES["trace"]
 DYNAMO_ERA = ["export", "strict", "dynamo_onnx", "compile"]
 
 

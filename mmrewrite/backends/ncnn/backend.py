@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
+from mmrewrite.backends.programs import why_no_torchscript
+from mmrewrite.errors import ExportError
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
@@ -22,6 +24,11 @@ class Ncnn(Backend):
     requires = ("ncnn", "pnnx")
     extra = "ncnn"
     precisions = ("fp32", "fp16")
+
+    def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
+        super().validate(options, dynamic_axes)
+        if reason := why_no_torchscript("ncnn"):  # files made earlier still open
+            raise ExportError(reason)
 
     def warm_up(self) -> None:
         importlib.import_module("ncnn")
