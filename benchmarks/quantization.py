@@ -46,6 +46,8 @@ def crops(photos, count):
             transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
         ]
     )
+    if not all(importlib.util.find_spec(photo.split("/")[0]) for photo in photos):
+        raise SystemExit("For the photographs: pip install scikit-image scikit-learn matplotlib")
     homes = [Path(importlib.util.find_spec(photo.split("/")[0]).origin) for photo in photos]
     images = [Image.open(home.parents[1] / p) for home, p in zip(homes, photos, strict=True)]
     return [(crop(images[n % len(images)].convert("RGB"))[None],) for n in range(count)]
