@@ -47,7 +47,7 @@ def crops(photos, count):
         ]
     )
     if not all(importlib.util.find_spec(photo.split("/")[0]) for photo in photos):
-        raise SystemExit("For the photographs: pip install scikit-image scikit-learn matplotlib")
+        raise SystemExit("For the photographs: pip install scikit-image scikit-learn")
     homes = [Path(importlib.util.find_spec(photo.split("/")[0]).origin) for photo in photos]
     images = [Image.open(home.parents[1] / p) for home, p in zip(homes, photos, strict=True)]
     return [(crop(images[n % len(images)].convert("RGB"))[None],) for n in range(count)]
