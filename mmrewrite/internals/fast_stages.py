@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from onnxscript.function_libs.torch_lib import registration
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 
 from mmrewrite.core.targets import TargetMissing, find
 from mmrewrite.internals.decomposing import run_decompositions
 from mmrewrite.internals.stand_ins import is_recording
+from mmrewrite.internals.streaming import Streamed, can_stream
 
 Function = Callable[..., Any]
 
@@ -78,6 +82,26 @@ def _rewrite(origin: Function, rule: Any, model: Any, graph: Any, node: Any, **o
     return origin(rule, model, graph, node, **options)
 
 
+def _scaled_weights(origin: Function, rule: Any, weights: Any, scale: Any, attributes: Any) -> Any:
+    """Folding batch norms would hold a second copy of all the convolutions' weights."""
+    by_row = rule.op_type == "Conv" and scale.shape == weights.shape[:1]
+    if not (by_row and can_stream(weights) and scale.dtype == weights.dtype):
+        return origin(rule, weights, scale, attributes)
+    return Streamed(weights, lambda rows: origin(rule, weights[rows], scale[rows], attributes))
+
+
+def _torchlib_operators(origin: Function) -> Any:
+    """Each translation's source would be parsed to find its domain, which torch doesn't read."""
+    importlib.import_module("onnxscript.function_libs.torch_lib.ops")
+    return [
+        SimpleNamespace(qualified_name=name, function=function, is_complex=is_complex)
+        for name, entry in registration.default_registry.items()
+        if not name.startswith("internal::")
+        for is_complex, functions in ((False, entry.overloads), (True, entry.complex))
+        for function in functions
+    ]
+
+
 _SHORTCUTS: dict[str, Function] = {
     "torch.export.ExportedProgram.run_decompositions": run_decompositions,
     "torch.fx.passes.shape_prop._extract_tensor_metadata": _metadata,
@@ -88,6 +112,10 @@ _SHORTCUTS: dict[str, Function] = {
     "torch._refs.native_layer_norm": _layer_norm,
     "torch._subclasses.functional_tensor.FunctionalTensor.__new__": _untraced,
     "onnxscript.rewriter._rewrite_rule.RewriteRule.try_rewrite": _rewrite,
+    "onnxscript.rewriter.rules.common._fuse_batchnorm._FuseBatchNormBase._scale_weights": (
+        _scaled_weights
+    ),
+    "onnxscript._framework_apis.torch_2_5.get_torchlib_ops": _torchlib_operators,
 }
 
 

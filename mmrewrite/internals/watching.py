@@ -18,6 +18,9 @@ _EXACT = {
     "median", "min", "minimum", "mode", "neg", "new_full", "relu", "repeat", "roll",
     "scalar_tensor", "scatter", "sort", "stack", "topk", "tril", "triu", "where",
 }  # fmt: skip
+# In inference mode, a mode sees linear, matmul and conv2d instead of what they are made of.
+_LEFT_FACTOR = {"mm": 0, "bmm": 0, "linear": 0, "matmul": 0, "addmm": 1, "baddbmm": 1}
+_CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
 
 
 def _storage_of(tensor: Any) -> int | None:
@@ -46,6 +49,22 @@ class WatchWrites(TorchDispatchMode):
                         for tensor in self.watched.get(_storage_of(leaf), ()):
                             self.before_write(tensor)
         return func(*args, **kwargs)
+
+
+class CountProducts(TorchDispatchMode):
+    """`total` is the multiplications in matrix products and convolutions."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__ if func.namespace == "aten" else None
+        if name in _LEFT_FACTOR and not result.is_nested:
+            self.total += result.numel() * args[_LEFT_FACTOR[name]].shape[-1]
+        elif name in _CONVOLUTIONS:
+            transposed = name == "convolution" and args[6]
+            self.total += (args[0] if transposed else result).numel() * args[1].shape[1:].numel()
+        return result
 
 
 class RoundDifferently(TorchDispatchMode):
