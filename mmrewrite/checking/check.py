@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,8 +26,9 @@ EXPLORATIONS = 4  # captures made beyond a branch, to find the branches behind i
 class Check:
     """`inputs` and `sizes` are probes that the user asked for, by name.
 
-    `explore(sizes)` returns the assumptions of a capture at other sizes. After `run`, `limits` has
-    the ranges beyond which an assumption could not be tested.
+    `explore(sizes)` returns the assumptions of a capture at other sizes. `spared` is a batch axis
+    to keep small wherever a probe is about something else. After `run`, `limits` has the ranges
+    beyond which an assumption could not be tested.
     """
 
     prober: Prober
@@ -36,26 +38,42 @@ class Check:
     explore: Callable[[Sizes], Sequence[Assumption]] = lambda sizes: ()
     follows_data: bool = False
     result: CheckResult = field(default_factory=CheckResult)
+    spared: Axis | None = None
     limits: list[Axis] = field(default_factory=list)
 
     def run(self) -> Failure | None:
         """Fill in `result`, and return the first failure."""
         prober = self.prober
         random = self._set_aside_random_outputs()
-        prober.at_inputs("the example", prober.example, prober.first)
-        self._compare_distributions(random)
-        for name, tensors in self.inputs.items():
-            prober.at_inputs(name, tensors)
-        if prober.example:
-            self._probe_values()
-        if self.follows_data:
-            for style in ("faint", "low", "high"):
-                prober.at_values(f"{style} values", style)
+        with contextlib.nullcontext() if random else prober.pytorch_first():
+            prober.at_inputs("the example", prober.example, prober.first)
+            self._compare_distributions(random)
+            for name, tensors in self.inputs.items():
+                prober.at_inputs(name, tensors)
+            if prober.example and not self._probe_values_sparingly():
+                self.spared = None
+                self._probe_values()
+            if self.follows_data:
+                for style in ("faint", "low", "high"):
+                    prober.at_values(f"{style} values", style)
+            if prober.sizes:
+                self._probe_usual_sizes()
         if prober.sizes:
-            self._probe_usual_sizes()
             self._probe_assumptions()
+        failure = self._failure()
         self._conclude()
-        return prober.failures[0] if prober.failures else None
+        return failure
+
+    def _failure(self) -> Failure | None:
+        """A spared probe changes values and sizes at once. See whether the values alone will do."""
+        prober = self.prober
+        if not prober.failures:
+            return None
+        first, count = prober.failures[0], len(prober.failures)
+        if self.spared and first.sizes != prober.sizes and not first.crashed:
+            prober.halted = False
+            self._probe_values()
+        return next(iter(prober.failures[count:]), first)
 
     def _set_aside_random_outputs(self) -> set[int]:
         prober, judge = self.prober, self.prober.judge
@@ -92,6 +110,23 @@ class Check:
                 "The model rejected every other value tried. Give some in check_inputs."
             )
 
+    def _probe_values_sparingly(self) -> bool:
+        """Every size probe has other values. Say whether one of those and larger values ran."""
+        prober, batch = self.prober, self.spared
+        if batch is None:
+            return False
+        odd = dict(choose.together(prober.signature.axes, prober.sizes))[choose.ODD]
+        few = {**prober.sizes, batch.name: batch.nearest(1)}
+        if prober.at_sizes(choose.ODD, odd, True) in (None, prober.sizes):
+            return False
+        if not prober.at_values("larger values", "wide", "large", sizes=few):
+            return False
+        self.result.notes.append(
+            f"The model is costly to run, so most probes had {batch.name}={batch.nearest(1)}. "
+            "`mmrewrite check` probes more sizes of that axis."
+        )
+        return True
+
     def _probe_usual_sizes(self) -> None:
         prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
         asked = dict(self.sizes)
@@ -100,6 +135,9 @@ class Check:
                 if size is not None and getattr(axis, bound) is not None:
                     asked[f"{bound} of {axis.name}"] = {**start, axis.name: size}
         for name, choices in choose.together(axes, start):
+            if self.spared and name != choose.ODD:
+                few = {self.spared.name: self.spared.nearest(1)}
+                choices = [*({**sizes, **few} for sizes in choices), *choices]
             prober.at_sizes(name, choices)
         for name, sizes in asked.items():
             if prober.is_affordable(sizes) or (name in self.sizes and prober.cost(sizes) < 2**28):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -19,6 +21,7 @@ from mmrewrite.core.progress import report_progress
 
 # A probe's largest tensor may have this many elements, or four times as many as the example's.
 AFFORDABLE = 2**25
+WAITING_BYTES = 2**26  # of inputs and expected outputs, beyond which probes wait no longer
 
 Run = Callable[[Tensors, float], tuple[list[torch.Tensor], float]]
 
@@ -33,6 +36,21 @@ class Failure:
     expected: Outcome
     problem: str
     crashed: bool = False
+
+
+@dataclass
+class _Waiting:
+    """A probe that PyTorch has run. `expected` is text if the model rejected it."""
+
+    name: str
+    sizes: Sizes
+    tensors: Tensors
+    expected: Outcome | str
+
+    @property
+    def nbytes(self) -> int:
+        held = () if isinstance(self.expected, str) else (*self.tensors, *self.expected.outputs)
+        return sum(tensor.numel() * tensor.element_size() for tensor in held)
 
 
 class Prober:
@@ -55,10 +73,28 @@ class Prober:
         self.halted = False
         self._rejected: list[Sizes] = []
         self._generator = torch.Generator().manual_seed(0)
+        self._waiting: deque[_Waiting] = deque()
+        self._may_wait = False
 
-    def at_values(self, name: str, *styles: str) -> bool:
+    @contextlib.contextmanager
+    def pytorch_first(self) -> Iterator[None]:
+        """Run this block's probes in PyTorch, and only on exit in the runtime.
+
+        The runtime then needn't hold its weights while PyTorch holds activations. Until the exit,
+        `failures` and `halted` may be behind.
+        """
+        self._may_wait = True
+        yield
+        self._may_wait = False
+        self._catch_up()
+
+    def at_values(self, name: str, *styles: str, sizes: Sizes | None = None) -> bool:
         """Probe in the first style that the model accepts, and say whether there was one."""
-        choices = ((self.sizes, t) for style in styles for t in self._variants(self.example, style))
+        sizes = sizes or self.sizes
+        tensors = self.example
+        if sizes != self.sizes:
+            tensors = resized(self.signature, tensors, sizes)
+        choices = ((sizes, t) for style in styles for t in self._variants(tensors, style))
         return self._first_accepted(name, choices) is not None
 
     def at_sizes(self, name: str, choices: Iterable[Sizes], quiet: bool = False) -> Sizes | None:
@@ -69,17 +105,15 @@ class Prober:
         return self._first_accepted(name, self._inputs_at(choices), quiet)
 
     def at_inputs(self, name: str, tensors: Tensors, expected: Outcome | None = None) -> None:
-        sizes = self.signature.sizes_of(tensors)
         outcome = expected or self.judge.reference.attempt(tensors)
-        if isinstance(outcome, str):
-            self.results.append(ProbeResult(name, sizes, DROPPED, detail=outcome))
-        elif not self.halted:
-            self._compare(name, sizes, tensors, outcome)
+        self._add(name, self.signature.sizes_of(tensors), tensors, outcome)
 
     def probed(self, status: str | None = None) -> list[Sizes]:
-        return [
-            r.sizes for r in self.results if r.status in ((status,) if status else (PASSED, FAILED))
-        ]
+        """The sizes of the probes with that status, or of all that the model accepted."""
+        if status:
+            return [result.sizes for result in self.results if result.status == status]
+        done = [result.sizes for result in self.results if result.status != DROPPED]
+        return done + [each.sizes for each in self._waiting if isinstance(each.expected, Outcome)]
 
     def cost(self, sizes: Sizes) -> int:
         inputs = (math.prod(spec.shape_at(sizes)) for spec in self.signature.inputs)
@@ -120,15 +154,33 @@ class Prober:
         for sizes, tensors in () if self.halted else choices:
             outcome = self.judge.reference.attempt(tensors, self.first)
             if isinstance(outcome, Outcome):
-                self._compare(name, sizes, tensors, outcome)
+                self._add(name, sizes, tensors, outcome)
                 return sizes
-            dropped = dropped or ProbeResult(name, dict(sizes), DROPPED, detail=outcome)
+            dropped = dropped or (sizes, outcome)
         if dropped and not quiet:
-            self.results.append(dropped)
+            self._add(name, dropped[0], (), dropped[1])
         return None
 
+    def _add(self, name: str, sizes: Sizes, tensors: Tensors, expected: Outcome | str) -> None:
+        report_progress("Checking against the original model", len(self.probed()))
+        if isinstance(expected, Outcome):
+            expected = replace(expected, inputs=[])
+        self._waiting.append(_Waiting(name, sizes, tensors, expected))
+        if not self._may_wait or sum(each.nbytes for each in self._waiting) > WAITING_BYTES:
+            self._may_wait = False
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self._waiting:
+            probe = self._waiting.popleft()
+            if isinstance(probe.expected, str):
+                self.results.append(
+                    ProbeResult(probe.name, dict(probe.sizes), DROPPED, detail=probe.expected)
+                )
+            elif not self.halted:
+                self._compare(probe.name, probe.sizes, probe.tensors, probe.expected)
+
     def _compare(self, name: str, sizes: Sizes, tensors: Tensors, expected: Outcome) -> None:
-        report_progress("Checking against the original model", len(self.verdicts))
         crashed = False
         try:
             actual, seconds = self.run(tensors, expected.seconds)

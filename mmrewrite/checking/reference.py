@@ -6,7 +6,7 @@ import contextlib
 import random
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +22,7 @@ from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.capture.structure import Layout
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.errors import ExportError, summarize
-from mmrewrite.internals.watching import WatchWrites
+from mmrewrite.internals.watching import CountProducts, WatchWrites
 from mmrewrite.rewriters.context import RewriterContext
 
 Tensors = Sequence[torch.Tensor]
@@ -52,6 +52,7 @@ class Reference:
         self.model, self.example, self.rules = model, example, rules
         self.state = ModelState(model)
         self.write_lines: dict[torch.Tensor, Line | None] = {}
+        self.products = 0  # the multiplications in one call on the example, as far as they're known
 
     def first_run(self, tensors: Tensors) -> Outcome:
         """Run the example, and save any weight that the model writes to before it does."""
@@ -65,9 +66,14 @@ class Reference:
             )
             self.write_lines.setdefault(owner, current_line())
 
+        @contextlib.contextmanager
+        def watching() -> Iterator[None]:
+            with WatchWrites([*self.state.names, *copies], before_write), CountProducts() as count:
+                yield
+            self.products = count.total
+
         with contextlib.suppress(Exception):  # some models can't run under a dispatch mode
-            watch = WatchWrites([*self.state.names, *copies], before_write)
-            return self.run(copies, under=watch, copy=False)
+            return self.run(copies, under=watching(), copy=False)
         try:
             return self.run(tensors)
         except Exception as error:

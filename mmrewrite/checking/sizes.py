@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.axes import Axis
-from mmrewrite.capture.signature import Sizes
+from mmrewrite.capture.signature import Signature, Sizes
 
 Axes = Mapping[str, Axis]
 
 FARTHEST = 2**31
+ODD = "odd sizes"
 
 
 def together(axes: Axes, example: Sizes) -> Iterator[tuple[str, list[Sizes]]]:
@@ -28,12 +29,23 @@ def together(axes: Axes, example: Sizes) -> Iterator[tuple[str, list[Sizes]]]:
 
     rules: dict[str, Callable[[int, int], int]] = {
         "smallest sizes": lambda n, i: 1,
-        "odd sizes": lambda n, i: (n + 1 + 2 * i) | 1,
+        ODD: lambda n, i: (n + 1 + 2 * i) | 1,
         "smaller sizes": lambda n, i: max(n * 2 // 3 - i, min(n, 2)),
         "larger sizes": lambda n, i: max(n * 3 // 2 + 1, n + 3) + i,
     }
     for name, rule in rules.items():
         yield name, [move(rule, apart=True), move(rule, apart=False)]
+
+
+def batch_axis(signature: Signature, example: Sizes) -> Axis | None:
+    """The axis that leads every input that has it, if its name or its size suggests a batch."""
+    inner = {size for spec in signature.inputs for size in spec.shape[1:]}
+    found = [
+        axis
+        for name, axis in signature.axes.items()
+        if name not in inner and ("batch" in name.lower() or example[name] <= 4)
+    ]
+    return found[0] if len(found) == 1 else None
 
 
 def alone(axis: Axis, example: Sizes, *, upwards: bool) -> list[Sizes]:

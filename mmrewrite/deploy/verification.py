@@ -8,10 +8,12 @@ import math
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mmrewrite.backends.base import Artifact, NotRunnable
+from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import at
 from mmrewrite.capture.signature import Signature
@@ -24,7 +26,9 @@ from mmrewrite.checking.probing import Failure, Prober, Run
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import NOT_RUN, PASSED, CheckResult
 from mmrewrite.checking.runtime import Runtime, RuntimeFailed
+from mmrewrite.checking.sizes import batch_axis
 from mmrewrite.checking.statefulness import check_state
+from mmrewrite.core.environment import Environment
 from mmrewrite.core.progress import listening
 from mmrewrite.core.report import RuleReport
 from mmrewrite.core.sections import collecting_sections
@@ -33,6 +37,11 @@ from mmrewrite.errors import ExportError, summarize
 from mmrewrite.internals.export_program import has_data_dependent_sizes
 
 _REPLAYABLE = ("function", "module", "source")
+COSTLY = 2 * 10**10  # multiplications in one call, which is about half a second of one core
+
+
+class _NothingToRun(Exception):
+    """There is neither a runtime for the files nor a program to run in their place."""
 
 
 def _has_control_flow(program: Any) -> bool:
@@ -62,26 +71,29 @@ class Verification:
 
     def run(self) -> None:
         """Raise `ExportError` unless the files are right. Narrows `signature` to what was shown."""
-        run = self._open()
-        if run is None:
-            return
-        check = self._check(run)
+        check = self._check(lambda tensors, seconds: self._opened(tensors, seconds))
         updates = self._updates(check.prober)
-        self.failure = check.run()
+        try:
+            self.failure = check.run()
+        except _NothingToRun:
+            return
         if self.failure:
             raise self._inquiry(check, self.failure).error()
         if self.result.status == PASSED and self.result.not_run:
             self.result.status = NOT_RUN
         self.signature = dataclasses.replace(self.signature.narrowed(check.limits), updates=updates)
 
-    def _open(self) -> Run | None:
+    @cached_property
+    def _opened(self) -> Run:
         """Where the runtime can't run the files, the stages before it are still checked."""
         name = self.runtime.backend.name
         try:
             self.runtime.open(self.folder, self.artifact)
         except NotRunnable as error:
             self.result.not_run.append(f"The files were not run. {error}")
-            return self._run_program if self.captured and self.captured.made("program") else None
+            if self.captured and self.captured.made("program"):
+                return self._run_program
+            raise _NothingToRun from None
         except RuntimeFailed as error:
             line = line_of_node_in(str(error), self.captured)
             raise ExportError(
@@ -124,7 +136,16 @@ class Verification:
             job.assumptions_at,
             not program or has_data_dependent_sizes(program) or _has_control_flow(program),
             self.result,
+            self._spared_axis(),
         )
+
+    def _spared_axis(self) -> Axis | None:
+        """A check on its own, or a strict one, takes the time that it needs."""
+        job = self.job
+        is_strict = Environment.of(job.config.raw, job.config.backend).strict
+        if not self.captured or is_strict or job.reference.products < COSTLY:
+            return None
+        return batch_axis(self.signature, self.signature.sizes_of(job.tensors))
 
     def _updates(self, prober: Prober) -> dict[str, str]:
         job, signature = self.job, self.signature
