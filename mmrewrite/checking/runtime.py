@@ -20,7 +20,7 @@ import torch
 from mmrewrite.backends.base import Artifact, Backend
 from mmrewrite.capture.signature import to_array
 from mmrewrite.checking.worker import Server
-from mmrewrite.core.memory import release_freed_memory
+from mmrewrite.core.memory import release_freed_memory, with_lean_malloc
 from mmrewrite.errors import ConfigError, ExportError
 
 TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
@@ -88,7 +88,9 @@ class Runtime:
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=self._log, env=with_lean_malloc(os.environ)
+        )
         self._unread = 0
         self._send(self._process, "warm_up", (self.backend,))
         return self._process
