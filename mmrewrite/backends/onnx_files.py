@@ -22,7 +22,7 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     import onnx_ir as ir
 
     from mmrewrite.capture.locations import keep_sources_out_of
-    from mmrewrite.internals.streaming import stream_transposed
+    from mmrewrite.internals.streaming import stream_tables, stream_transposed
 
     keep_sources_out_of(model)
     weights = (
@@ -32,6 +32,7 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     if sum(tensor.nbytes for tensor in weights if tensor is not None) > INLINE_BYTES:
         files.append(f"{stem}.onnx.data")
         stream_transposed(model)
+        stream_tables(model)
     ir.save(model, folder / files[0], external_data=files[1] if len(files) > 1 else None)
     return files
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import onnx
@@ -35,6 +35,8 @@ _LISTED_BUT_FAILING = {  # these refuse the dtype only once they run or are expa
     "ScatterElements": {DataType.BFLOAT16},
     "ScatterND": {DataType.BFLOAT16},
 }
+
+Allowed = Callable[[str], set[Any]]
 
 
 class Cast(NamedTuple):
@@ -69,18 +71,23 @@ def _kernels(opset: int) -> dict[tuple[str, str], set[DataType | None]]:
 
 
 @functools.cache
-def _schema(op_type: str, opset: int) -> tuple[list[str], list[str], dict[str, set[Any]]] | None:
+def _schema(op_type: str, opset: int) -> tuple[list[str], list[str], Allowed] | None:
     """The type variables of the inputs and of the outputs, and the dtypes that each may have."""
     try:
         schema = onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:
         return None
-    allowed = {}
-    for constraint in schema.type_constraints:
-        variable, dtypes = constraint.type_param_str, set(map(_dtype, constraint.allowed_type_strs))
+    listed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+
+    @functools.cache  # on demand, so that a model of floats doesn't load the runtime
+    def allowed(variable: str) -> set[Any]:
+        if variable not in listed:
+            return {_dtype(variable)}
+        dtypes = set(map(_dtype, listed[variable]))
         # An operator without a kernel is expanded into others, which all take float32.
         usable = _kernels(opset).get((op_type, variable), dtypes - {DataType.BFLOAT16})
-        allowed[variable] = (dtypes & usable) - _LISTED_BUT_FAILING.get(op_type, set())
+        return (dtypes & usable) - _LISTED_BUT_FAILING.get(op_type, set())
+
     inputs, outputs = ([p.type_str for p in side] for side in (schema.inputs, schema.outputs))
     return inputs, outputs, allowed
 
@@ -102,15 +109,15 @@ def cast_around(model: ir.Model) -> list[Cast]:
     return casts
 
 
-def _fit(node: ir.Node, inputs: list[str], outputs: list[str], allowed: Any) -> list[Cast]:
+def _fit(node: ir.Node, inputs: list[str], outputs: list[str], allowed: Allowed) -> list[Cast]:
     bound = {var: v.dtype for _, v, var in _typed(node.inputs, inputs) if v.dtype is not None}
     _infer_dtypes(node, outputs, bound, allowed)
     casts = []
     for variable, dtype in bound.items() if node.op_type not in _LEFT_ALONE else ():
-        if dtype in allowed.get(variable, (dtype,)) or dtype not in _SUBSTITUTES:
+        if dtype not in _SUBSTITUTES or _dtype(variable) or dtype in allowed(variable):
             continue
         exact, lossy = _SUBSTITUTES[dtype]
-        if used := next((other for other in exact + lossy if other in allowed[variable]), None):
+        if used := next((other for other in exact + lossy if other in allowed(variable)), None):
             for index, value, other in _typed(node.inputs, inputs):
                 if other == variable:
                     node.replace_input_with(index, _cast_before(node, index, value, used))
@@ -121,7 +128,7 @@ def _fit(node: ir.Node, inputs: list[str], outputs: list[str], allowed: Any) -> 
     return casts
 
 
-def _infer_dtypes(node: ir.Node, outputs: list[str], bound: Any, allowed: Any) -> None:
+def _infer_dtypes(node: ir.Node, outputs: list[str], bound: Any, allowed: Allowed) -> None:
     """The exporter's optimizer has typed nearly every value, but it may have been switched off."""
     for _, value, variable in _typed(node.outputs, outputs):
         if value.dtype is not None or node.op_type in ("If", "Loop", "Scan"):
@@ -132,7 +139,7 @@ def _infer_dtypes(node: ir.Node, outputs: list[str], bound: Any, allowed: Any) -
             value.dtype = node.attributes["value"].value.dtype
         elif variable in bound:
             value.dtype = bound[variable]
-        elif len(only := allowed.get(variable, {_dtype(variable)}) - {None}) == 1:
+        elif len(only := allowed(variable) - {None}) == 1:
             value.dtype = next(iter(only))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 BLOCK_BYTES = 2**20  # small enough to stay in the processor's cache
+TABLE_BLOCK_BYTES = 2**16
 
 Rows = Callable[[slice], np.ndarray]
 
@@ -16,13 +17,13 @@ Rows = Callable[[slice], np.ndarray]
 class Streamed(ir.LazyTensor):
     """A tensor of the dtype and shape of `like`, of which `rows` gives any range on axis 0."""
 
-    def __init__(self, like: np.ndarray, rows: Rows, name: str | None = None):
+    def __init__(self, like: np.ndarray, rows: Rows, name: str | None = None, block: int = 0):
         dtype, shape = ir.DataType.from_numpy(like.dtype), ir.Shape(like.shape, frozen=True)
         super().__init__(lambda: ir.Tensor(rows(slice(None))), dtype, shape, name=name)
-        self._rows, self._count = rows, len(like)
+        self._rows, self._count, self._block = rows, len(like), block or BLOCK_BYTES
 
     def tofile(self, file: IO[bytes]) -> None:
-        step = max(BLOCK_BYTES * self._count // self.nbytes, 1)
+        step = max(self._block * self._count // self.nbytes, 1)
         for start in range(0, self._count, step):
             block = self._rows(slice(start, start + step))
             file.write(np.ascontiguousarray(block, block.dtype.newbyteorder("<")).data)
@@ -30,9 +31,8 @@ class Streamed(ir.LazyTensor):
 
 def can_stream(array: Any) -> bool:
     """NumPy's own dtypes only: a file packs some of the others two to a byte."""
-    return (
-        isinstance(array, np.ndarray) and array.dtype.kind in "fiu" and array.nbytes > BLOCK_BYTES
-    )
+    is_plain = isinstance(array, np.ndarray) and array.dtype.isbuiltin == 1
+    return is_plain and array.dtype.kind in "fiu" and array.nbytes > BLOCK_BYTES
 
 
 def stream_transposed(model: ir.Model) -> None:
@@ -42,6 +42,19 @@ def stream_transposed(model: ir.Model) -> None:
         view: Any = tensor.raw if type(tensor) is ir.Tensor else None
         if tensor is not None and can_stream(view) and not view.flags.c_contiguous:
             value.const_value = _in_order(view, tensor.name)
+
+
+def stream_tables(model: ir.Model) -> None:
+    """Write the tables that are looked up, such as embeddings, in small pieces.
+
+    Linux caches a file in the pieces that it was written in, and maps all of a piece that a runtime
+    touches. A few rows of a table written at once would add most of it to the runtime's memory.
+    """
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        tensor, uses = value.const_value, value.uses()
+        is_table = any(use.node.op_type == "Gather" and not use.idx for use in uses)
+        if is_table and isinstance(tensor, ir.Tensor) and can_stream(rows := tensor.numpy()):
+            value.const_value = Streamed(rows, rows.__getitem__, tensor.name, TABLE_BLOCK_BYTES)
 
 
 def _in_order(view: np.ndarray, name: str | None) -> Streamed:
