@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -91,13 +92,17 @@ def torch_session(
     """torch's thread count belongs to the process, so it is changed only for the call."""
     import torch
 
+    from mmrewrite.internals.precision import in_full_precision
+
+    precision: Any = in_full_precision if device.type == "cuda" else contextlib.nullcontext
+
     def session(arrays: Sequence[Any]) -> list[Any]:
         before = torch.get_num_threads()
         changes = threads not in (None, before)
         try:
             if changes:
                 torch.set_num_threads(threads)
-            with torch.no_grad():  # on copies, as a model may write to its inputs
+            with torch.no_grad(), precision():  # on copies, as a model may write to its inputs
                 outputs = run([torch.tensor(array, device=device) for array in arrays])
             return [output.numpy(force=True).copy() for output in outputs]
         finally:

@@ -25,6 +25,7 @@ from mmrewrite.checking.compare import compare, tolerance_for
 from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.runtime import Runtime
 from mmrewrite.internals.export_program import runnable
+from mmrewrite.internals.gpus import raising_on_bad_indices
 from mmrewrite.internals.onnx_graph_context import RULE_KEY
 
 
@@ -48,13 +49,14 @@ class _Recorder(torch.fx.Interpreter):
 
 
 def run_program(program: ExportedProgram, tensors: Tensors) -> list[torch.Tensor]:
-    with torch.no_grad():
+    with torch.no_grad(), raising_on_bad_indices():
         return [out.cpu() for out in runnable(program)(*(to_file(t).clone() for t in tensors))]
 
 
 def _values(program: ExportedProgram, tensors: Tensors) -> dict[torch.fx.Node, torch.Tensor]:
     recorder = _Recorder(runnable(program))
-    with torch.no_grad(), contextlib.suppress(Exception):  # the values up to there still count
+    # After an error, the values up to there still count.
+    with torch.no_grad(), raising_on_bad_indices(), contextlib.suppress(Exception):
         recorder.run(*(to_file(tensor).clone() for tensor in tensors))
     return recorder.values
 

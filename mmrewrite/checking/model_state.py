@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from mmrewrite.internals.gpus import gpus_in_use
 from mmrewrite.rewriters.module_state import Snapshot
 
 
@@ -57,8 +58,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode, and on exit put back its attributes and the random generators."""
     snapshot, states = Snapshot(model), (random.getstate(), np.random.get_state())
     flags = {module: module.training for module in model.modules()}
-    devices = {p.device.index or 0 for p in model.parameters() if p.is_cuda}
-    with torch.random.fork_rng(devices=devices):
+    with torch.random.fork_rng(devices=gpus_in_use()):
         try:
             if any(flags.values()):
                 with contextlib.suppress(NotImplementedError):  # an exported module has no modes

@@ -22,6 +22,7 @@ from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.capture.structure import Layout
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.errors import ExportError, summarize
+from mmrewrite.internals.gpus import gpus_in_use, raising_on_bad_indices, wait_for_gpu
 from mmrewrite.internals.watching import CountProducts, WatchWrites
 from mmrewrite.rewriters.context import RewriterContext
 
@@ -53,6 +54,7 @@ class Reference:
         self.state = ModelState(model)
         self.write_lines: dict[torch.Tensor, Line | None] = {}
         self.products = 0  # the multiplications in one call on the example, as far as they're known
+        self._takes_modes = False
 
     def first_run(self, tensors: Tensors) -> Outcome:
         """Run the example, and save any weight that the model writes to before it does."""
@@ -70,7 +72,7 @@ class Reference:
         def watching() -> Iterator[None]:
             with WatchWrites([*self.state.names, *copies], before_write), CountProducts() as count:
                 yield
-            self.products = count.total
+            self.products, self._takes_modes = count.total, True
 
         with contextlib.suppress(Exception):  # some models can't run under a dispatch mode
             return self.run(copies, under=watching(), copy=False)
@@ -93,18 +95,25 @@ class Reference:
         rules: RewriterContext | None = None,
         copy: bool = True,
         restore: bool = True,
+        is_valid: bool = False,
     ) -> Outcome:
-        """Call the model from its original state, to which it returns unless `restore` is off."""
+        """Call the model from its original state, to which it returns unless `restore` is off.
+
+        `is_valid` says that the model is known to accept `tensors`.
+        """
         inputs = [tensor.clone() for tensor in tensors] if copy else list(tensors)
-        _seed(seed, inputs)
-        generators = _generator_states(inputs)
+        guarded = self._takes_modes and not is_valid
+        guard = raising_on_bad_indices() if guarded else contextlib.nullcontext()
+        _seed(seed)
+        generators = _generator_states()
         changed_state = True
         try:
             with rules or self.rules() as context, torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 start = time.perf_counter()
-                with under or contextlib.nullcontext():
+                with guard, under or contextlib.nullcontext():
                     result = call_model(context.model or self.model, self.example, inputs)
+                wait_for_gpu()
                 seconds = time.perf_counter() - start
             changed_state = bool(self.state.reassigned() or self.state.written())
             layout, leaves = flatten_result(result)
@@ -114,7 +123,7 @@ class Reference:
                 [tensor.dtype for tensor in tensors],
                 layout,
                 seconds,
-                generators != _generator_states(inputs),
+                generators != _generator_states(),
                 changed_state,
                 inputs,
                 {i: o for i, x in enumerate(inputs) for o, y in enumerate(tensors) if x is y},
@@ -140,20 +149,16 @@ def _has_nan(outcome: Outcome) -> bool:
     return any(bool(output.isnan().any()) for output in outcome.outputs)
 
 
-def _gpus(tensors: Tensors) -> set[torch.device]:
-    return {tensor.device for tensor in tensors if tensor.is_cuda}
-
-
-def _seed(seed: int, tensors: Tensors) -> None:
+def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
-    for device in _gpus(tensors):
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    for index in gpus_in_use():
+        torch.cuda.default_generators[index].manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 
 
-def _generator_states(tensors: Tensors) -> list[object]:
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(tensors))]
+def _generator_states() -> list[object]:
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_in_use())]
     numpy_state: Any = np.random.get_state()
     _, words, position, *_ = numpy_state
     return [

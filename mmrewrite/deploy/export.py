@@ -27,6 +27,7 @@ from mmrewrite.deploy.workdir import publish, staging_for
 from mmrewrite.errors import ExportError
 from mmrewrite.graph.frozen import report_frozen_globals
 from mmrewrite.internals.noise import quiet_libraries
+from mmrewrite.internals.precision import in_full_precision
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,12 @@ def export(
     report = Report(type(module).__name__, target.name, config.build.precision)
     report.notes += config.ignored
     with staging_for(folder) as staging, collecting_sections() as report.sections:
-        with Runtime(target, start=check) as runtime, in_eval_mode(module), quiet_libraries():
+        with (
+            Runtime(target, start=check) as runtime,
+            in_eval_mode(module),
+            in_full_precision(),
+            quiet_libraries(),
+        ):
             report_frozen_globals(module)
             module, tolerance = apply_precision(module, example, config)
             if tolerance is not None and report.precision == "fp32":

@@ -32,6 +32,7 @@ from mmrewrite.deploy.verification import Verification
 from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, MismatchError
 from mmrewrite.internals.noise import quiet_libraries
+from mmrewrite.internals.precision import in_full_precision
 
 
 @explaining_moved_names()
@@ -56,7 +57,7 @@ def check(
     given = None if args is None and not kwargs else as_inputs(args, kwargs)
     if not path.exists():
         raise ConfigError(f"{path} doesn't exist. Give a work directory or an ONNX file.")
-    with in_eval_mode(module), quiet_libraries():
+    with in_eval_mode(module), in_full_precision(), quiet_libraries():
         if path.is_dir():
             verification = _of_work_dir(module, deployment_in(path), given, cfg, part, trust_code)
         else:

@@ -27,6 +27,7 @@ from mmrewrite.deploy.recheck import in_order, like_the_example
 from mmrewrite.deploy.runner import load
 from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
+from mmrewrite.internals.gpus import wait_for_gpu
 
 WARM_UP = 3
 EAGER = "pytorch"
@@ -123,8 +124,7 @@ def _call(name: str, run: Any, inputs: Inputs) -> tuple[Any, float]:
     try:
         start = time.perf_counter()
         result = run(*args, **kwargs)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        wait_for_gpu()
         return result, time.perf_counter() - start
     except Exception as error:
         said = error if isinstance(error, RewriteError) else summarize(error)
