@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrewrite.backends.base import NotRunnable, Session
+from mmrewrite.core.memory import has_lean_malloc
 
 CPU = "CPUExecutionProvider"
 
@@ -25,6 +26,8 @@ def open_onnx(
     options.intra_op_num_threads = threads or 0
     if settings.get("optimize") is False:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if has_lean_malloc() and Path(f"{path}.data").exists():  # the check of a large model
+        options.enable_cpu_mem_arena = False
     if library:
         options.register_custom_ops_library(library)
     providers = settings.get("providers") or {CPU: {}}

@@ -13,11 +13,11 @@ from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, at, line_of_onnx_node
 from mmrewrite.checking import divergence
 from mmrewrite.checking.bisection import guilty
-from mmrewrite.checking.check import Check, describe
+from mmrewrite.checking.check import Check
 from mmrewrite.checking.probing import Failure
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import PASSED
-from mmrewrite.checking.sizes import holds, readable, working_range
+from mmrewrite.checking.sizes import describe, holds, readable, working_range
 from mmrewrite.core.plugins import Tier
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,15 +10,15 @@ from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.signature import Sizes
 from mmrewrite.checking import sizes as choose
+from mmrewrite.checking.beyond import Beyond
 from mmrewrite.checking.compare import tolerance_for
 from mmrewrite.checking.probing import Failure, Prober
 from mmrewrite.checking.randomness import DRAWS, distribution_problem, random_outputs
 from mmrewrite.checking.reference import Tensors
-from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, AssumptionResult, CheckResult
+from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
+from mmrewrite.checking.sizes import describe
 
-TRIES = 5  # sizes to try beyond an assumption before concluding that the model accepts none
 SMALL = 2**16  # elements in the largest tensor of a model that is cheap to probe further
-EXPLORATIONS = 4  # captures made beyond a branch, to find the branches behind it
 
 
 @dataclass
@@ -44,6 +43,7 @@ class Check:
     def run(self) -> Failure | None:
         """Fill in `result`, and return the first failure."""
         prober = self.prober
+        beyond = Beyond(prober, self.assumptions, self.explore, self.result, self.limits)
         random = self._set_aside_random_outputs()
         with contextlib.nullcontext() if random else prober.pytorch_first():
             prober.at_inputs("the example", prober.example, prober.first)
@@ -58,8 +58,9 @@ class Check:
                     prober.at_values(f"{style} values", style)
             if prober.sizes:
                 self._probe_usual_sizes()
+                beyond.start()
         if prober.sizes:
-            self._probe_assumptions()
+            beyond.finish()
         failure = self._failure()
         self._conclude()
         return failure
@@ -116,16 +117,20 @@ class Check:
         if batch is None:
             return False
         odd = dict(choose.together(prober.signature.axes, prober.sizes))[choose.ODD]
-        few = {**prober.sizes, batch.name: batch.nearest(1)}
         if prober.at_sizes(choose.ODD, odd, True) in (None, prober.sizes):
             return False
-        if not prober.at_values("larger values", "wide", "large", sizes=few):
+        if not prober.at_values(
+            "larger values", "wide", "large", sizes=self._sparing(prober.sizes)
+        ):
             return False
         self.result.notes.append(
-            f"The model is costly to run, so most probes had {batch.name}={batch.nearest(1)}. "
-            "`mmrewrite check` probes more sizes of that axis."
+            f"The model is costly to run, so most probes had {batch.name}={batch.nearest(1)}, "
+            "as the latency does. `mmrewrite check` probes more sizes of that axis."
         )
         return True
+
+    def _sparing(self, sizes: Sizes) -> Sizes:
+        return {**sizes, self.spared.name: self.spared.nearest(1)} if self.spared else sizes
 
     def _probe_usual_sizes(self) -> None:
         prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
@@ -136,8 +141,7 @@ class Check:
                     asked[f"{bound} of {axis.name}"] = {**start, axis.name: size}
         for name, choices in choose.together(axes, start):
             if self.spared and name != choose.ODD:
-                few = {self.spared.name: self.spared.nearest(1)}
-                choices = [*({**sizes, **few} for sizes in choices), *choices]
+                choices = [*map(self._sparing, choices), *choices]
             prober.at_sizes(name, choices)
         for name, sizes in asked.items():
             if prober.is_affordable(sizes) or (name in self.sizes and prober.cost(sizes) < 2**28):
@@ -190,63 +194,6 @@ class Check:
                 f"{size}. If it takes others, show one in check_inputs."
             )
 
-    def _probe_assumptions(self) -> None:
-        ordered = sorted(self.assumptions, key=lambda assumption: not assumption.is_branch)
-        queue: list[tuple[Assumption, Sizes]] = [(each, self.prober.sizes) for each in ordered]
-        known, explored = {assumption.text for assumption in ordered}, []
-        for assumption, start in queue:
-            verdict, sizes = self._probe_beyond(assumption, start)
-            if verdict:
-                line = str(assumption.line or "")
-                self.result.assumptions.append(
-                    AssumptionResult(choose.readable(assumption), line, verdict)
-                )
-            if not sizes or not assumption.is_branch or self.prober.failures:
-                continue
-            if max(sizes[name] for name in assumption.axes) > 2 and sizes not in explored:
-                explored.append(sizes)
-                for found in self.explore(sizes) if len(explored) <= EXPLORATIONS else ():
-                    if found.is_branch and found.text not in known:
-                        known.add(found.text)
-                        self.assumptions.append(found)
-                        queue.append((found, sizes))
-
-    def _probe_beyond(
-        self, assumption: Assumption, start: Sizes
-    ) -> tuple[str | None, Sizes | None]:
-        """Return a verdict, or None if it always holds, and the sizes that passed beyond it."""
-        prober = self.prober
-        past = [sizes for sizes in prober.probed() if not choose.holds(assumption, sizes)]
-        if not past and not prober.halted:
-            choices = choose.beyond(assumption, prober.signature.axes, start)
-            affordable = [sizes for sizes in choices if prober.is_affordable(sizes)]
-            if not affordable:
-                return self._leave_untested(assumption, choices), None
-            found = prober.at_sizes(
-                f"beyond {choose.readable(assumption):.60}", affordable[:TRIES], True
-            )
-            if not found:
-                return "the model rejects the sizes beyond it too", None
-            past = [found]
-        if passed := [sizes for sizes in past if sizes in prober.probed(PASSED)]:
-            return f"harmless: the file is right at {describe(passed[0])}", passed[0]
-        return (f"the file is wrong at {describe(past[0])}" if past else NOT_RUN), None
-
-    def _leave_untested(self, assumption: Assumption, choices: Sequence[Sizes]) -> str | None:
-        """Operators guard against overflow of 32-bit indices, which is not the model's concern."""
-        if not choices or (not assumption.is_branch and self.prober.cost(choices[0]) >= 2**30):
-            return None
-        remedy = "Show an input beyond it in check_inputs, or declare the range."
-        if len(assumption.axes) == 1:
-            name = assumption.axes[0]
-            self.limits.append(Axis(name, max=choices[0][name] - 1))
-            remedy = f"load() allows {name} up to {choices[0][name] - 1}. {remedy}"
-        self.result.not_run.append(
-            f"The file assumes {assumption}, and {describe(choices[0])} is too large to probe. "
-            f"{remedy}"
-        )
-        return NOT_RUN
-
     def _conclude(self) -> None:
         prober, result = self.prober, self.result
         result.probes = prober.results
@@ -256,11 +203,5 @@ class Check:
                 result.not_run.append(
                     f"Rounding alone changes all of {spec.name}, so comparing it shows nothing."
                 )
-        if prober.seconds and not math.isnan(prober.seconds[0][1]):
-            eager, deployed = (1000 * min(side) for side in zip(*prober.seconds, strict=True))
-            result.latency_ms = {"pytorch": eager, "deployed": deployed}
+        result.latency_ms = prober.latency_ms(self._sparing(prober.sizes))
         result.status = FAILED if prober.failures else NOT_RUN if result.not_run else PASSED
-
-
-def describe(sizes: Sizes) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())

@@ -18,6 +18,7 @@ from mmrewrite.checking.results import DROPPED, FAILED, PASSED, ProbeResult
 from mmrewrite.checking.runtime import RuntimeFailed
 from mmrewrite.checking.values import other_values
 from mmrewrite.core.progress import report_progress
+from mmrewrite.internals.gpus import gpus_in_use
 
 # A probe's largest tensor may have this many elements, or four times as many as the example's.
 AFFORDABLE = 2**25
@@ -69,7 +70,7 @@ class Prober:
         self.results: list[ProbeResult] = []
         self.verdicts: list[Verdict] = []
         self.failures: list[Failure] = []
-        self.seconds: list[tuple[float, float]] = []  # PyTorch's and the file's, on the example
+        self.seconds: list[tuple[Sizes, float, float]] = []  # PyTorch's, then the file's
         self.halted = False
         self._rejected: list[Sizes] = []
         self._generator = torch.Generator().manual_seed(0)
@@ -114,6 +115,16 @@ class Prober:
             return [result.sizes for result in self.results if result.status == status]
         done = [result.sizes for result in self.results if result.status != DROPPED]
         return done + [each.sizes for each in self._waiting if isinstance(each.expected, Outcome)]
+
+    def latency_ms(self, sizes: Sizes) -> dict[str, float]:
+        """The best times of the probes at `sizes`, if the files ran there."""
+        times = [pair for at, *pair in self.seconds if at == sizes and not math.isnan(pair[1])]
+        if not times:
+            return {}
+        eager, deployed = map(min, zip(*times, strict=True))
+        if gpus_in_use():  # where a probe is slowed by the test of its indices
+            eager = self.judge.reference.run(self.example, is_valid=True).seconds
+        return {"pytorch": 1000 * eager, "deployed": 1000 * deployed}
 
     def cost(self, sizes: Sizes) -> int:
         inputs = (math.prod(spec.shape_at(sizes)) for spec in self.signature.inputs)
@@ -188,8 +199,7 @@ class Prober:
             verdict, crashed, self.halted = Verdict(problem=str(error)), True, error.fatal
         else:
             verdict = self.judge(tensors, expected, actual)
-            if sizes == self.sizes:
-                self.seconds.append((expected.seconds, seconds))
+            self.seconds.append((sizes, expected.seconds, seconds))
         excuse = f"rounding moves {', '.join(verdict.excused)} as far" if verdict.excused else ""
         status = FAILED if verdict.problem else PASSED
         self.results.append(

@@ -52,6 +52,7 @@ class Runtime:
         self._process: subprocess.Popen[bytes] | None = None
         self._local = None if _is_importable(type(backend)) else Server()
         self._timeout = _configured_timeout()
+        self._opening: Any = None  # the request that is under way
 
     def __enter__(self) -> Runtime:
         self._log = tempfile.TemporaryFile()
@@ -63,10 +64,16 @@ class Runtime:
         self.stop()
         self._log.close()
 
+    def begin_opening(self, folder: Path, artifact: Artifact) -> None:
+        """Load in the background. `open` must follow, and tells how that went."""
+        if self._process:
+            with contextlib.suppress(OSError):
+                self._send(self._process, "open", request := self._request(folder, artifact))
+                self._opening = request
+
     def open(self, folder: Path, artifact: Artifact) -> None:
         release_freed_memory()
-        request = (self.backend, folder.absolute(), artifact, torch.get_num_threads())
-        self._ask("open", request, self._timeout or LOAD_SECONDS)
+        self._ask("open", self._request(folder, artifact), self._timeout or LOAD_SECONDS)
 
     def run(
         self, tensors: Sequence[torch.Tensor], eager_seconds: float = 0.0
@@ -85,13 +92,16 @@ class Runtime:
             with contextlib.suppress(OSError):
                 process.__exit__(None, None, None)
 
+    def _request(self, folder: Path, artifact: Artifact) -> tuple[Any, ...]:
+        return self.backend, folder.absolute(), artifact, torch.get_num_threads()
+
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self._log, env=with_lean_malloc(os.environ)
         )
-        self._unread = 0
+        self._unread, self._opening = 0, None
         self._send(self._process, "warm_up", (self.backend,))
         return self._process
 
@@ -120,7 +130,10 @@ class Runtime:
         timer.daemon = True
         timer.start()
         try:
-            self._send(process, method, args)
+            is_under_way = method == "open" and args == self._opening
+            self._opening = None
+            if not is_under_way:
+                self._send(process, method, args)
             while self._unread:
                 reply = pickle.load(process.stdout)
                 self._unread -= 1

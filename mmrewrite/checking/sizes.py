@@ -174,3 +174,7 @@ def _edge(works: Callable[[int], bool], low: int, step: int) -> int | None:
         middle = (low + high) // 2 // step * step
         low, high = (middle, high) if works(middle) else (low, middle)
     return low
+
+
+def describe(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Mapping
+
+_LEAN = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=131072"
 
 
 def release_freed_memory() -> None:
@@ -19,6 +22,10 @@ def with_lean_malloc(environment: Mapping[str, str]) -> dict[str, str]:
     glibc then returns each large block when it is freed, and asks for huge pages, without which
     most of the loading time goes to page faults.
     """
-    ours = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=131072"
-    tunables = filter(None, (ours, environment.get("GLIBC_TUNABLES")))
+    tunables = filter(None, (_LEAN, environment.get("GLIBC_TUNABLES")))
     return {**environment, "GLIBC_TUNABLES": ":".join(tunables)}
+
+
+def has_lean_malloc() -> bool:
+    """Whether this process was started so. A pool on top of malloc would only hold memory back."""
+    return os.environ.get("GLIBC_TUNABLES", "").startswith(_LEAN)

@@ -35,9 +35,11 @@ from mmrewrite.core.sections import collecting_sections
 from mmrewrite.deploy.job import Definition, Job
 from mmrewrite.errors import ExportError, summarize
 from mmrewrite.internals.export_program import has_data_dependent_sizes
+from mmrewrite.internals.gpus import gpus_in_use
 
 _REPLAYABLE = ("function", "module", "source")
-COSTLY = 2 * 10**10  # multiplications in one call, which is about half a second of one core
+COSTLY = 2 * 10**9  # multiplications in one call, about those of ResNet-18 on one image
+SLOW_TO_LOAD = 2**29  # bytes, which take a second or more
 
 
 class _NothingToRun(Exception):
@@ -72,6 +74,8 @@ class Verification:
     def run(self) -> None:
         """Raise `ExportError` unless the files are right. Narrows `signature` to what was shown."""
         check = self._check(lambda tensors, seconds: self._opened(tensors, seconds))
+        if self._weights_dwarf_activations(check.prober):
+            self.runtime.begin_opening(self.folder, self.artifact)
         updates = self._updates(check.prober)
         try:
             self.failure = check.run()
@@ -82,6 +86,11 @@ class Verification:
         if self.result.status == PASSED and self.result.not_run:
             self.result.status = NOT_RUN
         self.signature = dataclasses.replace(self.signature.narrowed(check.limits), updates=updates)
+
+    def _weights_dwarf_activations(self, prober: Prober) -> bool:
+        """Then loading beside PyTorch's runs saves much time, and adds little to the peak."""
+        stored = sum((self.folder / name).stat().st_size for name in self.artifact.files)
+        return stored > max(SLOW_TO_LOAD, 32 * 4 * prober.cost(prober.sizes))
 
     @cached_property
     def _opened(self) -> Run:
@@ -140,10 +149,10 @@ class Verification:
         )
 
     def _spared_axis(self) -> Axis | None:
-        """A check on its own, or a strict one, takes the time that it needs."""
+        """A check on its own, or a strict one, takes the time that it needs. A GPU needs little."""
         job = self.job
         is_strict = Environment.of(job.config.raw, job.config.backend).strict
-        if not self.captured or is_strict or job.reference.products < COSTLY:
+        if not self.captured or is_strict or gpus_in_use() or job.reference.products < COSTLY:
             return None
         return batch_axis(self.signature, self.signature.sizes_of(job.tensors))
 

@@ -41,7 +41,7 @@ def test_every_axis_is_still_probed_at_one_an_odd_and_a_larger_size(deploy):
         assert 1 in sizes(report, axis)
         assert any(size % 2 and size > start for size in sizes(report, axis))
     assert sum(size > 1 for size in sizes(report, "batch")) <= 3
-    assert "most probes had batch=1" in str(report)
+    assert "most probes had batch=1" in report.check.notes[0]
 
 
 def test_a_strict_export_and_a_later_check_spare_nothing(deploy):
@@ -50,7 +50,7 @@ def test_a_strict_export_and_a_later_check_spare_nothing(deploy):
     strict = deploy(model, x, dynamic_axes=AXES, cfg={"rewrite_config": {"strict": True}}).report
     for report in (later, strict):
         assert sum(size > 1 for size in sizes(report, "batch")) > 4
-        assert "most probes" not in str(report)
+        assert not report.check.notes
 
 
 @pytest.mark.parametrize(
@@ -90,3 +90,24 @@ def test_pytorch_runs_first_unless_its_results_are_too_large(
     monkeypatch.setattr(probing, "WAITING_BYTES", limit)
     assert deploy(Net(), torch.rand(2, 8, 4), dynamic_axes=AXES).report.status == "passed"
     assert (Reference not in calls[calls.index(Runtime) :]) is pytorch_first
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Have every file count as slow to load, and list what its runtime is asked."""
+    monkeypatch.setattr(verification.Verification, "_weights_dwarf_activations", lambda *_: True)
+    asked, send = [], Runtime._send
+    monkeypatch.setattr(Runtime, "_send", lambda *args: asked.append(args[2]) or send(*args))
+    return asked
+
+
+def test_a_file_that_loads_in_the_background_is_loaded_once(deploy, requests):
+    assert deploy(Net(), torch.rand(2, 8, 4), dynamic_axes=AXES).report.status == "passed"
+    assert requests[:3] == ["warm_up", "open", "run"]
+
+
+def test_a_failure_to_load_in_the_background_is_told(deploy, requests, monkeypatch):
+    monkeypatch.setattr("onnx_ir.save", lambda model, path, **_: path.write_text("no model"))
+    with pytest.raises(mmrewrite.ExportError, match="can't load the exported file"):
+        deploy(Net(), torch.rand(2, 8, 4))
+    assert requests.count("open") == 1

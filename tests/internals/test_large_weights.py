@@ -65,6 +65,16 @@ def test_streamed_weights_equal_those_folded_in_memory(tmp_path, monkeypatch, in
     assert made
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_table_written_in_pieces_keeps_every_row(deploy, monkeypatch, dtype):
+    monkeypatch.setattr(onnx_files, "INLINE_BYTES", 0)
+    monkeypatch.setattr(streaming, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(streaming, "TABLE_BLOCK_BYTES", 100)
+    table, rows = nn.Embedding(53, 7, dtype=dtype), torch.arange(53)
+    result = deploy(table, rows[:4], dynamic_axes=[{0: "n"}])
+    assert torch.equal(mmrewrite.load(result.work_dir)(rows), table.weight)
+
+
 def test_the_translations_are_those_that_onnxscript_lists():
     def listed(operators):
         return [(each.qualified_name, each.function, each.is_complex) for each in operators]
