@@ -13,8 +13,8 @@ import torch
 def in_full_precision() -> Iterator[None]:
     """A GPU's convolutions use TF32 by default, which rounds further than the check allows.
 
-    torch has older switches and newer ones. Reading an older one raises unless the two agree, so
-    both are set.
+    torch has older switches and newer ones. Reading an older one, as `torch.export` does, raises
+    unless the two agree, so both are set.
     """
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
@@ -26,14 +26,21 @@ def in_full_precision() -> Iterator[None]:
             if (products := torch.get_float32_matmul_precision()) != "highest":
                 torch.set_float32_matmul_precision("highest")
                 undo.callback(torch.set_float32_matmul_precision, products)
-        with contextlib.suppress(RuntimeError):
-            if cudnn.allow_tf32:
-                cudnn.allow_tf32 = False
-                undo.callback(setattr, cudnn, "allow_tf32", True)
+        undo.callback(torch._C._set_cudnn_allow_tf32, _older_cudnn_switch(cudnn))
+        torch._C._set_cudnn_allow_tf32(False)  # the attribute is frozen by torch's test helpers
         for switch in newer:
             if switch.fp32_precision != "none":
                 switch.fp32_precision = "ieee"
         yield
+
+
+def _older_cudnn_switch(cudnn: Any) -> bool:
+    """With the newer ones on, it reads as True or raises."""
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32"
+    try:
+        return bool(cudnn.allow_tf32)
+    except RuntimeError:
+        return False
 
 
 def _put_back(switch: Any, value: str) -> None:

@@ -6,8 +6,10 @@ import sys
 import pytest
 
 SCRIPT = """
+import sys
 import torch
 from torch import backends
+import mmrewrite
 from mmrewrite.internals.precision import in_full_precision
 
 def newer():
@@ -28,6 +30,9 @@ with in_full_precision():
     assert set(newer()) <= {{"none", "ieee"}}
     assert all(now is not None or was is None for now, was in zip(older(), before[1]))
 assert (newer(), list(older())) == before
+model, x = torch.nn.Conv2d(4, 4, 3), torch.randn(1, 4, 8, 8)
+assert mmrewrite.export(model, (x,), work_dir=sys.argv[1]).report.status == "passed"
+assert (newer(), list(older())) == before
 """
 
 
@@ -35,12 +40,13 @@ assert (newer(), list(older())) == before
     "choice",
     [
         "",
+        "backends.disable_global_flags()",
         "torch.set_float32_matmul_precision('medium')",
         "backends.cuda.matmul.allow_tf32 = True; backends.cudnn.allow_tf32 = False",
         "backends.fp32_precision = 'tf32'",
         "backends.cudnn.conv.fp32_precision = 'ieee'; backends.cuda.matmul.fp32_precision = 'tf32'",
     ],
 )
-def test_each_way_to_choose_it(choice):
+def test_each_way_to_choose_it(choice, tmp_path):
     """torch's switches can't all be put back to unset, so each case gets a process."""
-    subprocess.run([sys.executable, "-c", SCRIPT.format(choice=choice)], check=True)
+    subprocess.run([sys.executable, "-c", SCRIPT.format(choice=choice), tmp_path], check=True)
