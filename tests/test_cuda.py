@@ -84,7 +84,7 @@ def test_the_file_gives_the_results_of_float32(deploy, make, backend):
     result = deploy(on_gpu, x, backend=backend, dynamic_axes=BATCH)
     assert result.report.status == "passed"
     assert_gives_the_cpus_results(result.work_dir, model, shape)
-    assert mmrewrite.check(on_gpu, result.work_dir).status == "passed"
+    assert mmrewrite.check(on_gpu, result.work_dir, trust_code=True).status == "passed"
 
 
 def test_tf32_in_products_raises_no_alarm_and_stays_chosen(deploy):

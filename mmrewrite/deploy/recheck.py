@@ -99,6 +99,8 @@ def _of_work_dir(
     signature = part.signature
     if given is None:
         tensors = failing_input(folder, signature) or like_the_example(part)
+        if (weight := next(model.parameters(), None)) is not None and weight.is_cuda:
+            tensors = [tensor.to(weight.device) for tensor in tensors]
         arguments = {key: rebuild(layout, tensors) for key, layout in signature.arguments.items()}
     else:
         bind(signature, given.args, given.kwargs)
