@@ -25,14 +25,13 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     from mmrewrite.internals.streaming import stream_tables, stream_transposed
 
     keep_sources_out_of(model)
-    weights = (
-        value.const_value for graph in model.graphs() for value in graph.initializers.values()
-    )
+    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors = (value.const_value for value in weights)
     files = [f"{stem}.onnx"]
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) > INLINE_BYTES:
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > INLINE_BYTES:
         files.append(f"{stem}.onnx.data")
-        stream_transposed(model)
-        stream_tables(model)
+        stream_transposed(weights)
+        stream_tables(weights)
     ir.save(model, folder / files[0], external_data=files[1] if len(files) > 1 else None)
     return files
 

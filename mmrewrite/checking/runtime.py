@@ -99,7 +99,7 @@ class Runtime:
         command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=self._log, env=with_lean_malloc(os.environ)
+            command, stdin=pipe, stdout=pipe, stderr=self._log, env=with_lean_malloc()
         )
         self._unread, self._opening = 0, None
         self._send(self._process, "warm_up", (self.backend,))

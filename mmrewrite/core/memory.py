@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-from collections.abc import Mapping
 
 _LEAN = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=131072"
 
@@ -16,14 +15,14 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def with_lean_malloc(environment: Mapping[str, str]) -> dict[str, str]:
+def with_lean_malloc() -> dict[str, str]:
     """The environment for a process that loads weights. A user's own tunables come last, and win.
 
     glibc then returns each large block when it is freed, and asks for huge pages, without which
     most of the loading time goes to page faults.
     """
-    tunables = filter(None, (_LEAN, environment.get("GLIBC_TUNABLES")))
-    return {**environment, "GLIBC_TUNABLES": ":".join(tunables)}
+    tunables = filter(None, (_LEAN, os.environ.get("GLIBC_TUNABLES")))
+    return {**os.environ, "GLIBC_TUNABLES": ":".join(tunables)}
 
 
 def has_lean_malloc() -> bool:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from onnxscript.function_libs.torch_lib import registration
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 
@@ -92,7 +90,8 @@ def _scaled_weights(origin: Function, rule: Any, weights: Any, scale: Any, attri
 
 def _torchlib_operators(origin: Function) -> Any:
     """Each translation's source would be parsed to find its domain, which torch doesn't read."""
-    importlib.import_module("onnxscript.function_libs.torch_lib.ops")
+    from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401  ops fills it
+
     return [
         SimpleNamespace(qualified_name=name, function=function, is_complex=is_complex)
         for name, entry in registration.default_registry.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 import numpy as np
@@ -35,22 +35,22 @@ def can_stream(array: Any) -> bool:
     return is_plain and array.dtype.kind in "fiu" and array.nbytes > BLOCK_BYTES
 
 
-def stream_transposed(model: ir.Model) -> None:
+def stream_transposed(weights: Iterable[ir.Value]) -> None:
     """A folded Transpose is a view of the weight, which NumPy would write element by element."""
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+    for value in weights:
         tensor = value.const_value
         view: Any = tensor.raw if type(tensor) is ir.Tensor else None
         if tensor is not None and can_stream(view) and not view.flags.c_contiguous:
             value.const_value = _in_order(view, tensor.name)
 
 
-def stream_tables(model: ir.Model) -> None:
+def stream_tables(weights: Iterable[ir.Value]) -> None:
     """Write the tables that are looked up, such as embeddings, in small pieces.
 
     Linux caches a file in the pieces that it was written in, and maps all of a piece that a runtime
     touches. A few rows of a table written at once would add most of it to the runtime's memory.
     """
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+    for value in weights:
         tensor, uses = value.const_value, value.uses()
         is_table = any(use.node.op_type == "Gather" and not use.idx for use in uses)
         if is_table and isinstance(tensor, ir.Tensor) and can_stream(rows := tensor.numpy()):

@@ -30,10 +30,9 @@ def test_a_view_is_written_in_order_whatever_the_block(layout, dtype, block):
     shape, order = layout
     view = np.arange(np.prod(shape)).astype(dtype).reshape(shape).transpose(order)
     weight = ir.Value(name="weight", const_value=ir.Tensor(view))
-    model = ir.Model(ir.Graph([], [], nodes=[], initializers=[weight]), ir_version=10)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streaming, "BLOCK_BYTES", block)
-        streaming.stream_transposed(model)
+        streaming.stream_transposed([weight])
         weight.const_value.tofile(file := io.BytesIO())
     assert file.getvalue() == view.tobytes()
     assert np.array_equal(weight.const_value.numpy(), view)
