@@ -61,6 +61,7 @@ class Backend(ABC):
     precisions: ClassVar[Sequence[str]] = ("fp32",)
     setting_names: ClassVar[Sequence[str]] = ()  # further keys that backend_config may have
     symmetric_int8: ClassVar[bool] = False  # its Q/DQ must be int8 with a zero point of 0
+    integer_bits: ClassVar[int] = 64  # the widest signed integer that the runtime computes in
 
     def __init__(self, name: str):
         self.name = name

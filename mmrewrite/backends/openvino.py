@@ -30,6 +30,7 @@ class OpenVino(Backend):
     extra = "openvino"
     precisions = ("fp32", "fp16", "int8")
     setting_names = ("device",)
+    integer_bits = 32
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)

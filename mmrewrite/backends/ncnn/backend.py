@@ -24,6 +24,7 @@ class Ncnn(Backend):
     requires = ("ncnn", "pnnx")
     extra = "ncnn"
     precisions = ("fp32", "fp16")
+    integer_bits = 32
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)
