@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.core.moved_names import explaining_moved_names
+from mmrewrite.core.telemetry import disable_telemetry
 from mmrewrite.errors import ConfigError, ExportError, MismatchError, RewriteError, RuleError
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from mmrewrite.source.registry import SOURCE_REWRITERS
 
 __version__ = "0.1.0"
+
+disable_telemetry()  # here, as every route to a runtime or a hub passes this line first
 
 __all__ = [
     "FUNCTION_REWRITERS",

@@ -9,6 +9,7 @@ from typing import Any
 
 from mmrewrite.backends.base import NotRunnable, Session
 from mmrewrite.core.memory import has_lean_malloc
+from mmrewrite.core.telemetry import disable_telemetry
 
 CPU = "CPUExecutionProvider"
 
@@ -21,6 +22,7 @@ def open_onnx(
     """`settings` may have `providers` and their options, `optimize`, and which `inputs` to feed."""
     import onnxruntime
 
+    disable_telemetry()  # some Windows builds ignore the variable
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # what matters is raised
     options.intra_op_num_threads = threads or 0
