@@ -25,7 +25,7 @@ from torch.onnx._internal.exporter import (
 )
 
 from mmrewrite.core.activation import Lowering, run_passes
-from mmrewrite.internals import torchlib
+from mmrewrite.internals import onnx_optimizer, torchlib
 from mmrewrite.internals.overloads import KEEP, TRANSLATION, Translator
 
 Function = Callable[..., Any]
@@ -167,13 +167,13 @@ def untranslatable(program: ExportedProgram, registry: Any) -> list[torch.fx.Nod
 def translate(
     program: ExportedProgram, lowering: Lowering, registry: Any, optimize: bool
 ) -> ir.Model:
-    """Translate a decomposed program, optimize it as torch does, and run the rules' passes."""
+    """Translate a decomposed program, optimize it, and run the rules' passes."""
     result = _core._exported_program_to_onnx_program(program, registry=registry)
     result.model = _core.onnxscript_apis.convert_version(
         result.model, lowering.opset or DEFAULT_OPSET
     )
     if optimize:
-        result.optimize()
+        onnx_optimizer.optimize(result.model)
     return run_passes(lowering.onnx_passes, result.model)
 
 
@@ -198,7 +198,11 @@ def stage_wrappers(lowering: Lowering) -> dict[Function, Callable[[Function], Fu
     def prepare(program: ExportedProgram, *, registry: Any) -> ExportedProgram:
         return decompose(run_passes(lowering.program_passes, program), lowering, registry)
 
+    def optimize(program: torch.onnx.ONNXProgram) -> None:
+        onnx_optimizer.optimize(program.model)
+
     return {
         _core.export: wrap_export,
+        torch.onnx.ONNXProgram.optimize: lambda origin: optimize,
         _core._prepare_exported_program_for_export: lambda origin: prepare,
     }
