@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmrewrite.capture.conditions import satisfied
 from mmrewrite.capture.inputs import Inputs, as_inputs
-from mmrewrite.capture.signature import Signature, TensorSpec
+from mmrewrite.capture.signature import Signature, TensorSpec, ValueRange, to_array
 from mmrewrite.capture.structure import Layout, children, constant, parts, value_of
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 
 
 def bind(
-    signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], integer_bits: int = 64
 ) -> list[torch.Tensor]:
-    """Return the call's tensors in the file's order."""
+    """Return the call's tensors in the file's order. `integer_bits` is the backend's."""
     if len(args) > len(signature.positional):
         raise ExportError(
             f"The model takes {len(signature.positional)} positional arguments "
@@ -43,6 +44,7 @@ def bind(
         raise ExportError(f"The input {missing[0]!r} is missing. Pass it as in the export.")
     tensors = [_as_tensor(found[index], spec) for index, spec in enumerate(signature.inputs)]
     check_shapes(signature, tensors)
+    check_values(signature, tensors, integer_bits)
     return tensors
 
 
@@ -102,15 +104,58 @@ def check_shapes(signature: Signature, tensors: Sequence[torch.Tensor]) -> None:
                 f"{name}={size} is outside {axis}, the range that was exported and checked. "
                 f"Export again {remedy}."
             )
+    for condition in signature.conditions:
+        if not satisfied(condition, sizes):
+            given = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            raise ExportError(
+                f"The file is right only where {condition}, and this call has {given}. Resize or "
+                "pad the inputs, or export with an example of such sizes."
+            )
 
 
-def bind_check_inputs(signature: Signature, given: Any) -> dict[str, Sequence[torch.Tensor]]:
+def check_values(
+    signature: Signature, tensors: Sequence[torch.Tensor], integer_bits: int = 64
+) -> None:
+    if not signature.value_ranges and integer_bits == 64:
+        return
+    for spec, tensor in zip(signature.inputs, tensors, strict=True):
+        declared = signature.bounds(spec)
+        if (value := _outside(tensor, declared)) is not None:
+            raise ExportError(
+                f"{spec.name} holds {value}, which is outside its value range {declared}. "
+                "Correct the input, or export with a wider one in value_ranges."
+            )
+        held = signature.bounds(spec, integer_bits)
+        if held != declared and (value := _outside(tensor, held)) is not None:
+            raise ExportError(
+                f"{spec.name} holds {value}, and this backend computes with integers of "
+                f"{integer_bits} bits. Make the values smaller first, or use another backend."
+            )
+
+
+def _outside(tensor: torch.Tensor, bounds: ValueRange) -> float | None:
+    """Return a value beyond the bounds. NaN is one; a bound that the dtype rounded is none."""
+    low, high = bounds
+    if (low is None and high is None) or not tensor.numel():
+        return None
+    array = to_array(tensor)
+    for bound, extreme, sign in ((low, array.min().item(), -1), (high, array.max().item(), 1)):
+        if bound is not None and tensor.is_floating_point():
+            bound = torch.tensor(bound, dtype=tensor.dtype).item()
+        if bound is not None and not sign * extreme <= sign * bound:
+            return extreme  # type: ignore[no-any-return]
+    return None
+
+
+def bind_check_inputs(
+    signature: Signature, given: Any, integer_bits: int = 64
+) -> dict[str, Sequence[torch.Tensor]]:
     """Flatten each of `check_inputs`, under the name that reports give it."""
     named: dict[str, Sequence[torch.Tensor]] = {}
     for index, item in enumerate([given] if isinstance(given, Inputs) else given):
         inputs, name = as_inputs(item), f"check_inputs[{index}]"
         try:
-            named[name] = bind(signature, inputs.args, inputs.kwargs)
+            named[name] = bind(signature, inputs.args, inputs.kwargs, integer_bits)
         except ExportError as error:
             raise ConfigError(f"{name} doesn't fit the export: {error}") from None
     return named

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mmrewrite.capture.signature import Signature, Sizes
+from mmrewrite.capture.signature import Signature, Sizes, is_integer
 
 
 def resized(
@@ -24,10 +24,6 @@ def resized(
     return results
 
 
-def is_integer(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
-
-
 def _along(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     length = tensor.shape[dim]
     if size <= length:
@@ -35,7 +31,7 @@ def _along(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     if length == 0:
         return tensor.new_ones((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
     steps = torch.arange(size, device=tensor.device)
-    if is_integer(tensor) and length > 2 and bool((tensor.diff(dim=dim) == 1).all()):
+    if is_integer(tensor.dtype) and length > 2 and bool((tensor.diff(dim=dim) == 1).all()):
         steps = steps.view([size if axis == dim else 1 for axis in range(tensor.dim())])
         return tensor.narrow(dim, 0, 1) + steps.to(tensor.dtype)  # positions go on counting
     return tensor.index_select(dim, steps % length)
@@ -43,7 +39,7 @@ def _along(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
 
 def _in_bounds(tensor: torch.Tensor, before: Sizes, after: Sizes) -> torch.Tensor:
     """Integers that could be indices into an axis, or lengths along it, shrink with that axis."""
-    if not is_integer(tensor) or not tensor.numel() or tensor.dtype is torch.uint8:
+    if not is_integer(tensor.dtype) or not tensor.numel() or tensor.dtype is torch.uint8:
         return tensor
     top = int(tensor.max())
     shrunk = [name for name in before if after[name] < top <= before[name] and top > 1]

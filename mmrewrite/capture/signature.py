@@ -11,11 +11,13 @@ import numpy as np
 import torch
 
 from mmrewrite.capture.axes import Axis, read_axes
+from mmrewrite.capture.conditions import satisfied
 from mmrewrite.capture.inputs import Inputs, parameters_of, positional_names
 from mmrewrite.capture.structure import Flattener, Layout, Path, constant
 from mmrewrite.errors import ConfigError, did_you_mean
 
 Sizes = Mapping[str, int]
+ValueRange = tuple[float | None, float | None]  # the least and the greatest; None for no bound
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Signature:
 
     `positional` are the parameters in the order in which they can be given without a name, and
     `defaults` those that the example left out. `updates` maps an input that the model writes to
-    onto the output that holds its new value.
+    onto the output that holds its new value. `conditions` hold between the sizes of the axes,
+    and `value_ranges` bounds the values of some inputs, by name.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -48,6 +51,30 @@ class Signature:
     result: Layout = field(default_factory=lambda: constant(None))
     updates: Mapping[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()  # keywords that a call may have, to no effect
+    conditions: tuple[str, ...] = ()
+    value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
+
+    def allows(self, sizes: Sizes) -> bool:
+        return all(self.axes[name].allows(size) for name, size in sizes.items()) and all(
+            satisfied(condition, sizes) for condition in self.conditions
+        )
+
+    def ranges(self) -> list[str]:
+        """Describe each limit on sizes and values."""
+        return [
+            *(repr(axis) for axis in self.axes.values() if axis.bounds()),
+            *self.conditions,
+            *(f"{name} within {pair}" for name, pair in self.value_ranges.items()),
+        ]
+
+    def bounds(self, spec: TensorSpec, integer_bits: int = 64) -> ValueRange:
+        """The values that an input may hold: as declared, and as a backend's integers can."""
+        low, high = self.value_ranges.get(spec.name, (None, None))
+        if is_integer(spec.dtype) and torch.iinfo(spec.dtype).max >= 2 ** (integer_bits - 1):
+            edge = 2 ** (integer_bits - 1)
+            low = -edge if low is None else max(low, -edge)
+            high = edge - 1 if high is None else min(high, edge - 1)
+        return low, high
 
     def sizes_of(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The size of each dynamic axis in flat inputs."""
@@ -58,11 +85,12 @@ class Signature:
             if isinstance(axis, str)
         }
 
-    def narrowed(self, axes: Collection[Axis]) -> Signature:
+    def narrowed(self, axes: Collection[Axis], conditions: Collection[str] = ()) -> Signature:
         merged = dict(self.axes)
         for axis in axes:
             merged[axis.name] = merged[axis.name].narrowed(axis)
-        return dataclasses.replace(self, axes=merged)
+        together = tuple(dict.fromkeys([*self.conditions, *conditions]))
+        return dataclasses.replace(self, axes=merged, conditions=together)
 
     def with_result(
         self, result: Any, names: Sequence[str] = (), sizes: Sequence[tuple[str, Any]] = ()
@@ -89,6 +117,10 @@ class Signature:
             for name, (_, t) in zip(_unique(names, plain, taken), leaves, strict=True)
         )
         return dataclasses.replace(self, outputs=outputs, result=layout)
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
 
 
 def to_file(tensor: torch.Tensor) -> torch.Tensor:

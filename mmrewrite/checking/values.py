@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from mmrewrite.capture.resizing import is_integer
+from mmrewrite.capture.signature import is_integer
 
 # "near" stays in the example's range, "wide" takes both signs at ten times its scale, "large" keeps
 # the signs, "faint" is small enough that nothing passes a threshold, and "close" moves by 2%.
@@ -23,7 +23,7 @@ def other_values(
     given, seen = tensor.cpu(), (example if example.numel() else tensor).cpu()
     if _is_mask(seen):
         result = _mask(given, seen, style, generator)
-    elif is_integer(given):
+    elif is_integer(given.dtype):
         result = _integers(given, seen, style, generator)
     elif given.is_complex():
         result = torch.view_as_complex(

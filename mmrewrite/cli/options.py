@@ -32,6 +32,10 @@ def add_config_options(parser: argparse.ArgumentParser, positional: bool = False
     _add_pairs(parser, "--cfg-options", "override the config, as in backend_config.precision=fp16")
 
 
+def add_value_ranges_option(parser: argparse.ArgumentParser) -> None:
+    _add_pairs(parser, "--value-ranges", "an input's least and greatest value, as in ids=0,50256")
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(

@@ -65,7 +65,7 @@ def _lines(report: Report) -> dict[str, str]:
     return {
         "inputs": _some([_tensor(spec) for spec in first.inputs]),
         "outputs": _some([_tensor(spec) for spec in last.outputs]),
-        "ranges": _some([repr(axis) for axis in first.axes.values() if axis.bounds()]),
+        "ranges": _some(first.ranges()),
         "rules": _some(list(_fired(report))),
         "check": _verdict(report),
         "latency": ", ".join(f"{sides[s]} {latency[s]:.3g} ms" for s in sides if s in latency),

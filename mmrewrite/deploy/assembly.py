@@ -24,7 +24,7 @@ from mmrewrite.core.report import RuleReport
 from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.evidence import keep_evidence
 from mmrewrite.deploy.job import Job
-from mmrewrite.deploy.manifest import MANIFEST, Manifest, Part, write_manifest
+from mmrewrite.deploy.manifest import MANIFEST, Manifest, Part, sha256_of, write_manifest
 from mmrewrite.deploy.report import REPORT_FILES, PartReport, Report
 from mmrewrite.deploy.verification import Verification
 from mmrewrite.errors import MismatchError
@@ -56,7 +56,7 @@ class Assembly:
         job = Job(model, example, config)
         job.declare_axes(dynamic_axes)
         backend.validate(config.build, list(job.signature.axes))
-        inputs = bind_check_inputs(job.signature, check_inputs)
+        inputs = bind_check_inputs(job.signature, check_inputs, backend.integer_bits)
         with job.capturing() as captured:
             if captured.lowering.exporter == "dynamo":  # otherwise the backend chooses the form
                 with report.stage(f"capture{suffix}"):
@@ -147,11 +147,12 @@ class Assembly:
     def _manifest(self, parts: Sequence[Part], status: str) -> Manifest:
         report = self.report
         files = [name for part in parts for name in part.artifact.files]
+        digests = {name: sha256_of(self.staging / name) for name in files}
         changers = [
             n for n, rule in report.rules.items() if rule.calls and rule.rule.changes_results
         ]
         files += [*REPORT_FILES, MANIFEST]
-        return Manifest(report.backend, report.precision, parts, files, status, changers)
+        return Manifest(report.backend, report.precision, parts, files, status, changers, digests)
 
 
 def _outline(tensor: torch.Tensor) -> dict[str, Any]:

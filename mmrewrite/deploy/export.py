@@ -51,6 +51,8 @@ def export(
     cfg: Any = None,
     check_inputs: Sequence[Any] = (),
     check: bool = True,
+    value_ranges: Mapping[str, tuple[float | None, float | None]] | None = None,
+    narrow: bool | None = None,
 ) -> ExportResult:
     """Export `model(*args, **kwargs)` under a backend's rules, and check the files against it.
 
@@ -58,12 +60,17 @@ def export(
     name; an `Axis` may stand for a name. `cfg` is a dict, an mmengine `Config` or a config file.
     `check_inputs` are further `args` tuples or `Inputs` for the check.
 
+    `value_ranges` maps an input's name to its least and greatest value. With `narrow`, a file
+    that is right on only part of the size range is delivered for that part, with a warning. The
+    check stays within both kinds of range, and `load` enforces them.
+
     Raises `ExportError` if the model can't be exported, and `MismatchError` if the files would be
     wrong. `work_dir` changes only on success, and the model is left as it was.
     """
     module = as_module(model)
     example = as_inputs(args, kwargs)
     config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
+    config = config.with_ranges(value_ranges, narrow)
     target, folder = usable_backend(config), Path(work_dir).expanduser().resolve()
     report = Report(type(module).__name__, target.name, config.build.precision)
     report.notes += config.ignored

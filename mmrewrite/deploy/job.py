@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from mmrewrite.backends.base import Artifact, Backend
+from mmrewrite.backends.base import Artifact, Backend, get_backend
 from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.flat_model import Interface
@@ -26,7 +26,7 @@ from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.registry import all_rules
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.deploy.config import DeployConfig
-from mmrewrite.deploy.ranges import apply_ranges
+from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
 from mmrewrite.errors import RewriteError
 from mmrewrite.internals.node_stacks import FRAME_FILTER, keeping_helpers
 from mmrewrite.internals.onnx_exporter import DEFAULT_OPSET, LOWEST_OPSET
@@ -56,7 +56,12 @@ class Job:
         given = ir.dynamic_axes if dynamic_axes is None else dynamic_axes
         signature, _ = describe_inputs(self.model, self.example, given, ir.input_names, outputs)
         signature = dataclasses.replace(signature, ignored=ir.ignored_inputs)
-        self.signature, self.asked_sizes = apply_ranges(signature, self.tensors, self.config.ranges)
+        signature, self.asked_sizes = apply_ranges(signature, self.tensors, self.config.ranges)
+        self.declare_values(signature)
+
+    def declare_values(self, signature: Signature) -> None:
+        ranges, bits = self.config.ir.value_ranges, get_backend(self.config.backend).integer_bits
+        self.signature = apply_value_ranges(signature, self.tensors, ranges, bits)
 
     def eager_signature(self) -> Signature:
         """The signature with the outputs that the model gives in PyTorch."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +15,10 @@ import torch
 from mmrewrite import __version__
 from mmrewrite.backends.base import Artifact
 from mmrewrite.capture.axes import Axis
+from mmrewrite.capture.conditions import satisfied
 from mmrewrite.capture.signature import Signature, TensorSpec
 from mmrewrite.capture.structure import rebuild
+from mmrewrite.deploy.config.ir import parse_value_ranges
 from mmrewrite.errors import ExportError, RewriteError, summarize
 
 FORMAT_VERSION = 1
@@ -46,6 +49,7 @@ class Manifest:
     files: Sequence[str]
     check: str
     changes_results: Sequence[str] = ()  # the rules that are meant to
+    sha256: Mapping[str, str] = field(default_factory=dict)  # of each file that runs
     written_by: str = field(default=f"mmrewrite {__version__}")
 
     def part(self, name: str | None = None) -> Part:
@@ -57,6 +61,11 @@ class Manifest:
                 f"This deployment has the parts {', '.join(names)}. Name one as part=."
             )
         return self.parts[names.index(name if name in names else name.partition(".")[0])]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -117,6 +126,7 @@ def _known(kind: type, fields: Mapping[str, Any]) -> dict[str, Any]:
 def _manifest(fields: Mapping[str, Any]) -> Manifest:
     parts = [_part(part) for part in fields["parts"]]
     _expect(bool(parts) and isinstance(fields["backend"], str), "parts or backend")
+    _expect(isinstance(fields.get("sha256", {}), dict), "sha256")
     return Manifest(
         **{**_known(Manifest, fields), "parts": parts, "files": _files(fields["files"])}
     )
@@ -149,10 +159,14 @@ def _signature(fields: Mapping[str, Any]) -> Signature:
             "axes": {name: Axis(**axis) for name, axis in fields["axes"].items()},
             "positional": tuple(map(str, fields["positional"])),
             "ignored": tuple(map(str, fields.get("ignored", ()))),
+            "conditions": tuple(fields.get("conditions", ())),
+            "value_ranges": parse_value_ranges(fields.get("value_ranges"), "value_ranges"),
         }
     )
     sizes = [size for spec in signature.inputs for size in spec.shape]
     _expect(all(type(size) is int or size in signature.axes for size in sizes), "an input's shape")
+    for condition in signature.conditions:
+        satisfied(condition, dict.fromkeys(signature.axes, 1))
     for layout in (*signature.arguments.values(), *signature.defaults.values()):
         rebuild(layout, signature.inputs)
     rebuild(signature.result, signature.outputs)

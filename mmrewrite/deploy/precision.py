@@ -86,7 +86,7 @@ def _options(given: Mapping[str, Any], backend: str) -> dict[str, Any]:
     symmetric = get_backend(backend).symmetric_int8
     options: dict[str, Any] = {"symmetric": True, "weight_bits": 8} if symmetric else {}
     readers = {
-        **dict.fromkeys(_NUMBERS, _number),
+        **dict.fromkeys(_NUMBERS, values.number),
         "method": lambda value, where: values.text(value, where).lower(),
         "keep_float": values.names,
         "symmetric": values.flag,
@@ -97,14 +97,6 @@ def _options(given: Mapping[str, Any], backend: str) -> dict[str, Any]:
         if key in given and not callable(given[key]):
             raise values.wrong(f"calib_config.{key}", "a function", given[key])
     return {**options, "metric": given.get("metric")}
-
-
-def _number(value: Any, where: str) -> float:
-    """YAML reads 5e-2 as text."""
-    try:
-        return float(str(value))
-    except ValueError:
-        raise values.wrong(where, "a number", value) from None
 
 
 def _require_integer_backend(name: str) -> None:

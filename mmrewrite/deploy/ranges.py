@@ -1,15 +1,17 @@
-"""Reconcile the config's min, opt and max shapes with the example and its dynamic axes."""
+"""Reconcile the declared ranges of sizes and of values with the example and its dynamic axes."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import torch
 
 from mmrewrite.capture.axes import Axis
-from mmrewrite.capture.signature import Signature, Sizes, TensorSpec
+from mmrewrite.capture.binding import check_values
+from mmrewrite.capture.signature import Signature, Sizes, TensorSpec, ValueRange
 from mmrewrite.deploy.config import ShapeRange
-from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 
 
 def apply_ranges(
@@ -40,6 +42,31 @@ def apply_ranges(
         if sizes
     }
     return signature, probes
+
+
+def apply_value_ranges(
+    signature: Signature,
+    example: Sequence[torch.Tensor],
+    ranges: Mapping[str, ValueRange],
+    integer_bits: int,
+) -> Signature:
+    """Return the signature with these ranges. A nested argument's holds for each tensor in it."""
+    names, found = [spec.name for spec in signature.inputs], dict(signature.value_ranges)
+    for key in sorted(ranges, key=len):
+        if not (inside := inputs_named(key, names)):
+            hint = did_you_mean(key, names) or f" The inputs are {', '.join(names)}."
+            raise ConfigError(f"value_ranges names {key!r}, which is not an input.{hint}")
+        found |= dict.fromkeys(inside, ranges[key])
+    signature = dataclasses.replace(signature, value_ranges=found)
+    try:
+        check_values(signature, example, integer_bits)
+    except ExportError as error:
+        raise ConfigError(f"The example doesn't fit the export: {error}") from None
+    return signature
+
+
+def inputs_named(key: str, names: Sequence[str]) -> list[str]:
+    return [name for name in names if f"{name}.".startswith(f"{key}.")]
 
 
 def _input(signature: Signature, name: str, count: int) -> TensorSpec:

@@ -47,11 +47,13 @@ def check(
     check_inputs: Sequence[Any] = (),
     part: str | None = None,
     trust_code: bool = False,
+    value_ranges: Mapping[str, tuple[float | None, float | None]] | None = None,
 ) -> Report:
     """Compare a work directory or an ONNX file with `model`; raise `MismatchError` if it is wrong.
 
     Without `args`, a work directory is checked on values like those of its export, or on the input
     that it failed on. An ONNX file's dynamic axes are read from it, unless `dynamic_axes` is given.
+    `value_ranges` keeps the probes within bounds, as in `export`.
     """
     module, path = as_module(model), Path(target).expanduser()
     given = None if args is None and not kwargs else as_inputs(args, kwargs)
@@ -63,7 +65,11 @@ def check(
         else:
             verification = _of_file(module, path, given, cfg, dynamic_axes)
         job = verification.job
-        verification.inputs = bind_check_inputs(job.signature, check_inputs)
+        job.config = job.config.with_ranges(value_ranges)
+        job.declare_values(verification.signature)
+        verification.signature = job.signature
+        bits = verification.runtime.backend.integer_bits
+        verification.inputs = bind_check_inputs(job.signature, check_inputs, bits)
         entry = PartReport(
             verification.artifact.files[0], verification.signature, verification.result
         )

@@ -65,6 +65,8 @@ class PartReport:
                 for side, specs in (("inputs", signature.inputs), ("outputs", signature.outputs))
             },
             "axes": {name: axis.bounds() for name, axis in signature.axes.items()},
+            "conditions": signature.conditions,
+            "value_ranges": signature.value_ranges,
             "check": dataclasses.asdict(self.check),
             "operators": self.operators,
             "custom_operators": self.custom_operators,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.results import FAILED
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.plugins import load_plugins
-from mmrewrite.deploy.manifest import Manifest, Part, read_manifest
+from mmrewrite.deploy.manifest import Manifest, Part, read_manifest, sha256_of
 from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
 
@@ -26,10 +27,11 @@ class Runner:
 
     def __init__(self, backend: str, part: Part, session: Session):
         self.backend, self._signature, self._session = backend, part.signature, session
+        self._integer_bits = get_backend(backend).integer_bits
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
-        tensors = bind(signature, args, kwargs)
+        tensors = bind(signature, args, kwargs, self._integer_bits)
         try:
             arrays = self._session([to_array(tensor) for tensor in tensors])
             outputs = [
@@ -78,6 +80,13 @@ def load(
         raise ExportError(f"{work_dir} holds an export that failed its check, kept only for study.")
     chosen = manifest.part(part)
     backend = backend_for(folder, manifest, chosen, trust_code)
+    for name in chosen.artifact.files:
+        if name in manifest.sha256 and manifest.sha256[name] != sha256_of(folder / name):
+            warnings.warn(
+                f"{folder / name} has changed since it was exported, so the export's check says "
+                "nothing about it. Copy it again, or run `mmrewrite check` on it.",
+                stacklevel=2,
+            )
     try:
         return Runner(backend.name, chosen, backend.open(folder, chosen.artifact, threads))
     except RewriteError:

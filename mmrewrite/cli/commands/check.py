@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--part", help="which file of a model that was cut")
     options.add_model_options(parser)
     options.add_config_options(parser)
+    options.add_value_ranges_option(parser)
     options.add_json_option(parser)
 
 
@@ -42,5 +43,6 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             cfg=config,
             part=args.part,
             trust_code=args.trust_code,
+            value_ranges=dict(args.value_ranges),
         )
     summary.show_check(report, args.target, terminal, args.json)

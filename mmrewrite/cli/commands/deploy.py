@@ -34,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let sizes vary, as in 0=batch; INPUT is the first by default",
     )
     parser.add_argument(
+        "--narrow",
+        action="store_true",
+        default=None,
+        help="if the file is right on only part of the size range, deliver it for that part",
+    )
+    options.add_value_ranges_option(parser)
+    parser.add_argument(
         "--check-input",
         "--test-img",
         metavar="FILE_OR_SHAPE",
@@ -62,6 +69,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             cfg=_completed(config, subject, args.dynamic_axes),
             check_inputs=_check_inputs(args.check_input, config, subject),
             check=not args.no_check,
+            value_ranges=dict(args.value_ranges),
+            narrow=args.narrow,
         )
     summary.show_export(result, args.work_dir, terminal, args.json)
 

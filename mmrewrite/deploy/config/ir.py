@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -22,6 +23,8 @@ _KEYS = (
     "input_shape",
     "optimize",
     "ignored_inputs",
+    "value_ranges",
+    "narrow",
 )
 # mmdeploy hands these to torch.onnx.export. Each maps to what mmrewrite always does.
 _FIXED = {
@@ -47,6 +50,8 @@ class IrConfig:
     optimize: bool = True
     stem: str = "end2end"
     ignored_inputs: tuple[str, ...] = ()  # keywords that the runner accepts and drops
+    value_ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    narrow: bool = False  # deliver a file that is right on part of the size range only
 
 
 def parse_ir(cfg: Any, ignored: list[str]) -> IrConfig:
@@ -74,7 +79,28 @@ def parse_ir(cfg: Any, ignored: list[str]) -> IrConfig:
         values.flag(given.get("optimize"), f"{where}.optimize") is not False,
         stem_of(given.get("save_file"), f"{where}.save_file"),
         values.names(given.get("ignored_inputs"), f"{where}.ignored_inputs"),
+        parse_value_ranges(given.get("value_ranges"), f"{where}.value_ranges"),
+        bool(values.flag(given.get("narrow"), f"{where}.narrow")),
     )
+
+
+def parse_value_ranges(given: object, where: str) -> dict[str, tuple[float | None, float | None]]:
+    """Read {input name: (least, greatest)}. None, or an infinity, leaves that side open."""
+    ranges = {}
+    for name, pair in values.mapping(given, where).items():
+        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+            raise values.wrong(f"{where}.{name}", "a pair (least, greatest)", pair)
+        low, high = (
+            open_end if end is None else values.number(end, f"{where}.{name}")
+            for end, open_end in zip(pair, (-math.inf, math.inf), strict=True)
+        )
+        if not low <= high or low == math.inf or high == -math.inf:
+            raise values.wrong(f"{where}.{name}", "a pair with the least value first", pair)
+        ranges[values.text(name, f"A key of {where}")] = (
+            None if low == -math.inf else low,
+            None if high == math.inf else high,
+        )
+    return ranges
 
 
 def stem_of(save_file: object, where: str) -> str:

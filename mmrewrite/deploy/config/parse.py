@@ -8,7 +8,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from mmrewrite.core.plugins import load_plugins
 from mmrewrite.deploy.config import values
 from mmrewrite.deploy.config.backend import ShapeRange, parse_build, parse_ranges
 from mmrewrite.deploy.config.files import read_config
-from mmrewrite.deploy.config.ir import IrConfig, parse_ir
+from mmrewrite.deploy.config.ir import IrConfig, parse_ir, parse_value_ranges
 from mmrewrite.errors import ConfigError, RewriteError, summarize
 
 SECTIONS = (
@@ -39,6 +39,8 @@ _HOMES = {
     "dynamic_axes": "onnx_config",
     "input_names": "onnx_config",
     "output_names": "onnx_config",
+    "value_ranges": "onnx_config",
+    "narrow": "onnx_config",
     "save_file": "onnx_config",
     "precision": "backend_config",
     "disable": "rewrite_config",
@@ -59,6 +61,12 @@ class DeployConfig:
     calib: Mapping[str, Any] | None = None
     ignored: tuple[str, ...] = ()
     folder: Path | None = None  # of the config file
+
+    def with_ranges(self, value_ranges: object, narrow: object = None) -> DeployConfig:
+        """Return the config with the keywords of `export` laid over its own keys."""
+        ranges = {**self.ir.value_ranges, **parse_value_ranges(value_ranges, "value_ranges")}
+        flag = self.ir.narrow if narrow is None else bool(values.flag(narrow, "narrow"))
+        return replace(self, ir=replace(self.ir, value_ranges=ranges, narrow=flag))
 
     def find(self, path: str) -> Path:
         """Locate a path that the config names: from the working directory, else beside the file."""

@@ -52,6 +52,15 @@ def integer(value: object, where: str, least: int | None = None) -> int:
     return int(value)
 
 
+def number(value: Any, where: str) -> float:
+    """YAML reads 5e-2 as text. A whole number stays an int, which a float may be too short for."""
+    text = str(value.item() if getattr(value, "shape", None) == () else value)
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    raise wrong(where, "a number", value)
+
+
 def flag(value: object, where: str) -> bool | None:
     if value is None:
         return None

@@ -25,6 +25,7 @@ from mmrewrite.deploy.partition.original import Original, difference
 from mmrewrite.deploy.partition.part import Part, Recipe, sizes_to_follow
 from mmrewrite.deploy.partition.ports import Ports
 from mmrewrite.deploy.partition.route import Route, Sample
+from mmrewrite.deploy.ranges import apply_value_ranges, inputs_named
 from mmrewrite.errors import ConfigError, ExportError, summarize
 from mmrewrite.graph.tracing.callers import location_of
 
@@ -65,6 +66,9 @@ def export_parts(
     used = {*original.ranges, *(name for piece in pieces for name in piece.config.ranges)}
     if unused := sorted(set(config.ranges) - used):
         raise ConfigError(f"The config gives shapes for {unused[0]!r}, which no part has as input.")
+    bounded = {name for piece in pieces for name in piece.config.ir.value_ranges}
+    if unused := sorted(set(config.ir.value_ranges) - bounded - set(original.value_ranges)):
+        raise ConfigError(f"value_ranges names {unused[0]!r}, which no part has as input.")
     rows = [
         {
             "part": part.stem,
@@ -96,9 +100,14 @@ def _piece(original: Original, part: PartConfig, route: Route, check_inputs: Any
     )
     axes = _merged(axes, asked)
     config = original.config
+    bounds = {
+        key: pair for key, pair in config.ir.value_ranges.items() if inputs_named(key, inputs)
+    }
     config = dataclasses.replace(
         config,
-        ir=dataclasses.replace(config.ir, input_names=inputs, output_names=outputs, stem=part.stem),
+        ir=dataclasses.replace(
+            config.ir, input_names=inputs, output_names=outputs, stem=part.stem, value_ranges=bounds
+        ),
         build=dataclasses.replace(config.build, stem=part.stem),
         ranges={
             n: item for n, item in config.ranges.items() if n in inputs and n not in original.ranges
@@ -107,7 +116,7 @@ def _piece(original: Original, part: PartConfig, route: Route, check_inputs: Any
     others = [
         call
         for call, run in zip(calls[1:], runs[1:], strict=True)
-        if _fits(run, runs[0], inputs, axes)
+        if _fits(run, runs[0], inputs, axes, bounds)
     ]
     return _Piece(model, calls[0], config, axes, others)
 
@@ -149,14 +158,15 @@ def _merged(found: dict[str, dict[int, Axis]], asked: dict[str, dict[int, Any]])
     return merged
 
 
-def _fits(run: Any, example: Any, names: Sequence[str], axes: dict[str, Any]) -> bool:
-    """Say whether tensors at the cut are within the axes, which the config may have narrowed."""
+def _fits(run: Any, example: Any, names: Sequence[str], axes: dict[str, Any], bounds: Any) -> bool:
+    """Say whether tensors at the cut are within the ranges, which the config may have narrowed."""
     try:
         signature, _ = describe_inputs(
             _takes_any, Inputs(example), {n: axes[n] for n in names if n in axes}, names
         )
         check_shapes(signature, run)
-    except ExportError:
+        apply_value_ranges(signature, run, bounds, 64)
+    except (ConfigError, ExportError):
         return False
     return True
 

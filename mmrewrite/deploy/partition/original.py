@@ -23,7 +23,7 @@ from mmrewrite.deploy.partition.calls import leaves, named_leaves
 from mmrewrite.deploy.partition.config import PartConfig
 from mmrewrite.deploy.partition.route import Route, Sample, take_sample
 from mmrewrite.deploy.partition.survey import Survey, UnknownPlace
-from mmrewrite.deploy.ranges import apply_ranges
+from mmrewrite.deploy.ranges import apply_ranges, inputs_named
 from mmrewrite.errors import ConfigError, MismatchError
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
 
@@ -126,6 +126,7 @@ class Original:
         signature, _ = describe_inputs(model, example, given, ir.input_names, outputs)
         names = [spec.name for spec in signature.inputs] + ["input"] * (len(self.tensors) == 1)
         self.ranges = {name: item for name, item in self.config.ranges.items() if name in names}
+        self.value_ranges = [key for key in ir.value_ranges if inputs_named(key, names)]
         self.signature, _ = apply_ranges(signature, self.tensors, self.ranges)
 
     def samples(self, route: Route, check_inputs: Any) -> list[tuple[Sizes, Sample]]:
