@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -115,6 +116,16 @@ class BackendContract:
         first = runner(*inputs)
         runner(*_inputs(2, 6))
         self._assert_right(lambda *_: first, network, inputs)
+
+    def test_threads_get_their_own_results(self, network: nn.Module, deployed: Any) -> None:
+        runner = mmrewrite.load(deployed.work_dir, trust_code=True)
+        heights = [4 + n % 8 if self.dynamic else 6 for n in range(200)]
+        calls = [_inputs(2, height) for height in heights]
+        with ThreadPoolExecutor(8) as pool:
+            results = list(pool.map(lambda inputs: runner(*inputs), calls))
+        with torch.no_grad():
+            expected = [network(*inputs) for inputs in calls]
+        torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
 
     def test_it_takes_a_thread_count(self, network: nn.Module, deployed: Any) -> None:
         before = torch.get_num_threads()

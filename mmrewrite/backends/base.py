@@ -7,6 +7,7 @@ process that runs a file for the check starts quickly.
 from __future__ import annotations
 
 import importlib.util
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,8 +23,20 @@ if TYPE_CHECKING:
 
     from mmrewrite.capture.captured import Captured
 
-# Runs a file: the flat inputs in order, to the flat outputs in order.
+# Runs a file: the flat inputs in order, to the flat outputs in order. Several threads may call it
+# at once, and each caller owns the arrays that it gets.
 Session = Callable[[Sequence["np.ndarray"]], Sequence["np.ndarray"]]
+
+
+def one_call_at_a_time(session: Session) -> Session:
+    """Make threads take turns at a session whose runtime has one set of buffers."""
+    lock = threading.Lock()
+
+    def locked(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        with lock:
+            return session(arrays)
+
+    return locked
 
 
 class NotRunnable(ExportError):

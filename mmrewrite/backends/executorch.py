@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session, one_call_at_a_time
 from mmrewrite.backends.converters import refusal
 from mmrewrite.backends.programs import lowered, nodes_of, torch_session
 from mmrewrite.core.progress import report_progress
@@ -75,7 +75,7 @@ class ExecuTorch(Backend):
         _set_threads(threads)
         method = Method(str(folder / artifact.files[0]))
         _open_methods.add(method)
-        return torch_session(method, torch.device("cpu"), None)
+        return one_call_at_a_time(torch_session(method, torch.device("cpu"), None))
 
 
 def _to_edge(program: Any, xnnpack: bool) -> Any:

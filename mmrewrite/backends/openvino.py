@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
+from mmrewrite.backends.base import (
+    Artifact,
+    Backend,
+    BuildOptions,
+    NotRunnable,
+    Session,
+    one_call_at_a_time,
+)
 from mmrewrite.backends.converters import ConverterFailed, call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, save_onnx
 from mmrewrite.core.progress import report_progress
@@ -70,7 +77,7 @@ class OpenVino(Backend):
             config = {}
         request = core.compile_model(folder / artifact.files[0], device, config)
         request = request.create_infer_request()
-        return lambda arrays: request.infer(list(arrays)).to_tuple()
+        return one_call_at_a_time(lambda arrays: request.infer(list(arrays)).to_tuple())
 
 
 def import_openvino() -> Any:

@@ -6,6 +6,7 @@ This follows the bindings' signatures. It has not been run on a GPU.
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,7 @@ class Engine:
         self, path: Path, inputs: Sequence[str], outputs: Sequence[str], library: str | None
     ):
         _load_plugins(library)
+        self.lock = threading.Lock()  # the context and the outputs' memory serve one call at a time
         self.runtime = trt.Runtime(_LOG)
         engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
         self.engine = _LOG.require(engine, "Reading the engine")
@@ -118,6 +120,10 @@ class Engine:
             self.context.set_output_allocator(name, output)
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        with self.lock:
+            return self._run(arrays)
+
+    def _run(self, arrays: Sequence[Any]) -> list[Any]:
         import torch
 
         context, stream, held = self.context, torch.cuda.current_stream(), []
