@@ -85,7 +85,7 @@ def test_any_kind_of_image_gives_rgb_from_zero_to_one(tmp_path, image):
 def test_a_photograph_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    Image.new("RGB", (4, 2)).save(tmp_path / "a.JPG", exif=exif)
+    Image.new("RGB", (4, 2), "red").save(tmp_path / "a.JPG", exif=exif)
     assert read_inputs(PAIR, [str(tmp_path / "a.JPG")]).args[0].shape == (1, 3, 4, 2)
 
 
