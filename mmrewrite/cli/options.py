@@ -43,7 +43,14 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="SPEC",
         help="torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory",
     )
-    group.add_argument("--checkpoint", metavar="FILE", help="weights, as .pth or .safetensors")
+    group.add_argument(
+        "--checkpoint", metavar="FILE", help="weights, as .pth, .safetensors or a folder of shards"
+    )
+    group.add_argument(
+        "--checkpoint-key",
+        metavar="KEY",
+        help="which of the checkpoint's sets of weights to take, as in state_dict_ema",
+    )
     group.add_argument(
         "--input",
         metavar="FILE_OR_SHAPE",
@@ -72,7 +79,10 @@ def config_from(args: argparse.Namespace, terminal: Terminal) -> DeployConfig:
 
 
 def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfig) -> SourcedModel:
-    model = model_of(config, args.model, args.checkpoint, dict(args.model_options), args.trust_code)
+    given = dict(args.model_options)
+    model = model_of(
+        config, args.model, args.checkpoint, given, args.trust_code, args.checkpoint_key
+    )
     terminal.notes(model.notes)
     return model
 
@@ -93,8 +103,8 @@ def spelling_out_the_model(args: argparse.Namespace) -> Iterator[None]:
         yield
     except MismatchError as error:
         words = ["--trust-code"] if args.trust_code else []
-        for name in ("model", "checkpoint", "config"):
-            words += [f"--{name}", vars(args)[name]] if vars(args)[name] else []
+        for name in ("model", "checkpoint", "checkpoint_key", "config"):
+            words += [f"--{name.replace('_', '-')}", vars(args)[name]] if vars(args)[name] else []
         for name in ("model_options", "cfg_options"):
             pairs = [f"{key}={value!r}" for key, value in vars(args)[name]]
             words += [f"--{name.replace('_', '-')}", *pairs] if pairs else []

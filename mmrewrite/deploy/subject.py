@@ -18,7 +18,7 @@ from mmrewrite.errors import ConfigError
 if TYPE_CHECKING:
     from torch import nn
 
-_KEYS = ("model", "checkpoint", "inputs", "model_options")
+_KEYS = ("model", "checkpoint", "checkpoint_key", "inputs", "model_options")
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,9 @@ def model_of(
     checkpoint: str | None = None,
     options: Mapping[str, Any] | None = None,
     trust_code: bool = False,
+    checkpoint_key: str | None = None,
 ) -> SourcedModel:
-    """What is given wins over the config's `model`, `checkpoint` and `model_options`."""
+    """What is given wins over the config's keys of the same names."""
     _refuse_misspellings(config.raw)
     if spec is None and config.raw.get("model") is None:
         raise ConfigError("No model is named. Give --model SPEC, or `model` in the config.")
@@ -77,9 +78,12 @@ def model_of(
         spec = f"{config.find(file)}{colon}{factory}" if file.endswith(".py") else spec
     if checkpoint is None and config.raw.get("checkpoint") is not None:
         checkpoint = str(config.find(values.text(config.raw.get("checkpoint"), "checkpoint")))
+    if checkpoint_key is None and config.raw.get("checkpoint_key") is not None:
+        checkpoint_key = values.text(config.raw.get("checkpoint_key"), "checkpoint_key")
     return load_model(
         spec,
         None if checkpoint is None else os.path.expanduser(checkpoint),
+        checkpoint_key=checkpoint_key,
         trust_code=trust_code,
         options={
             **values.mapping(config.raw.get("model_options"), "model_options"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -18,6 +19,7 @@ from mmrewrite.backends.base import get_backend
 from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.plugins import installed_plugins
 from mmrewrite.deploy.config import parse_config, read_config, values
+from mmrewrite.deploy.sources.checkpoints import checkpoint_files
 from mmrewrite.deploy.subject import written_inputs
 from mmrewrite.errors import ConfigError, did_you_mean
 
@@ -26,7 +28,7 @@ MOST_CELLS = 10_000
 
 _KEYS = ("models", "backends", "precisions", "exclude", "timeout", "cfg_options")
 _MODEL_KEYS = (
-    *("model", "name", "checkpoint", "inputs", "dynamic_axes"),
+    *("model", "name", "checkpoint", "checkpoint_key", "inputs", "dynamic_axes"),
     *("model_options", "cfg_options", "timeout"),
 )
 _AXES = ("model", "backend", "precision")
@@ -125,10 +127,11 @@ def _arguments(model: Mapping[str, Any], column: _Column, shared: object) -> lis
         **values.mapping(model.get("cfg_options"), "cfg_options"),
         "backend_config.precision": column.precision,
     }
-    checkpoint = model.get("checkpoint")
+    checkpoint, key = model.get("checkpoint"), model.get("checkpoint_key")
     given = {
         "--model": [model["model"]],
         "--checkpoint": [] if checkpoint is None else [values.text(checkpoint, "checkpoint")],
+        "--checkpoint-key": [] if key is None else [values.text(key, "checkpoint_key")],
         "--input": written_inputs(model.get("inputs")),
         "--dynamic-axes": values.names(model.get("dynamic_axes"), "dynamic_axes"),
         "--model-options": _pairs(values.mapping(model.get("model_options"), "model_options")),
@@ -142,9 +145,14 @@ def _pairs(options: Mapping[str, Any]) -> list[str]:
 
 
 def _file_states(arguments: Sequence[str], home: Path) -> list[tuple[str, int, int]]:
-    """The size and time of each file that an argument names."""
+    """The size and time of each file that an argument names, and of a checkpoint's shards."""
     names = {part for text in arguments for part in (*text.split("="), *re.split("[=:]", text))}
-    return _states([home / name for name in sorted(names)])
+    paths = [home / name for name in sorted(names)]
+    for flag, _, name in (text.partition("=") for text in arguments):
+        if flag == "--checkpoint":
+            with contextlib.suppress(ConfigError):  # the cell will say what is wrong
+                paths += [file for file in checkpoint_files(home / name) if file not in paths]
+    return _states(paths)
 
 
 def _imported_states(cfg: Any) -> list[tuple[str, int, int]]:

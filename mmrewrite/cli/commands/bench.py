@@ -39,7 +39,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             if args.input:
                 example = example_of(config, model, args.input)
                 inputs = Inputs(example.args, example.kwargs)
-        elif args.input or args.checkpoint:
+        elif args.input or args.checkpoint or args.checkpoint_key:
             raise ConfigError("--input and --checkpoint are read for a model. Give --model too.")
         given = {key: getattr(args, key) for key in ("runs", "threads", "part", "trust_code")}
         timings = compare_deployments(args.folders, module, inputs, **given)

@@ -45,7 +45,8 @@ class SourcedModel:
     """A model, with its own ways to make one batch of images or of texts.
 
     `example` is used when no input is given: an `Example`, or inputs as on the command line.
-    `notes` are warnings for the user.
+    `notes` are warnings for the user. `convert_weights` turns a checkpoint's state dict into the
+    module's, where the library saves it in another form.
     """
 
     module: nn.Module
@@ -53,6 +54,7 @@ class SourcedModel:
     prepare_texts: Callable[[Sequence[str]], Example] | None = None
     example: Example | Sequence[str] = ()
     notes: Sequence[str] = ()
+    convert_weights: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
 
 ModelSource = Callable[[ModelRequest], "SourcedModel | nn.Module"]

@@ -1,20 +1,29 @@
-"""Read tensors from a file without running anything in it, and fit them to a model."""
+"""Read tensors from a file, or from a checkpoint's shards, without running anything in them."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmrewrite.errors import ConfigError, did_you_mean, summarize
 
-if TYPE_CHECKING:
-    from torch import nn
-
-_WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
-_SHOWN = 5
+# What is read in a folder, in order of preference.
+_IN_A_FOLDER = (
+    *("model.safetensors", "*.safetensors.index.json", "*.safetensors"),
+    *("pytorch_model.bin", "*.index.json"),
+)
+_ATTRIBUTE_DICTS = tuple(  # Lightning's hyperparameters
+    f"{module}.AttributeDict"
+    for module in (
+        *("lightning.fabric.utilities.data", "lightning_fabric.utilities.data"),
+        *("lightning.pytorch.utilities.parsing", "pytorch_lightning.utilities.parsing"),
+    )
+)
 # Training loops save these beside the weights. `weights_only` refuses them, so each is read as an
 # inert stand-in.
 _TRAINING_RECORDS = (
@@ -45,7 +54,7 @@ def require_file(path: Path, what: str) -> None:
         raise ConfigError(f"There is no {what} {str(path)!r}.{did_you_mean(path.name, beside)}")
 
 
-def read_tensors(path: Path, stand_ins: Sequence[str] = ()) -> Any:
+def read_tensors(path: Path, stand_ins: Mapping[str, type] | None = None) -> Any:
     """Read safetensors, or what `torch.save` wrote, onto the CPU."""
     import torch
     from safetensors.torch import load_file
@@ -57,7 +66,8 @@ def read_tensors(path: Path, stand_ins: Sequence[str] = ()) -> Any:
             raise ConfigError(f"{path} is a Git LFS pointer. Fetch the file with: git lfs pull")
         if start[8:9] == b"{":
             return load_file(path)
-        with torch.serialization.safe_globals([(_StandIn, name) for name in stand_ins]):
+        allowed = [(kind, name) for name, kind in (stand_ins or {}).items()]
+        with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location="cpu", weights_only=True)
     except ConfigError:
         raise
@@ -75,65 +85,46 @@ def _why_unreadable(path: Path, error: Exception) -> str:
     return f"{path} is damaged, or was not written by torch.save or safetensors{detail}."
 
 
-def read_weights(path: Path) -> dict[str, Any]:
-    import torch
+def read_checkpoint(path: Path) -> Any:
+    """Read a file, the shards that an index lists, or the weights in a folder."""
+    stand_ins: dict[str, type] = dict.fromkeys(_TRAINING_RECORDS, _StandIn)
+    stand_ins |= dict.fromkeys(_ATTRIBUTE_DICTS, OrderedDict)
+    first, *rest = (read_tensors(file, stand_ins) for file in checkpoint_files(path))
+    if rest and not all(isinstance(shard, dict) for shard in (first, *rest)):
+        raise ConfigError(f"A shard of {path} holds no state dict. Save the model again.")
+    for shard in rest:
+        first.update(shard)
+    return first
 
+
+def checkpoint_files(path: Path) -> list[Path]:
+    """List the files that hold a checkpoint's tensors. Any one shard stands for them all."""
+    if os.path.isdir(path):
+        path = _weights_in(path)
     require_file(path, "checkpoint")
-    found = read_tensors(path, _TRAINING_RECORDS)
-    while isinstance(found, Mapping):
-        wrapper = next((key for key in _WRAPPERS if isinstance(found.get(key), Mapping)), None)
-        if wrapper is None and any(isinstance(value, torch.Tensor) for value in found.values()):
-            return found if isinstance(found, dict) else dict(found)
-        if wrapper is None:
-            break
-        found = found[wrapper]
-    holds = f"the keys {_some(list(found))}" if isinstance(found, Mapping) else type(found).__name__
-    raise ConfigError(f"{path} holds no state dict, only {holds}. Save model.state_dict().")
-
-
-def fit_weights(module: nn.Module, weights: Mapping[str, Any], file: str) -> None:
-    """Load every weight, or refuse and name the keys that don't fit."""
-    import torch
-
-    own = module.state_dict(keep_vars=True)
-    weights = _without_prefixes(weights, own)
-    misshapen = {
-        key: f"{key} is {list(getattr(value, 'shape', ()))}, not {list(own[key].shape)}"
-        for key, value in weights.items()
-        if isinstance(own.get(key), torch.Tensor)
-        and not torch.nn.parameter.is_lazy(own[key])
-        and getattr(value, "shape", None) != own[key].shape
-    }
-    for key in misshapen:
-        del weights[key]
+    index = path.with_name(re.sub(r"-\d+-of-\d+(\.\w+)$", r"\1.index.json", path.name))
+    if index.suffix != ".json" or not index.is_file():
+        return [path]
     try:
-        missing, unexpected = module.load_state_dict(weights, strict=False)
-    except RuntimeError as error:
-        raise ConfigError(f"{file} doesn't fit the model: {summarize(error)}") from error
-    loaded = {id(own[key]) for key in weights if key in own}  # safetensors keeps one of tied keys
-    problems = {
-        "Wrong shape": list(misshapen.values()),
-        "Missing": [k for k in missing if k not in misshapen and id(own.get(k)) not in loaded],
-        "Not in the model": unexpected,
-    }
-    if listed := " ".join(f"{label}: {_some(keys)}." for label, keys in problems.items() if keys):
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        shards = [index.parent / name for name in names]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        shards = []
+    if not shards:
         raise ConfigError(
-            f"{file} doesn't fit the model. {listed} Check the model's name, and set its sizes "
-            "with --model-options, such as num_classes=10."
+            f"{index} is not an index of shards, with a weight_map. Name the weights' file."
         )
+    for shard in shards:
+        if not os.path.isfile(shard):
+            raise ConfigError(f"{index} lists {shard.name}, which is missing. Copy every shard.")
+    return shards if path == index or path in shards else [path]
 
 
-def _without_prefixes(weights: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop what DataParallel and torch.compile put into keys, unless the model has it too."""
-
-    def plain(key: str) -> str:
-        while key not in own and key.startswith(("module.", "_orig_mod.")):
-            key = key.partition(".")[2]
-        return key if key in own else key.replace("._orig_mod.", ".")
-
-    return {plain(str(key)): value for key, value in weights.items()}
-
-
-def _some(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return "; ".join(map(str, items[:_SHOWN])) + more
+def _weights_in(folder: Path) -> Path:
+    found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
+    if len(found) != 1:
+        holds = ", ".join(file.name for file in found) or "no safetensors or index of shards"
+        raise ConfigError(
+            f"The checkpoint {str(folder)!r} is a folder with {holds}. Name a file in it."
+        )
+    return found[0]

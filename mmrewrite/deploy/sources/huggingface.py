@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import json
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from mmrewrite.deploy.sources.base import Example, ModelRequest, Size, SourcedModel, require
 from mmrewrite.deploy.sources.images import open_image
+from mmrewrite.deploy.sources.state_dicts import StateDict
 from mmrewrite.errors import ConfigError, did_you_mean, summarize
 
 _SENTENCE = "text:The quick brown fox jumps over the lazy dog."
@@ -26,17 +28,77 @@ def from_hub(request: ModelRequest) -> SourcedModel:
     kind = _class_of(transformers, config, trust)
     automatic = hasattr(kind, "from_config")
     options = {"trust_remote_code": trust} if automatic else {}
+    notes = _dropped_modules(name)
     if request.has_checkpoint:
-        module = kind.from_config(config, **options) if automatic else kind(config)
-        return transformers_model(module.float(), name, trust)
-    module, loading = kind.from_pretrained(
-        name, config=config, dtype=torch.float32, output_loading_info=True, **options
+        module = (kind.from_config(config, **options) if automatic else kind(config)).float()
+    else:
+        module, loading = kind.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True, **options
+        )
+        if missing := sorted(loading["missing_keys"]):
+            notes.append(
+                f"{name} lacks {len(missing)} weights, such as {missing[0]}. They are random."
+            )
+    if _returns_cache(module):
+        notes.append(
+            f"{name} returns a key-value cache, and the exported file takes none, so each call "
+            "computes the whole sequence. Leave the cache out with --model-options use_cache=False."
+        )
+    return dataclasses.replace(transformers_model(module, name, trust), notes=notes)
+
+
+def _dropped_modules(name: str) -> list[str]:
+    """sentence-transformers lists in modules.json the steps that follow the transformer."""
+    try:
+        path = require("transformers").utils.cached_file(name, "modules.json")
+        steps = [step["type"].rpartition(".")[2] for step in json.loads(Path(path).read_bytes())]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return []
+    if not steps[1:]:
+        return []
+    return [
+        f"{name} is a sentence-transformers model, and hf: leaves out its {', '.join(steps[1:])}: "
+        "the file gives a vector for each token, not the sentence's embedding. Do the pooling in "
+        "your application, or in a model of your own given as file.py:factory."
+    ]
+
+
+def _returns_cache(module: Any) -> bool:
+    """Encoders such as BERT have `use_cache` in their config too, and ignore it."""
+    layers = list(module.modules())
+    decodes = getattr(module.config, "is_encoder_decoder", False) or any(
+        getattr(layer, "is_causal", False) for layer in layers
     )
-    model = transformers_model(module, name, trust)
-    if missing := sorted(loading["missing_keys"]):
-        note = f"{name} lacks {len(missing)} weights, such as {missing[0]}. They are random."
-        return dataclasses.replace(model, notes=[note])
-    return model
+    return any(
+        getattr(layer.config, "use_cache", False)
+        and (decodes or getattr(layer.config, "is_decoder", True))
+        for layer in layers
+        if hasattr(layer, "config") and "use_cache" in inspect.signature(layer.forward).parameters
+    )
+
+
+def _converted(module: Any, weights: StateDict) -> StateDict:
+    """Rename and merge keys as `from_pretrained` does. What doesn't fit is left to be refused."""
+    import torch
+
+    own = module.state_dict(keep_vars=True)
+    if {id(own.get(key)) for key in weights} == set(map(id, own.values())):  # tied keys count once
+        return weights
+    loaded, report = type(module).from_pretrained(
+        None,
+        config=module.config,
+        state_dict=dict(weights),
+        dtype=module.dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    converted = loaded.state_dict()
+    for key in report["missing_keys"]:
+        converted.pop(key, None)
+    shapes = {key: shape for key, shape, _ in report["mismatched_keys"]}
+    for key in sorted({*shapes, *report["unexpected_keys"]}):  # a meta tensor can't be loaded
+        converted[key] = weights.get(key, torch.empty(shapes.get(key, ()), device="meta"))
+    return converted
 
 
 def _config_of(name: str, request: ModelRequest) -> Any:
@@ -92,6 +154,7 @@ def transformers_model(module: Any, name: str, trust_code: bool) -> SourcedModel
         feeder.images if "pixel_values" in takes else None,
         feeder.texts if "input_ids" in takes else None,
         example,
+        convert_weights=partial(_converted, module),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import traceback
 from collections.abc import Mapping
@@ -13,9 +14,11 @@ from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy.config.files import SUFFIXES
 from mmrewrite.deploy.sources import huggingface, openmmlab, vision
 from mmrewrite.deploy.sources.base import SOURCES, ModelRequest, ModelSource, SourcedModel
-from mmrewrite.deploy.sources.checkpoints import fit_weights, read_weights
+from mmrewrite.deploy.sources.checkpoints import read_checkpoint
 from mmrewrite.deploy.sources.factories import from_factory
 from mmrewrite.deploy.sources.recognition import remember
+from mmrewrite.deploy.sources.state_dicts import find_state_dict
+from mmrewrite.deploy.sources.weights import load_weights
 from mmrewrite.errors import ConfigError, RewriteError, did_you_mean, summarize
 
 _BUILTIN: dict[str, ModelSource] = {
@@ -30,21 +33,29 @@ def load_model(
     spec: str,
     checkpoint: str | os.PathLike[str] | None = None,
     *,
+    checkpoint_key: str | None = None,
     trust_code: bool = False,
     options: Mapping[str, Any] | None = None,
     block_plugins: tuple[str, ...] = (),
 ) -> SourcedModel:
-    """Build the model in eval mode. Random weights are seeded, so a SPEC always gives one model."""
+    """Build the model in eval mode. Random weights are seeded, so a SPEC always gives one model.
+
+    `checkpoint_key` chooses among several sets of weights in the checkpoint, such as `model_ema`.
+    """
     import torch
 
+    if checkpoint_key is not None and checkpoint is None:
+        raise ConfigError(
+            "--checkpoint-key chooses weights in a checkpoint. Give --checkpoint too."
+        )
     load_plugins(block_plugins)
     report_progress(f"Loading {spec}")
     source, name = _source_of(spec.strip())
-    weights = None if checkpoint is None else read_weights(Path(checkpoint))
+    saved = None if checkpoint is None else read_checkpoint(Path(checkpoint))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         try:
-            built = source(ModelRequest(name, weights is not None, trust_code, options or {}))
+            built = source(ModelRequest(name, checkpoint is not None, trust_code, options or {}))
         except RewriteError:
             raise
         except (Exception, SystemExit) as error:
@@ -54,11 +65,23 @@ def load_model(
     model = built if isinstance(built, SourcedModel) else SourcedModel(built)
     if not isinstance(model.module, torch.nn.Module):
         raise ConfigError(f"{spec} gave a {type(model.module).__name__}, not a torch.nn.Module.")
-    if weights is not None:
-        fit_weights(model.module, weights, str(checkpoint))
+    if checkpoint is not None:
+        model = _with_weights(model, saved, str(checkpoint), checkpoint_key)
     model.module.eval()
     remember(model)
     return model
+
+
+def _with_weights(model: SourcedModel, saved: Any, file: str, key: str | None) -> SourcedModel:
+    weights, notes = find_state_dict(saved, model.module, file, key)
+    try:
+        weights = model.convert_weights(weights) if model.convert_weights else weights
+    except Exception as error:
+        raise ConfigError(
+            f"{file} doesn't fit the model ({summarize(error, 200)}). Check the model's name."
+        ) from error
+    load_weights(model.module, weights, file)
+    return dataclasses.replace(model, notes=[*model.notes, *notes])
 
 
 def _source_of(spec: str) -> tuple[ModelSource, str]:

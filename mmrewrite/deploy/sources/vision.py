@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mmrewrite.deploy.sources.base import Example, ModelRequest, Size, SourcedModel, require
 from mmrewrite.deploy.sources.images import as_batch, open_image, pixels_of
+from mmrewrite.deploy.sources.state_dicts import StateDict, renamed
+from mmrewrite.deploy.sources.torchvision_builders import build_without_download
 from mmrewrite.errors import ConfigError, did_you_mean, summarize
 
 
@@ -24,14 +28,24 @@ def from_torchvision(request: ModelRequest) -> SourcedModel:
         raise ConfigError(f"{name} has no weights {tag!r}. Use one of {', '.join(published)}.")
     weights = published.get(tag.upper() or "DEFAULT")
     builder = models.get_model_builder(name)
-    options = {"weights": weights if tag and not request.has_checkpoint else None}
+    if weights and not request.options.get("quantize"):
+        weights = weights.meta.get("unquantized", weights)
+    options = {"weights": weights if tag else None}
     if "weights_backbone" in inspect.signature(builder).parameters:
         options["weights_backbone"] = None  # the default would download
+    options |= request.options
     try:
-        module = builder(**{**options, **request.options})
+        if request.has_checkpoint:
+            module, unused = build_without_download(builder, options)
+        else:
+            module, unused = builder(**options), set()
     except OSError as error:
         raise _not_fetched(request, error) from error
     family = builder.__module__.split(".")[2]
+    default = weights and f"torchvision:{name}.DEFAULT"
+    notes = _untrained(request, bool(tag), default)
+    if request.has_checkpoint and not (options["weights"] or options.get("weights_backbone")):
+        notes += _default_settings(request, module, default)
     transform = weights.transforms() if weights else None
 
     def prepare(paths: Sequence[Path], size: Size | None) -> Example:
@@ -44,8 +58,31 @@ def from_torchvision(request: ModelRequest) -> SourcedModel:
         module,
         prepare if takes_images else None,
         example=[f"1x3x{side}x{side}"] if takes_images else [],
-        notes=_untrained(request, bool(tag), weights and f"torchvision:{name}.DEFAULT"),
+        notes=notes,
+        convert_weights=partial(_torchvision_weights, module, unused),
     )
+
+
+def _default_settings(request: ModelRequest, module: Any, spec: str | None) -> list[str]:
+    """A state dict doesn't tell whether its model began as the published one."""
+    if hasattr(module, "transform_input") and "transform_input" not in request.options:
+        setting = "transform_input=True"
+    elif type(module).__module__.startswith("torchvision.models.detection."):
+        setting = "their own settings for batch norm"
+    else:
+        return []
+    return [
+        f"{request.name} is built as for training from scratch, and published weights may need "
+        f"{setting}. If the checkpoint began as those, use {spec}, which downloads nothing."
+    ]
+
+
+def _torchvision_weights(module: Any, unused: set[str], weights: StateDict) -> StateDict:
+    """Auxiliary heads serve only training, so a checkpoint may have them or not."""
+    if getattr(module, "aux_classifier", None) and not any("aux_classifier." in k for k in weights):
+        module.aux_classifier = None
+    old_densenet = re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=[12]\.)")  # as published
+    return renamed(weights, lambda key: None if key in unused else old_densenet.sub(r"\1", key))
 
 
 def _transformed(transform: Any, path: Path, size: Size | None) -> Any:
