@@ -23,6 +23,7 @@ from mmrewrite.errors import ExportError, RewriteError, summarize
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+RECIPE = "quantization.npz"  # how to quantize the float model again, for a later check
 LARGEST_BYTES = 64 * 2**20
 
 

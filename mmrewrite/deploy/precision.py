@@ -1,9 +1,10 @@
-"""What `precision` and `calib_config` do to a model before it is captured."""
+"""What `precision` and `calib_config` do to a model before it is captured or checked."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -11,10 +12,13 @@ from torch import nn
 from mmrewrite.backends.base import get_backend
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.deploy.config import values
+from mmrewrite.deploy.manifest import RECIPE, Manifest, Part
 from mmrewrite.errors import ConfigError
 
 if TYPE_CHECKING:
+    from mmrewrite.capture.inputs import Inputs
     from mmrewrite.deploy.config import DeployConfig
+    from mmrewrite.quantization.samples import Sample
 
 _NUMBERS = ("max_error", "max_float", "percentile")
 _KEYS = (
@@ -25,11 +29,12 @@ _MMDEPLOY_KEYS = ("create_calib", "calib_file")
 
 
 def apply_precision(
-    model: nn.Module, example: Any, config: DeployConfig
+    model: nn.Module, example: Inputs, config: DeployConfig, folder: Path | None = None
 ) -> tuple[nn.Module, float | None]:
     """Return the model to capture and to check against, and the error that the check may allow.
 
     The error is a share of an output's scale, or None for plain float. `model` isn't changed.
+    What a later check needs to quantize the model again is written into `folder`.
     """
     precision = config.build.precision
     if config.calib and precision != "int8":
@@ -37,10 +42,10 @@ def apply_precision(
     if precision == "fp32" and "mmrewrite.quantization" not in sys.modules:
         return model, None  # no quantizer can exist
     from mmrewrite.quantization.calibration import quantizers_in
-    from mmrewrite.quantization.samples import Sample
+    from mmrewrite.quantization.recipe import save_recipe
     from mmrewrite.quantization.tolerance import half_tolerance, integer_tolerance
 
-    sample = Sample(tuple(example.args), dict(example.kwargs), "the example")
+    sample = _as_sample(example)
     quantizers = quantizers_in(model)
     if not any(quantizer.calibrated for quantizer in quantizers):
         if precision == "int8":
@@ -57,7 +62,56 @@ def apply_precision(
     if tolerance is not None:
         _require_integer_backend(config.backend)
         _describe(model)
+        if folder and not config.partition:
+            save_recipe(model, folder / RECIPE)
     return model, tolerance
+
+
+def reference_for(
+    model: nn.Module,
+    example: Inputs,
+    config: DeployConfig,
+    folder: Path,
+    manifest: Manifest,
+    part: Part,
+) -> tuple[nn.Module, str]:
+    """Return the model that an earlier deployment should match, and advice for when it doesn't.
+
+    For INT8 that is a quantized copy of `model`, unless `model` is quantized already.
+    """
+    if manifest.precision != "int8" or part.tolerance is None:
+        return model, ""
+    from mmrewrite.quantization.calibration import quantizers_in
+    from mmrewrite.quantization.recipe import replay_recipe
+
+    if any(quantizer.calibrated for quantizer in quantizers_in(model)):
+        return model, ""
+    if RECIPE in manifest.files:
+        return replay_recipe(model, folder / RECIPE), (
+            "The reference is this model, quantized with the export's scales. If the quantized "
+            "model was fine-tuned before its export, check with that one."
+        )
+    if part.is_cut:
+        raise ConfigError(
+            f"The part {part.name} was cut from an INT8 model, and this module is not quantized. "
+            "Give that piece of the quantized model, or export again to check it."
+        )
+    if values.mapping(config.calib, "calib_config").get("data") is None:
+        raise ConfigError(
+            f"{folder} holds an INT8 deployment without a record of how the float model was "
+            "quantized. Give the quantized model, or the export's config with its "
+            "calib_config.data, or export again."
+        )
+    return _quantized(model, _as_sample(example), config), (
+        "The reference is this model, calibrated again from calib_config. Other data, options or "
+        "another release of mmrewrite can give other scales: export again to rule that out."
+    )
+
+
+def _as_sample(example: Inputs) -> Sample:
+    from mmrewrite.quantization.samples import Sample
+
+    return Sample(tuple(example.args), dict(example.kwargs), "the example")
 
 
 def _quantized(model: nn.Module, example: Any, config: DeployConfig) -> nn.Module:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,14 +26,21 @@ from mmrewrite.deploy.evidence import failing_input
 from mmrewrite.deploy.export import announce_gaps
 from mmrewrite.deploy.foreign_file import read_foreign_file
 from mmrewrite.deploy.job import Job
-from mmrewrite.deploy.manifest import Manifest, Part, read_manifest
+from mmrewrite.deploy.manifest import Manifest, Part, read_manifest, sha256_of
+from mmrewrite.deploy.precision import apply_precision, reference_for
 from mmrewrite.deploy.report import PartReport, Report
 from mmrewrite.deploy.runner import backend_for
 from mmrewrite.deploy.verification import Verification
 from mmrewrite.deploy.workdir import deployment_in
-from mmrewrite.errors import ConfigError, MismatchError
+from mmrewrite.errors import ConfigError, ExportError, MismatchError
 from mmrewrite.internals.noise import quiet_libraries
 from mmrewrite.internals.precision import in_full_precision
+
+
+class _Setup(NamedTuple):
+    verification: Verification
+    precision: str
+    advice: str = ""  # added to a mismatch's message
 
 
 @explaining_moved_names()
@@ -53,7 +61,8 @@ def check(
 
     Without `args`, a work directory is checked on values like those of its export, or on the input
     that it failed on. An ONNX file's dynamic axes are read from it, unless `dynamic_axes` is given.
-    `value_ranges` keeps the probes within bounds, as in `export`.
+    `value_ranges` keeps the probes within bounds, as in `export`. An INT8 deployment is compared
+    with `model` quantized as in its export, which needs no calibration data.
     """
     module, path = as_module(model), Path(target).expanduser()
     given = None if args is None and not kwargs else as_inputs(args, kwargs)
@@ -61,9 +70,10 @@ def check(
         raise ConfigError(f"{path} doesn't exist. Give a work directory or an ONNX file.")
     with in_eval_mode(module), in_full_precision(), quiet_libraries():
         if path.is_dir():
-            verification = _of_work_dir(module, deployment_in(path), given, cfg, part, trust_code)
+            setup = _of_work_dir(module, deployment_in(path), given, cfg, part, trust_code)
         else:
-            verification = _of_file(module, path, given, cfg, dynamic_axes)
+            setup = _of_file(module, path, given, cfg, dynamic_axes)
+        verification = setup.verification
         job = verification.job
         job.config = job.config.with_ranges(value_ranges)
         job.declare_values(verification.signature)
@@ -73,14 +83,17 @@ def check(
         entry = PartReport(
             verification.artifact.files[0], verification.signature, verification.result
         )
-        report = Report(type(module).__name__, job.config.backend, parts=[entry])
+        report = Report(type(module).__name__, job.config.backend, setup.precision, parts=[entry])
         try:
             with verification.runtime, report.stage("check") as stage:
                 verification.run()
                 stage.status = verification.result.status
         except MismatchError as error:
+            error.args = (f"{error}\n{setup.advice}".rstrip(),)
             report.error, error.report = str(error), report
             raise
+    if report.precision == "int8":  # PyTorch only simulates it, and would flatter the file
+        entry.check.latency_ms.pop("pytorch", None)
     announce_gaps(report, job.config)
     return report
 
@@ -91,7 +104,7 @@ def _config(cfg: Any, backend: str | None) -> DeployConfig:
 
 def _of_work_dir(
     model: Any, folder: Path, given: Inputs | None, cfg: Any, name: str | None, trust_code: bool
-) -> Verification:
+) -> _Setup:
     manifest = read_manifest(folder)
     if name is None and manifest.parts[0].is_cut:
         raise ConfigError(
@@ -111,15 +124,18 @@ def _of_work_dir(
     else:
         bind(signature, given.args, given.kwargs)
         arguments = {**dict(zip(signature.positional, given.args, strict=False)), **given.kwargs}
-    job = Job(model, in_order(arguments, signature), config)
+    example = in_order(arguments, signature)
+    model, advice = reference_for(model, example, config, folder, manifest, part)
+    job = Job(model, example, config)
     job.signature = signature
     check_shapes(signature, job.tensors)
     job.asked_sizes = {
         f"sizes of the export's probe {n}": s for n, s in enumerate(part.probed_sizes, 1)
     }
-    return Verification(
+    verification = Verification(
         job, Runtime(backend), folder, part.artifact, signature, None, part.tolerance
     )
+    return _Setup(verification, manifest.precision, advice)
 
 
 def in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:
@@ -156,14 +172,36 @@ def like_the_example(part: Part) -> list[torch.Tensor]:
     return tensors
 
 
-def _of_file(
-    model: Any, path: Path, given: Inputs | None, cfg: Any, dynamic_axes: Any
-) -> Verification:
+def _of_file(model: Any, path: Path, given: Inputs | None, cfg: Any, dynamic_axes: Any) -> _Setup:
     if given is None:
         raise ConfigError(f"To check {path}, give the arguments that the model is called with.")
-    job = Job(model, given, dataclasses.replace(_config(cfg, None), backend=DEFAULT_BACKEND))
+    config = dataclasses.replace(_config(cfg, None), backend=DEFAULT_BACKEND)
+    if origin := _export_of(path):
+        model, advice = reference_for(model, given, config, path.parent, *origin)
+        precision, tolerance = origin[0].precision, origin[1].tolerance
+    else:
+        model, tolerance = apply_precision(model, given, config)
+        precision, advice = config.build.precision, ""
+        if tolerance is not None and precision == "fp32":
+            precision = "int8"  # the model came with its quantizers
+    job = Job(model, given, config)
     fed, axes = read_foreign_file(path, job.signature.inputs)
     job.declare_axes(axes if dynamic_axes is None else dynamic_axes)
     artifact = Artifact([path.name], {"inputs": fed})
     runtime = Runtime(get_backend(DEFAULT_BACKEND))
-    return Verification(job, runtime, path.parent, artifact, job.eager_signature())
+    verification = Verification(
+        job, runtime, path.parent, artifact, job.eager_signature(), None, tolerance
+    )
+    return _Setup(verification, precision, advice)
+
+
+def _export_of(path: Path) -> tuple[Manifest, Part] | None:
+    """Find the export that wrote this very file, if the file is still in its work directory."""
+    with contextlib.suppress(ExportError):
+        manifest = read_manifest(path.parent)
+        for part in manifest.parts:
+            if path.name in part.artifact.files and manifest.sha256.get(path.name) == sha256_of(
+                path
+            ):
+                return manifest, part
+    return None

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +20,14 @@ from mmrewrite.quantization.dataflow import Dataflow
 from mmrewrite.quantization.observers import Observer
 from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer
 from mmrewrite.quantization.samples import Sample
+
+
+class Rescaling(NamedTuple):
+    """The convolution `writer` multiplies its channels by `factors`, and its `readers` divide."""
+
+    writer: str
+    readers: Sequence[str]
+    factors: torch.Tensor
 
 
 def balancing_factors(readers: Sequence[QuantLayer], observer: Observer) -> torch.Tensor:
@@ -44,7 +52,9 @@ def _by_input_channel(layer: QuantLayer) -> torch.Tensor:
 
 
 @torch.no_grad()
-def balance_convolutions(model: nn.Module, flow: Dataflow, samples: Sequence[Sample]) -> None:
+def balance_convolutions(
+    model: nn.Module, flow: Dataflow, samples: Sequence[Sample]
+) -> list[Rescaling]:
     """Rescale the channels between convolutions, in place. The model's results stay the same."""
     links = {conv: readers for conv in list(flow.calls) if (readers := _readers(conv, flow))}
     observers = {readers[0]: Observer(-1 - len(conv.stride)) for conv, readers in links.items()}
@@ -54,9 +64,14 @@ def balance_convolutions(model: nn.Module, flow: Dataflow, samples: Sequence[Sam
             undo.enter_context(hook(lambda _, args, observer=observer: observer.add(args[0])))
         for sample in samples if links else ():
             sample.run(model)
+    names = {module: name for name, module in model.named_modules()}
+    steps = []
     for conv, readers in links.items():
         if observers[readers[0]].usable:
-            _rescale(conv, readers, balancing_factors(readers, observers[readers[0]]))
+            factors = balancing_factors(readers, observers[readers[0]])
+            steps.append(Rescaling(names[conv], [names[reader] for reader in readers], factors))
+            rescale(model, steps[-1])
+    return steps
 
 
 def _readers(conv: nn.Module, flow: Dataflow) -> list[QuantConv]:
@@ -77,9 +92,10 @@ def _is_plain(module: nn.Module | None, flow: Dataflow) -> bool:
     )
 
 
-def _rescale(conv: QuantConv, readers: Sequence[QuantConv], factors: torch.Tensor) -> None:
+def rescale(model: nn.Module, step: Rescaling) -> None:
     """Parameters are replaced and not written into, as they may be tied to others."""
-    factors = factors.to(conv.weight.dtype)
+    conv, *readers = map(model.get_submodule, (step.writer, *step.readers))
+    factors = step.factors.to(conv.weight)
     _replace(conv, "weight", conv.weight * factors.view(-1, *[1] * (conv.weight.dim() - 1)))
     if conv.bias is not None:
         _replace(conv, "bias", conv.bias * factors)

@@ -25,21 +25,31 @@ def restore(
 
     The structure is read from the keys, so it doesn't depend on what `quantize` would now choose.
     """
+    result = copy_of(model)
+    vars(result).pop("quantization_recipe", None)  # it would describe another calibration
+    load_quantized_state(result, state_dict, patches)
+    return result
+
+
+def load_quantized_state(
+    model: nn.Module,
+    state_dict: Mapping[str, torch.Tensor],
+    patches: Sequence[Patch] = DEFAULT_PATCHES,
+) -> None:
+    """Give `model` the layers and the values of `state_dict`, in place."""
     switched = {key.rpartition(".")[0] for key in state_dict if key.split(".")[-1] == SETTINGS}
     if not switched:
         raise ConfigError("The checkpoint has no quantizer. Save the result of quantize().")
-    result = copy_of(model)
-    conversion.leave_fast_paths(result)
-    _rebuild(result, state_dict, switched, patches)
-    hooked = {module for module in result.modules() if getattr(module, "block_depth", 0)}
+    conversion.leave_fast_paths(model)
+    _rebuild(model, state_dict, switched, patches)
+    hooked = {module for module in model.modules() if getattr(module, "block_depth", 0)}
     try:
-        result.load_state_dict(state_dict)
+        model.load_state_dict(state_dict)
     except RuntimeError as error:
         raise ConfigError(f"The checkpoint is not of this model ({summarize(error)}).") from error
-    for name, module in result.named_modules():
+    for name, module in model.named_modules():
         if isinstance(module, QuantConv) and module.block_depth and module not in hooked:
-            conversion.hook_block(result, name)
-    return result
+            conversion.hook_block(model, name)
 
 
 def _rebuild(

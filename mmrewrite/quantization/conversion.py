@@ -75,22 +75,22 @@ def _is_from(module: nn.Module, libraries: tuple[str, ...], names: tuple[str, ..
     return kind.__module__.partition(".")[0] in libraries and kind.__name__.endswith(names)
 
 
-def fold_norms(model: nn.Module, flow: Dataflow) -> int:
-    """Fold each BatchNorm that alone reads a convolution into it, and return how many."""
-    folded = 0
+def fold_norms(model: nn.Module, flow: Dataflow) -> list[tuple[str, str]]:
+    """Fold each BatchNorm that alone reads a convolution into it, and name each pair."""
+    names = {module: name for name, module in model.named_modules()}
+    folded = []
     for conv, steps in flow.calls.items():
         if not isinstance(conv, QuantConv) or not isinstance(conv.weight, nn.Parameter):
             continue
         norm, *others = {getattr(step.output.only_user, "module", None) for step in steps}
         if norm and not others and is_foldable(norm) and len(flow.calls[norm]) == len(steps):
-            _fold(conv, norm)
-            remove_norm(model, norm)
-            folded += 1
+            fold_norm(model, conv, norm)
+            folded.append((names[conv], names[norm]))
     return folded
 
 
 @torch.no_grad()
-def _fold(conv: QuantConv, norm: nn.Module) -> None:
+def fold_norm(model: nn.Module, conv: QuantConv, norm: nn.Module) -> None:
     """norm(conv(x, W) + b) = conv(x, W * g) + (b - mean) * g + beta, g = gamma / sqrt(var + eps)"""
     gain = (norm.running_var + getattr(norm, "eps", 1e-5)).rsqrt()
     gain = gain if norm.weight is None else gain * norm.weight
@@ -98,6 +98,7 @@ def _fold(conv: QuantConv, norm: nn.Module) -> None:
     learns = conv.weight.requires_grad
     conv.bias = nn.Parameter(bias if norm.bias is None else bias + norm.bias, learns)
     conv.weight = nn.Parameter(conv.weight * gain.view(-1, *[1] * (conv.weight.dim() - 1)), learns)
+    remove_norm(model, norm)
 
 
 def remove_norm(model: nn.Module, norm: nn.Module) -> None:

@@ -18,9 +18,10 @@ from mmrewrite.quantization.conversion import unconverted
 from mmrewrite.quantization.errors import AccuracyError
 from mmrewrite.quantization.groups import FLOAT, STATIC, Group, make_groups
 from mmrewrite.quantization.observers import Method
-from mmrewrite.quantization.patches import Patch
+from mmrewrite.quantization.patches import DEFAULT_PATCHES, Patch
 from mmrewrite.quantization.preparation import copy_of, prepare
 from mmrewrite.quantization.quantizer import QuantDescriptor
+from mmrewrite.quantization.recipe import Recipe, biases_of
 from mmrewrite.quantization.report import LayerResult, QuantizationReport
 from mmrewrite.quantization.samples import Reservoir, Sample, checked_samples
 from mmrewrite.quantization.search import float_share, meet_budget
@@ -67,7 +68,7 @@ def quantize(
     head = list(itertools.islice(samples, _FOR_BALANCING))
     early = [sample for index, sample in enumerate(head) if not _may_be_held_out(index)]
     prepared = prepare(reference, early, patches, *grids)
-    result = prepared.model
+    result, float_biases = prepared.model, biases_of(prepared.model)
 
     observers = Observers(result, prepared.flow)
     stream = with_progress(itertools.chain(head, samples), calibration_inputs)
@@ -95,6 +96,9 @@ def quantize(
         same_top_class(judge.expected, judge.results(result)),
         tuple(prepared.notes),
     )
+    if not patches or tuple(patches) == DEFAULT_PATCHES:  # a file can't hold the user's own
+        corrections = {name: bias - float_biases[name] for name, bias in biases_of(result).items()}
+        result.quantization_recipe = Recipe(prepared.folds, prepared.rescalings, corrections)
     return result
 
 

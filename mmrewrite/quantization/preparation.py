@@ -12,7 +12,7 @@ from torch import nn
 from mmrewrite.errors import ConfigError, summarize
 from mmrewrite.quantization import conversion
 from mmrewrite.quantization.accuracy import Judge
-from mmrewrite.quantization.balancing import balance_convolutions
+from mmrewrite.quantization.balancing import Rescaling, balance_convolutions
 from mmrewrite.quantization.calibration import quantizers_in, watch_layers
 from mmrewrite.quantization.dataflow import Dataflow
 from mmrewrite.quantization.errors import CalibrationError
@@ -29,6 +29,8 @@ class Prepared:
     model: nn.Module
     flow: Dataflow
     notes: list[str]
+    folds: list[tuple[str, str]]
+    rescalings: list[Rescaling]
 
 
 def copy_of(model: nn.Module, share_weights: bool = False) -> nn.Module:
@@ -58,26 +60,30 @@ def prepare(
     """Convert the layers, fold BatchNorm, balance channels and cover residual additions."""
     judge = Judge(reference, samples[:1], None)
     model, notes = _converted(reference, patches, inputs, weights)
-    folded = conversion.fold_norms(model, watch_layers(model, samples[0]))
-    if not _balances_exactly(model, samples, judge):
+    folds = conversion.fold_norms(model, watch_layers(model, samples[0]))
+    rescalings = _exact_balancing(model, samples, judge)
+    if rescalings is None:
+        folds, rescalings = [], []
         model, notes = _converted(reference, patches, inputs, weights)
         notes.append("BatchNorm was not folded and channels not balanced: it changed the results.")
-    elif folded:
-        notes.append(f"{folded} BatchNorm layers were folded into convolutions.")
+    elif folds:
+        notes.append(f"{len(folds)} BatchNorm layers were folded into convolutions.")
     flow = watch_layers(model, samples[0])
     conversion.cover_shortcuts(model, flow)
-    return Prepared(model, flow, notes)
+    return Prepared(model, flow, notes, folds, rescalings)
 
 
-def _balances_exactly(model: nn.Module, samples: Sequence[Sample], judge: Judge) -> bool:
-    """Not so if the model reads a layer's weights or statistics from outside the layer."""
+def _exact_balancing(
+    model: nn.Module, samples: Sequence[Sample], judge: Judge
+) -> list[Rescaling] | None:
+    """Return None if the results change, as when a layer's weights are read from outside it."""
     kinds = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
     limit = max([_SAME, *(8 * torch.finfo(kind).eps for kind in kinds)])
     try:
-        balance_convolutions(model, watch_layers(model, samples[0]), samples)
-        return judge.measure(model) <= limit
+        rescalings = balance_convolutions(model, watch_layers(model, samples[0]), samples)
+        return rescalings if judge.measure(model) <= limit else None
     except CalibrationError:  # if a sample is at fault, it fails again when it is observed
-        return False
+        return None
 
 
 def _converted(
