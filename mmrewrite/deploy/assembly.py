@@ -24,7 +24,7 @@ from mmrewrite.core.report import RuleReport
 from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.evidence import keep_evidence
 from mmrewrite.deploy.job import Job
-from mmrewrite.deploy.manifest import MANIFEST, Manifest, Part, sha256_of, write_manifest
+from mmrewrite.deploy.manifest import MANIFEST, RECIPE, Manifest, Part, sha256_of, write_manifest
 from mmrewrite.deploy.report import REPORT_FILES, PartReport, Report
 from mmrewrite.deploy.verification import Verification
 from mmrewrite.errors import MismatchError
@@ -151,6 +151,7 @@ class Assembly:
         changers = [
             n for n, rule in report.rules.items() if rule.calls and rule.rule.changes_results
         ]
+        files += [RECIPE] if (self.staging / RECIPE).is_file() else []
         files += [*REPORT_FILES, MANIFEST]
         return Manifest(report.backend, report.precision, parts, files, status, changers, digests)
 

@@ -82,7 +82,7 @@ def export(
             quiet_libraries(),
         ):
             report_frozen_globals(module)
-            module, tolerance = apply_precision(module, example, config)
+            module, tolerance = apply_precision(module, example, config, staging)
             if tolerance is not None and report.precision == "fp32":
                 report.precision = "int8"  # the model came with its quantizers
             assembly = Assembly(staging, runtime, report, check, tolerance)
