@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import keyword
 import re
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from mmrewrite.capture.locations import Line, at, causes, line_of_error, line_of_meta
+from mmrewrite.core.disk_space import lack_of_space
 from mmrewrite.errors import ExportError, RewriteError, summarize
 from mmrewrite.internals.operators import argument_names
 
@@ -36,7 +36,7 @@ def explaining(
     try:
         yield
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if lack_of_space(error):  # not the model's fault
             raise
         chain = list(causes(error))
         if ours := next((cause for cause in chain if isinstance(cause, RewriteError)), None):

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 import mmrewrite
 from mmrewrite.cli import commands
 from mmrewrite.cli.terminal import Terminal
+from mmrewrite.core.disk_space import explaining_full_disk
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.errors import ConfigError, RewriteError, did_you_mean, summarize
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(list(sys.argv[1:] if argv is None else argv))
     terminal = Terminal(verbose=args.verbose)
     try:
-        with _terminating_cleanly(), explaining_moved_names():
+        with _terminating_cleanly(), explaining_moved_names(), explaining_full_disk():
             return args.run(args, terminal) or 0
     except KeyboardInterrupt:
         terminal.error("Interrupted.")

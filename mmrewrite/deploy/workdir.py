@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mmrewrite.core.disk_space import DiskFullError, explaining_full_disk, is_full
 from mmrewrite.deploy.manifest import MANIFEST, read_manifest
 from mmrewrite.errors import ConfigError, ExportError, summarize
 
@@ -45,17 +46,34 @@ def staging_for(work_dir: Path) -> Iterator[Path]:
         if folder.stat().st_dev == device and os.access(folder, os.W_OK)
     )
     _remove_abandoned(home)
-    root = Path(tempfile.mkdtemp(prefix=_STAGING, dir=home))
-    try:
+    with contextlib.ExitStack() as cleanup, _explaining_failed_writes(work_dir, home):
+        root = Path(tempfile.mkdtemp(prefix=_STAGING, dir=home))
+        cleanup.callback(shutil.rmtree, root, ignore_errors=True)
         with _locked(root):
             (root / "files").mkdir()
             yield root / "files"
+
+
+@contextlib.contextmanager
+def _explaining_failed_writes(work_dir: Path, home: Path) -> Iterator[None]:
+    """Must end before the unfinished files are removed, which frees the space that they took."""
+    folders = dict.fromkeys([home, Path(tempfile.gettempdir())])
+    places = " or ".join(map(str, folders))
+    try:
+        with explaining_full_disk(
+            f"Files are built in {places}. Free space there, or choose another work_dir or TMPDIR. "
+            f"{work_dir} is as it was."
+        ):
+            yield
     except OSError as error:
         raise ExportError(
             f"The files could not be written ({summarize(error)}). {work_dir} is as it was."
         ) from error
-    finally:
-        shutil.rmtree(root, ignore_errors=True)
+    except ExportError as error:
+        if not isinstance(error, DiskFullError) and (full := next(filter(is_full, folders), None)):
+            advice = "Free some space and export again, before you look for a fault in the model."
+            error.args = (f"The disk that holds {full} is full. {advice}\n{error}",)
+        raise
 
 
 def publish(staging: Path, files: Sequence[str], work_dir: Path) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from mmrewrite.core.disk_space import DiskFullError
 from mmrewrite.matrix.cells import Cell
 from mmrewrite.matrix.results import Result
 
@@ -80,6 +81,8 @@ def _outcome(status: int | None, printed: bytes, timeout: float) -> dict[str, An
         return {
             "status": "refused" if answer["expected"] else "crashed",
             "message": answer["message"],
+            # The next run tries again, as the outcome says nothing about the model.
+            **({"fingerprint": ""} if answer.get("error") == DiskFullError.__name__ else {}),
         }
     check = answer["check"]
     return {
