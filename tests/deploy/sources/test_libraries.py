@@ -1,4 +1,5 @@
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -202,3 +203,29 @@ def test_a_cache_is_pointed_out_exactly_when_it_is_returned(tmp_path, kind, size
         model = load_model(f"hf:{tmp_path}", options=options)
         result = model.module(ids, **{"decoder_input_ids": ids} if kind == "T5Model" else {})
         assert ("use_cache=False" in "".join(model.notes)) == ("past_key_values" in result)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A new version of MNASNet")
+def test_older_forms_of_torchvisions_checkpoints(tmp_path):
+    from torchvision import models
+
+    old = models.mnasnet0_5()
+    (versioned := type(old.state_dict())())._metadata = {"": {"version": 1}}
+    old.load_state_dict(versioned, strict=False)  # gives it the first version's layers
+    dense, plain = models.densenet121(), models.segmentation.fcn_resnet50(weights_backbone=None)
+    dotted = {
+        re.sub(r"(layer\d+\.\w+)([12])\.", r"\1.\2.", key): value
+        for key, value in dense.state_dict().items()
+    }
+    assert "features.denseblock1.denselayer1.norm.1.weight" in dotted
+    x = torch.rand(1, 3, 32, 32)
+    for name, model, weights in [
+        ("mnasnet0_5", old, torch.nn.ModuleDict({"model": old}).state_dict()),
+        ("densenet121.DEFAULT", dense, dotted),
+        ("fcn_resnet50.DEFAULT", plain, plain.state_dict()),  # has no auxiliary head
+    ]:
+        torch.save(weights, tmp_path / "w.pth")
+        loaded = load_model(f"torchvision:{name}", tmp_path / "w.pth").module
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(loaded(x), model.eval()(x))
