@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +26,12 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.capture.locations import Line
 
 _TELEMETRY = "openvino_telemetry"
 _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed) .*$", re.MULTILINE)
+# These give the same for the nearest 32-bit integer, to which it turns a wider constant.
+_SATURATING = ("Slice", "Clip", "Min", "Max", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _DEVICE = re.compile(r"[A-Z]+(\.\d+)?")
 
 
@@ -48,6 +51,9 @@ class OpenVino(Backend):
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         model = captured.onnx()
+        if wide := list(_wide_constants(model)):
+            heading = "OpenVINO computes integers in 32 bits, and these constants need more:"
+            raise refusal(heading, wide, self.name)
         source = save_onnx(model, folder, "source")[0]
         files = [f"{options.stem}.xml", f"{options.stem}.bin"]
         inputs = [
@@ -114,6 +120,21 @@ def _device(settings: Any) -> str:
     if not isinstance(device, str) or not _DEVICE.fullmatch(device.upper()):
         raise ConfigError(f"backend_config.device must be CPU, GPU, GPU.1 or NPU, not {device!r}.")
     return device.upper()
+
+
+def _wide_constants(model: ir.Model) -> Iterator[tuple[str, Line | None]]:
+    """Find int64 constants beyond 32 bits. The ends of its range stand for infinity."""
+    import onnx_ir as ir
+
+    nodes = [node for node in model.graph.all_nodes() if node.op_type not in _SATURATING]
+    uses = [(value, node) for node in nodes for value in node.inputs if value is not None]
+    for value, node in uses + [(value, value.producer()) for value in model.graph.outputs]:
+        tensor = ir.convenience.get_const_tensor(value)
+        if tensor is not None and tensor.dtype == ir.DataType.INT64:
+            numbers = tensor.numpy()
+            wide = numbers[(numbers != numbers.astype("int32")) & (abs(numbers / 2**63) < 1)]
+            if wide.size:
+                yield str(wide[0]), node and line_of(node)
 
 
 def _named_nodes(model: ir.Model, message: str) -> list[Any]:

@@ -29,6 +29,18 @@ def with_sign(magnitude: Value, negative: Value) -> Value:
     return magnitude * (1 - 2 * negative.to(magnitude.dtype))
 
 
+def two_product(a: Value, b: Value) -> tuple[Value, Value]:
+    """Dekker's product in float32: a b = product + error, exactly."""
+
+    def halves(x: Value) -> tuple[Value, Value]:
+        scaled = x * (2**12 + 1)
+        high = scaled - (scaled - x)
+        return high, x - high
+
+    product, (a_high, a_low), (b_high, b_low) = a * b, halves(a), halves(b)
+    return product, (a_high * b_high - product) + a_high * b_low + a_low * b_high + a_low * b_low
+
+
 def log_one_plus(x: Value) -> Value:
     """log(u) for u = 1 + x, corrected by what rounding u lost."""
     u = x + 1
@@ -143,7 +155,11 @@ def _rounds_wrongly(call: Any) -> bool:
     return mode == "floor" or (mode == "trunc" and not _has_float_result(call))
 
 
-@translation("floor_divide.default", when=_has_float_result)
+def _is_float_or_of_number(call: Any) -> bool:
+    return _has_float_result(call) or not isinstance(call.input, torch.Tensor)
+
+
+@translation("floor_divide.default", when=_is_float_or_of_number)
 @translation("div.Tensor_mode div.Scalar_mode", when=_rounds_wrongly)
 def exact_quotient(g: Builder, a: Any, b: Any, rounding_mode: str = "floor") -> Value:
     """Stock divides integers as float32, which is wrong above 2**24."""
@@ -153,6 +169,24 @@ def exact_quotient(g: Builder, a: Any, b: Any, rounding_mode: str = "floor") -> 
     if rounding_mode == "trunc":
         return a / b
     return a / b - ((a % b != 0) & ((a < 0) != (b < 0))).to(a.dtype)  # a // b could overflow
+
+
+@translation(
+    "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", when=lambda call: not _has_float_result(call)
+)
+def integer_power(g: Builder, base: Any, exponent: Any) -> Value:
+    """Square and multiply. Runtimes compute Pow in floats, and stock keeps the base's dtype."""
+    base = constant(base, g.dtype).long()
+    if isinstance(exponent, int):
+        result = base if exponent else constant(1).expand_as(base)
+        for bit in f"{exponent:b}"[1:]:
+            result = result * result * base if bit == "1" else result * result
+        return result
+    exponent = exponent.long()
+    result = where(exponent >= 64, base, 1)  # of such powers, only those of 0, 1 and -1 fit
+    for bit in reversed(range(6)):
+        result = result * result * where((exponent & 2**bit) != 0, base, 1)
+    return where((exponent < 0) & (base.abs() != 1), 0, result)
 
 
 @translation("gcd.default prims::gcd")

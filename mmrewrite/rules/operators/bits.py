@@ -19,14 +19,20 @@ def _shifted(x: Value, count: Any, direction: str) -> Value:
     return broadcast("BitShift", *unsigned, direction=direction).long()
 
 
-_SHIFTS = "bitwise_left_shift bitwise_right_shift __lshift__.Tensor __rshift__.Tensor"
+SHIFTS = (
+    "bitwise_left_shift bitwise_right_shift __lshift__.Tensor __rshift__.Tensor "
+    "__lshift__.Scalar __rshift__.Scalar"
+)
 
 
-@translation(f"{_SHIFTS} __lshift__.Scalar __rshift__.Scalar")
+def shifts_left(call: Any) -> bool:
+    return "left" in call.op.name() or "lshift" in call.op.name()
+
+
+@translation(SHIFTS)
 def arithmetic_shift(g: Builder, x: Any, count: Any) -> Value:
     """Stock makes uint8 signed, and doesn't shift everything out when the count is too large."""
-    width, name = 8 * g.dtype.itemsize, g.call.op.name()
-    left = "left" in name or "lshift" in name
+    width, left = 8 * g.dtype.itemsize, shifts_left(g.call)
     if isinstance(count, int) and 0 <= count < min(width - 1, 31):
         x = constant(x, g.dtype)
         return x * 2**count if left else x // 2**count

@@ -43,6 +43,10 @@ def is_dynamic(call: Any) -> bool:
     return not all(static(*tensor.shape) for tensor in tensors)
 
 
+def may_be_empty(call: Any) -> bool:
+    return not all(known(size > 0) for size in call.input.shape)
+
+
 def at_least_1d(x: Value) -> Value:
     """torch lets a scalar have an axis 0 and -1. The result is made a scalar again for us."""
     return x if x.ndim else x.unsqueeze(0)

@@ -12,7 +12,15 @@ from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, constant, loop, maximum, where
 from mmrewrite.rewriters.onnx_builder.value import sizes
 from mmrewrite.rules.operators.arithmetic import log_add_exp
-from mmrewrite.rules.operators.common import INF, along, capture, decomposition, known, translation
+from mmrewrite.rules.operators.common import (
+    INF,
+    along,
+    capture,
+    decomposition,
+    known,
+    may_be_empty,
+    translation,
+)
 
 F = torch.nn.functional
 
@@ -31,7 +39,7 @@ def attention_empty_rows(
     result = g.stock(q, k, v, mask, *rest, **options)
     if mask.dtype is torch.bool:
         return result * mask.any(-1, keepdim=True).to(result.dtype)
-    return where(mask.amax(-1, keepdim=True) == -INF, 0, result)
+    return where((mask != -INF).any(-1, keepdim=True), result, 0)
 
 
 @decomposition("scaled_dot_product_attention", when=lambda call: not _is_4d(call))
@@ -101,11 +109,11 @@ def _is_soft(call: Any) -> bool:
     return bool(call.target.is_floating_point() or call.label_smoothing or call.input.ndim == 1)
 
 
-@decomposition("cross_entropy_loss", when=_is_soft)
+@decomposition("cross_entropy_loss", when=lambda call: _is_soft(call) or may_be_empty(call))
 def soft_cross_entropy(
     call: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, smoothing: float
 ) -> torch.Tensor:
-    """ONNX's loss takes only class indices, and stock drops `label_smoothing`."""
+    """ONNX's loss takes only class indices and fails on none. Stock drops `label_smoothing`."""
     dim = min(1, x.ndim - 1)
     losses = -x.log_softmax(dim).movedim(dim, -1)
     weight = losses.new_ones(losses.shape[-1]) if weight is None else weight

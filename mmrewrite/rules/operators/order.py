@@ -10,12 +10,14 @@ from mmrewrite.rewriters.onnx_builder import Builder, Size, Value, constant, loo
 from mmrewrite.rewriters.onnx_builder.value import promote, sizes
 from mmrewrite.rules.operators.common import (
     INF,
+    NAN,
     at_least_1d,
     aten,
     bit_length,
     clamp,
     is_dynamic,
     is_float,
+    may_be_empty,
     positions,
     static,
     translation,
@@ -82,8 +84,11 @@ def median_along(g: Builder, x: Value, dim: int, keepdim: bool) -> Any:
 @translation("median.default nanmedian.default", shapes=lambda x: x.new_empty(()))
 def median_of_all(g: Builder, x: Value) -> Value:
     if 0 in x.dims:
-        return constant(float("nan"))
-    return median_along(g, x.flatten(), 0, False)[0]
+        return constant(NAN)
+    x = x.flatten()
+    if x.dtype.is_floating_point and may_be_empty(g.call):
+        x = x.pad(0, 0, (x.size(0) == 0).long(), NAN)
+    return median_along(g, x, 0, False)[0]
 
 
 @translation("mode", shapes=_reduced_with_index)

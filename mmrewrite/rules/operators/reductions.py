@@ -1,13 +1,23 @@
-"""Reductions with default or kept axes, and with NaN, which ONNX leaves to the runtime."""
+"""Reductions with default or kept axes, and of nothing or NaN, which ONNX leaves open."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, where
-from mmrewrite.rules.operators.common import NAN, at_least_1d, is_float, translation
+from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, maximum, where
+from mmrewrite.rules.operators.common import (
+    NAN,
+    at_least_1d,
+    aten,
+    decomposition,
+    is_float,
+    known,
+    may_be_empty,
+    translation,
+)
 
 
 def _spoilt(x: Value, dim: Any, keepdim: bool, result: Value) -> Value:
@@ -64,15 +74,60 @@ def norm_of_all(g: Builder, x: Value, order: float, *_: Any, **__: Any) -> Value
     return norm.reshape(*[1] * g.results[0].ndim)
 
 
+def _may_reduce_nothing(call: Any) -> bool:
+    shape, dim = call.input.shape, call.arguments.get("dim", call.arguments.get("dims"))
+    dims = [dim] if isinstance(dim, int) else dim or range(len(shape))
+    return bool(shape) and not all(known(shape[d] > 0) for d in dims)
+
+
+@translation("any.default any.dim any.dims", when=_may_reduce_nothing)
+def any_of_nothing(g: Builder, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    """Stock takes a maximum. That of nothing is the lowest integer, which reads as true."""
+    return x.any(dim, keepdim)
+
+
 def _changes_dtype(call: Any) -> bool:
     return call.dtype not in (None, call.input.dtype) or not call.input.ndim or call.dim is None
 
 
-@translation("mean.dim", when=_changes_dtype)
+@translation("mean.dim", when=lambda call: _changes_dtype(call) and not _may_reduce_nothing(call))
 def mean_in_dtype(g: Builder, x: Value, dim: Any, keepdim: bool, **_: Any) -> Value:
     """Stock converts after it has averaged, and needs the axes to be listed."""
     x = at_least_1d(x).to(g.dtype)
-    return g.stock(x, x.axes(dim), keepdim and g.results[0].ndim > 0)
+    return g.stock(x, x.axes(dim), keepdim and g.results[0].ndim > 0, op=aten.mean.dim)
+
+
+@translation("mean.default mean.dim", when=_may_reduce_nothing)
+def mean_of_nothing(g: Builder, x: Value, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+    """It is NaN in PyTorch, and 0 in the runtimes."""
+    return where(_count(x, dim) == 0, NAN, mean_in_dtype(g, x, dim, keepdim))
+
+
+def _count(x: Value, dim: Any) -> Value:
+    return constant(math.prod(x.size(d) for d in x.axes(dim)))
+
+
+@translation("prims::var", when=_may_reduce_nothing)
+def variance_of_nothing(g: Builder, x: Value, dims: Any, correction: Any = 1, **_: Any) -> Value:
+    """Stock divides by the count less the correction even where that is negative."""
+    x = x if x.dtype is torch.float64 else x.to(torch.float32)
+    count = _count(x, dims).to(x.dtype)
+    centred = x - x.sum(dims, keepdim=True) / count
+    return (centred * centred).sum(dims) / maximum(count - (correction or 0), 0)
+
+
+@translation(
+    "logsumexp", when=may_be_empty, shapes=lambda x, dim, keepdim: x.exp().sum(dim, keepdim)
+)
+def log_sum_of_selection(g: Builder, x: Value, dim: Any, keepdim: bool) -> Value:
+    """PyTorch's own tracing asks whether the tensor is empty, which only the data can say."""
+    return g.stock(x.to(g.dtype), x.axes(dim), keepdim)
+
+
+@decomposition("mse_loss", when=may_be_empty)
+def squared_error_of_nothing(call: Any, x: Any, target: Any, reduction: int) -> Any:
+    """Stock's translation has a mean of its own."""
+    return (x - target).square().mean() if reduction == 1 else NotImplemented
 
 
 @translation("prod.dim_int", when=lambda call: not is_float(call) or not call.input.ndim)

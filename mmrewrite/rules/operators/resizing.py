@@ -18,7 +18,8 @@ from mmrewrite.rewriters.onnx_builder import (
     minimum,
     where,
 )
-from mmrewrite.rules.operators.common import along, decomposition, static, translation
+from mmrewrite.rules.operators.arithmetic import two_product
+from mmrewrite.rules.operators.common import along, decomposition, known, static, translation
 
 Taps = tuple[Value, Value]  # for each output, a row of input positions and a row of weights
 
@@ -66,10 +67,24 @@ def _smoothing_taps(n: Size, count: Size, step: Value, cubic: bool) -> Taps:
     return minimum(index, n - 1), weights / weights.sum(-1, keepdim=True)
 
 
-def _nearest(n: Size, count: Size, step: Value) -> Value:
+def _is_vectorized(example: torch.Tensor, counts: Sequence[Size]) -> Value:
+    """Whether PyTorch's CPU takes its kernel for channels-last and small images."""
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(example.ndim)
+    if layout and known(example.shape[1] > 3) and known(example.stride(1) == 1):
+        return constant(True)
+    return constant(sum(counts)) <= 128 if example.ndim == 4 else constant(False)
+
+
+def _nearest(n: Size, count: Size, step: Value, exact: bool, vectorized: Value) -> Value:
+    """The input of each output. PyTorch's two kernels round differently, and each is followed."""
     i = arange(count)
+    if exact:
+        centre, error = two_product(i.to(step.dtype) + 0.5, step)
+        fused = (centre - 0.5) + error + 0.5  # the other kernel has a fused multiply-add
+        return minimum(where(vectorized, centre, fused).long(), n - 1)
     index = minimum((i.to(step.dtype) * step).long(), n - 1)
-    return where(constant(count) == n, i, where(constant(count) == 2 * n, i / 2, index))
+    whole = where(constant(count) == n, i, where(constant(count) == 2 * n, i / 2, index))
+    return where(vectorized, whole, index)
 
 
 def _resize_agrees(name: str, n: Any, count: Any, factor: float | None, by_factor: bool) -> bool:
@@ -89,7 +104,7 @@ def _resize_agrees(name: str, n: Any, count: Any, factor: float | None, by_facto
 
 def _needs_own_taps(call: Any) -> bool:
     name, rank = call.op.name(), call.input.ndim - 2
-    if "_aa" in name and call.align_corners:
+    if "exact" in name or ("_aa" in name and call.align_corners):
         return True
     counts, factors = _geometry(call.arguments, rank)
     axes = zip(call.input.shape[2:], counts or [None] * rank, factors, strict=True)
@@ -99,6 +114,7 @@ def _needs_own_taps(call: Any) -> bool:
 @translation(
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d.default "
     "upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d "
     "_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default",
     when=_needs_own_taps,
 )
@@ -108,15 +124,16 @@ def resample(g: Builder, x: Value, *args: Any) -> Value:
     counts, factors = _geometry(arguments, x.ndim - 2)
     corners, shape = bool(arguments.get("align_corners")), x.shape
     dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    counts = counts or [
+        int(n * factor) if static(n) else (n * float(factor)).long()
+        for n, factor in zip(shape[2:], factors, strict=True)
+    ]
     for dim in range(2, x.ndim):
-        n, factor = shape[dim], factors[dim - 2]
-        if counts:
-            count = counts[dim - 2]
-        else:
-            count = int(n * factor) if static(n) else (n * float(factor)).long()
+        n, count, factor = shape[dim], counts[dim - 2], factors[dim - 2]
         step = _step(n, count, factor, corners, torch.float32 if "nearest" in name else dtype)
         if "nearest" in name:
-            x = x.take(dim, _nearest(n, count, step))
+            vectorized = _is_vectorized(g.call.input, counts)
+            x = x.take(dim, _nearest(n, count, step, "exact" in name, vectorized))
             continue
         if "_aa" in name:
             index, weights = _smoothing_taps(n, count, step, "cubic" in name)

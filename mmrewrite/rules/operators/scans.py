@@ -46,7 +46,11 @@ def last_marked(marks: Value, dim: int) -> Value:
     return table.gather(dim, count)
 
 
-@translation("cummax cummin")
+def _with_indices(x: torch.Tensor, _: int) -> Any:
+    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.int64)
+
+
+@translation("cummax cummin", shapes=_with_indices)
 def running_extreme(g: Builder, x: Value, dim: int) -> Any:
     """A NaN stays for good, and of equal values the last one gives the index."""
     x = at_least_1d(x)

@@ -47,12 +47,12 @@ def agrees(tmp_path):
     `fires` names the rules that must have been used.
     """
 
-    def check(function, *examples, fires="", rtol=1e-4, atol=1e-5, cfg=None):
+    def check(function, *examples, fires="", rtol=1e-4, atol=1e-5, **options):
         model = function if isinstance(function, torch.nn.Module) else Function(function)
         examples = [e if isinstance(e, tuple) else (e,) for e in examples]
         axes = varying_axes(examples)
         result = mmrewrite.export(
-            model.eval(), examples[0], work_dir=tmp_path, dynamic_axes=axes, check=False, cfg=cfg
+            model.eval(), examples[0], work_dir=tmp_path, dynamic_axes=axes, check=False, **options
         )
         runner, problems = mmrewrite.load(tmp_path), []
         for number, example in enumerate(examples):
