@@ -5,34 +5,39 @@ One that follows the inputs' data is refused. One that follows their sizes becom
 
 from __future__ import annotations
 
-import ast
-import functools
+import contextlib
 import inspect
 import itertools
-import linecache
 import sys
+import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from mmrewrite.capture.assumptions import Assumption
+from mmrewrite.capture.handlers import Handlers
 from mmrewrite.capture.locations import Line, at, current_line
+from mmrewrite.capture.model_code import frames_from, model_caller
+from mmrewrite.capture.python_watch import watching_call
 from mmrewrite.capture.signature import Sizes
+from mmrewrite.capture.uses import only_reports
 from mmrewrite.errors import ExportError
 from mmrewrite.internals import jit_trace
 from mmrewrite.internals.jit_trace import DATA, Provenance
+from mmrewrite.rewriters.interception import redirect
+from mmrewrite.rewriters.sites import site_of
 
 _READERS = {
     "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__", "__array__",
     "__dlpack__", "item", "tolist", "numpy", "is_nonzero", "equal", "allclose", "data_ptr",
+    "__repr__", "__format__",
 }  # fmt: skip
 _CHECKS = ("_assert", "_check", "torch_compilable_check")
-_REMARKS = ("print", "warn", "warning", "warning_once", "info", "debug", "error")
 _RELAYS = ("torch.overrides", "torch._tensor", "mmrewrite.rewriters.interception", __name__)
 
 
@@ -55,6 +60,7 @@ class Watcher(TorchFunctionMode):
         self.dims, self.sizes = dims, sizes
         self.assumptions: list[Assumption] = []
         self.opaque: list[Assumption] = []  # those among them of which only the axes are known
+        self.handlers = Handlers()
         self._reads: list[_Read] = []
         self._warned: list[Any] = []
         self._replaced: set[Any] = set()
@@ -66,8 +72,10 @@ class Watcher(TorchFunctionMode):
         with warnings.catch_warnings(record=True) as self._warned:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", torch.jit.TracerWarning)
-            with jit_trace.beneath_other_modes(self):
-                result = model(*tensors)
+            with contextlib.ExitStack() as undo:
+                redirect(SimpleNamespace(undo=undo), site_of(torch.Tensor.__hash__), _by_value)
+                with jit_trace.beneath_other_modes(self), watching_call(self.handlers):
+                    result = model(*tensors)
             self._conclude(jit_trace.provenances(inputs) if self._reads else {})
         return result
 
@@ -77,7 +85,9 @@ class Watcher(TorchFunctionMode):
             return args[0].detach()  # the tracer would take `.data` for a constant
         if name != "__index__" and self._reads and self._reads[-1].how == "__index__":
             self._forgive_arguments(_caller())
-        result = func(*args, **kwargs)
+        self.handlers.note_operator(name, args)
+        is_size = name == "__repr__" and jit_trace.sample_of_size(args[0]) is not None
+        result = repr(args[0].item()) if is_size else func(*args, **kwargs)
         given = (args, list(kwargs.values()))
         if name in _READERS:
             self._note(name, _tensors(given))
@@ -97,8 +107,8 @@ class Watcher(TorchFunctionMode):
 
     def _note(self, how: str, tensors: Any, length: bool = False) -> None:
         frame, numbers = _caller(), list(map(jit_trace.value_number, tensors))
-        is_replaced = any(each.f_code in self._replaced for each in _frames(frame))
-        if numbers and not is_replaced and not _only_raises(frame):
+        is_replaced = any(each.f_code in self._replaced for each in frames_from(frame))
+        if numbers and not is_replaced and not only_reports(frame):
             line, place = current_line(), (id(frame), frame.f_lasti)
             self._reads += [_Read(number, how, line, place, length) for number in numbers]
 
@@ -138,6 +148,16 @@ class Watcher(TorchFunctionMode):
         return Assumption(text, axes, lambda s: kind(formula.at(s)) == fixed, read.line, True)
 
 
+def _by_value(origin: Callable[..., int]) -> Callable[..., int]:
+    """A tensor's hash is its identity, so a size that is a tensor would be in no dict or set."""
+
+    def hash_of(tensor: torch.Tensor) -> int:
+        is_size = model_caller() and jit_trace.sample_of_size(tensor) is not None
+        return hash(tensor.item()) if is_size else origin(tensor)
+
+    return hash_of
+
+
 def _tensors(item: Any) -> Iterator[torch.Tensor]:
     if torch.is_tensor(item):
         yield item
@@ -145,18 +165,13 @@ def _tensors(item: Any) -> Iterator[torch.Tensor]:
         yield from itertools.chain.from_iterable(map(_tensors, item))
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def _caller() -> FrameType:
-    return next(f for f in _frames(sys._getframe()) if f.f_globals.get("__name__") not in _RELAYS)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(frame for frame in frames if frame.f_globals.get("__name__") not in _RELAYS)
 
 
 def _is_iterating() -> bool:
-    nearest = itertools.islice(_frames(sys._getframe()), 8)
+    nearest = itertools.islice(frames_from(sys._getframe()), 8)
     return any(frame.f_code is torch.Tensor.__iter__.__code__ for frame in nearest)
 
 
@@ -166,40 +181,3 @@ def _replaced_code(kind: Any = torch.autograd.Function) -> Iterator[Any]:
         if hasattr(child, "symbolic"):
             yield getattr(inspect.unwrap(child.forward), "__code__", None)
         yield from _replaced_code(child)
-
-
-def _only_raises(frame: FrameType) -> bool:
-    """Whether the running statement decides no more than an error or a remark."""
-    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    return frame.f_lineno in _harmless_lines(source)
-
-
-@functools.lru_cache(maxsize=16)
-def _harmless_lines(source: str) -> set[int]:
-    try:
-        statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
-    except (SyntaxError, ValueError):
-        return set()
-    harmless: set[int] = set()
-    others: set[int] = set()
-    for statement in statements:
-        head = getattr(statement, "test", statement)
-        last = head.lineno if hasattr(head, "body") else head.end_lineno or head.lineno
-        (harmless if _is_harmless(statement) else others).update(range(statement.lineno, last + 1))
-    return harmless - others
-
-
-def _is_harmless(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.If):
-        body, orelse = statement.body, statement.orelse
-        raises = any(side and isinstance(side[-1], ast.Raise) for side in (body, orelse))
-        leaves = (ast.Return, ast.Break, ast.Continue)
-        escapes = any(isinstance(node, leaves) for node in ast.walk(statement))
-        sure = [
-            side for side in (body, orelse) if len(side) == 1 and isinstance(side[0], ast.Raise)
-        ]
-        return bool(sure) or (raises and not escapes) or all(map(_is_harmless, (*body, *orelse)))
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        name = ast.unparse(statement.value.func).rpartition(".")[2]
-        return name in _REMARKS or name.startswith(_CHECKS)
-    return isinstance(statement, (ast.Assert, ast.Raise, ast.Pass))

@@ -16,7 +16,9 @@ from torch.export import ExportedProgram
 from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.coincidences import sizes_beyond
 from mmrewrite.capture.flat_model import FlatModel, Interface
+from mmrewrite.capture.handlers import Handlers
 from mmrewrite.capture.locations import current_line
+from mmrewrite.capture.python_watch import watching_export
 from mmrewrite.capture.refusals import explaining, unsupported
 from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.retry import capture_with_retries, translate_with_retries
@@ -54,6 +56,7 @@ class Captured:
         )
         self._symbols = export_program.SizeSymbols(())
         self.baked: list[Assumption] = []  # what the TorchScript tracer took for granted
+        self._handlers = Handlers()  # those of the last capture
         self._onnx: ir.Model | None = None
         self._shortcuts = functools.partial(shortcuts, FastSizes())
         locate = functools.partial(export_program.locating_guards, current_line)
@@ -74,6 +77,7 @@ class Captured:
         report_progress("Capturing the model")
         with explaining("The model could not be captured", self.module.model), self._shortcuts():
             program = capture_with_retries(self, self._attempt)
+        self._handlers.report()
         with explaining("A rule failed on the captured program", graph=program.graph_module):
             return run_passes(self.lowering.program_passes, program)
 
@@ -98,9 +102,13 @@ class Captured:
         specs, snapshot = self.signature.inputs, Snapshot(self.module)
         dynamic = [[i for i, n in enumerate(spec.shape) if isinstance(n, str)] for spec in specs]
         for_onnx = self.lowering.exporter == "dynamo"
+        self._handlers = Handlers()
         try:
-            # On failure, torch dumps the graph to stderr.
-            with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
+            with (
+                torch.no_grad(),
+                contextlib.redirect_stderr(io.StringIO()),  # on failure, torch dumps the graph
+                watching_export(self._handlers),
+            ):
                 return export_program.export_program(self.module, example, dynamic, for_onnx)
         finally:
             snapshot.restore()

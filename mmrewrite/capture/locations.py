@@ -61,12 +61,12 @@ def _choose(positions: Iterable[tuple[str, int]]) -> Line | None:
         if file.startswith(os.path.join(_TORCH, "nn", "modules")):
             if layer is None and not file.endswith("module.py"):
                 layer = Line(file, number)
-        elif not _is_library(file):
+        elif not is_library(file):
             return Line(file, number)
     return layer
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     is_standard = file.startswith(_STANDARD) and "-packages" not in file
     generated = file.startswith(("<eval_with_key", "<frozen", "<lambda"))
     return is_standard or generated or file.startswith((_TORCH, _OURS)) or bool(_TOOLS.search(file))

@@ -52,6 +52,7 @@ def _tracing(captured: Captured) -> Iterator[Traced]:
             yield Traced(captured.module, watcher)
     finally:
         snapshot.restore()
+    watcher.handlers.report()
     captured.baked += watcher.assumptions
     if watcher.opaque and captured.made("program") is None:
         text = (

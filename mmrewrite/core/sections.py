@@ -23,11 +23,13 @@ class Section:
 _sections: ContextVar[list[Section] | None] = ContextVar("mmrewrite_sections", default=None)
 
 
-def add_section(section: Section) -> None:
-    """Add `section` to the report, if one is being made."""
+def add_section(section: Section) -> bool:
+    """Add `section` to the report, if one is being made and lacks it. Return whether it did."""
     sections = _sections.get()
-    if sections is not None and section not in sections:
-        sections.append(section)
+    if sections is None or section in sections:
+        return False
+    sections.append(section)
+    return True
 
 
 @contextlib.contextmanager

@@ -18,6 +18,9 @@ from mmrewrite.core.targets import TargetMissing, find
 
 Function = Callable[..., Any]
 
+# Every torch call that a model makes under non-strict export passes through it.
+EXPORT_MODE = "torch._export.non_strict_utils._NonStrictTorchFunctionHandler.__torch_function__"
+
 
 def is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
@@ -29,9 +32,7 @@ def hooks(mode: type, replacement_of: Function) -> list[tuple[Function, Function
     variables = "torch._dynamo.variables"
     getter = functools.partial(_properties, replacement_of)
     wanted: dict[str, Function] = {
-        "torch._export.non_strict_utils._NonStrictTorchFunctionHandler.__torch_function__": (
-            functools.partial(_symbolic_indexing, replacement_of)
-        ),
+        EXPORT_MODE: functools.partial(_symbolic_indexing, replacement_of),
         "torch._dynamo.convert_frame._fullgraph_capture_frame": _strict_export,
         f"{variables}.higher_order_ops.TorchHigherOrderOperatorVariable.call_function": (
             functools.partial(_branches, mode)

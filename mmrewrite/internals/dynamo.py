@@ -26,6 +26,14 @@ def run_when_traced(function: Function) -> Function:
     return function
 
 
+def never_compile(function: Function) -> Function:
+    """Keep Dynamo from `function` and all that it calls, at no cost for each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def traceable_getter(variable: ContextVar[Value]) -> Callable[[], Value]:
     """Return `variable.get` in a form that Dynamo can trace, as it can't before torch 2.14.
 

@@ -77,6 +77,27 @@ def value_number(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def sample_of_size(tensor: torch.Tensor) -> Any:
+    """The tracer gives sizes as tensors. For one, return a number of its eager type, else None."""
+    with torch._C.DisableTorchFunction():
+        if not torch._C._is_tracing() or tensor.ndim:
+            return None
+        try:
+            kinds = _leaves(torch._C._get_value_trace(tensor).node())
+        except RuntimeError:  # a weight that the tracer wasn't given
+            return None
+        sample = False if tensor.dtype is torch.bool else 0.0 if tensor.is_floating_point() else 0
+    return sample if kinds - {"Constant"} == {"NumToTensor"} else None
+
+
+def _leaves(node: Any) -> set[str]:
+    """The kinds of node that an arithmetic expression starts from."""
+    name = node.kind().partition("::")[2]
+    if name not in _ARITHMETIC:
+        return {name}
+    return set().union(*(_leaves(value.node()) for value in node.inputs()))
+
+
 @contextlib.contextmanager
 def beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
     """Enter `mode` so that it sees the calls that the rules make, not those that they replace."""

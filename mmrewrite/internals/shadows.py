@@ -51,6 +51,10 @@ class _Conversion(type):
         return hash(cls.__base__)
 
 
+def is_shadow_of(value: Any, kind: type) -> bool:
+    return isinstance(value, _Conversion) and value.__base__ is kind
+
+
 def _when_traced(plain: Function, traced: Function) -> Function:
     @functools.wraps(plain)
     def function(*args: Any, **kwargs: Any) -> Any:

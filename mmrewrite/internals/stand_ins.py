@@ -32,6 +32,10 @@ def is_traced(*values: object) -> bool:
     )
 
 
+def is_fake(value: object) -> bool:
+    return isinstance(value, FakeTensor)
+
+
 def new_size() -> Any:
     """Return a size that only the data will tell. For use in a rule's `shapes` function."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)

@@ -45,6 +45,12 @@ def _elementwise(function: Function) -> Function:
     return lambda x: function(_tensor(x)).item()
 
 
+def guarded_value(number: Any) -> Any:
+    """Fix a symbolic number at the example's value, under a guard. One from the data raises."""
+    kind = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}[type(number)]
+    return getattr(number.node, f"guard_{kind}")("", 0)
+
+
 def bit_length(n: Any) -> Any:
     powers = torch.tensor([2**k for k in range(63)], device="cpu")
     count = (powers <= torch.scalar_tensor(n, dtype=torch.int64).abs()).sum().item()
