@@ -27,6 +27,7 @@ from mmrewrite.capture.signature import Signature, Sizes, to_file
 from mmrewrite.capture.tracing import onnx_by_tracing
 from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.core.progress import report_progress
+from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.internals import export_program, onnx_exporter
 from mmrewrite.internals.fast_sizes import FastSizes
 from mmrewrite.rewriters.interception import redirect
@@ -49,6 +50,7 @@ class Captured:
         tensors: Sequence[torch.Tensor],
         optimize: bool = True,
     ):
+        lowering.undo.enter_context(one_at_a_time())
         self.lowering, self.optimize = lowering, optimize
         self.module = FlatModel(lowering.activation.model, interface)
         self.example = tuple(

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 import torch
 
+from mmrewrite.core.threads import shared
+
 _LIBRARIES = ("torch", "onnx", "onnxscript", "onnx_ir")
 
 
@@ -17,6 +19,7 @@ def _only_critical(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.CRITICAL
 
 
+@shared
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
     """What matters in them reaches the user as an error. `TORCH_LOGS` brings them back."""

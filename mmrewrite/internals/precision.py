@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
+from mmrewrite.core.threads import shared
 
+
+@shared
 @contextlib.contextmanager
 def in_full_precision() -> Iterator[None]:
     """A GPU's convolutions use TF32 by default, which rounds further than the check allows.

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from mmrewrite.core.threads import one_at_a_time
+
 StandIn = Callable[..., Any]  # returns NotImplemented to leave the call to the operator
 
-_one_at_a_time = threading.RLock()  # the stand-ins, like torch's own tracing flags, are global
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -58,7 +58,7 @@ def standing_in(stand_ins: Mapping[Any, StandIn]) -> Iterator[None]:
                 return result
         return plain(mode, op, types, args, kwargs)
 
-    with _one_at_a_time, contextlib.ExitStack() as undo:
+    with one_at_a_time(), contextlib.ExitStack() as undo:  # the stand-ins are global
         plain = FakeTensorMode._dispatch_impl
         FakeTensorMode._dispatch_impl = dispatch
         undo.callback(setattr, FakeTensorMode, "_dispatch_impl", plain)
