@@ -15,6 +15,7 @@ import torch
 from mmrewrite.capture.baking import Watcher
 from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.refusals import explaining
+from mmrewrite.capture.replay import edited_module, rules_on_program
 from mmrewrite.core.activation import run_passes
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
@@ -40,16 +41,22 @@ class Traced(torch.nn.Module):
 @contextlib.contextmanager
 def _tracing(captured: Captured) -> Iterator[Traced]:
     """Yield the module to trace. Afterwards, `captured` knows the sizes that were baked in."""
-    signature = captured.signature
+    signature, edited = captured.signature, edited_module(captured)
     if signature.axes:
         with contextlib.suppress(ExportError):
             _ = captured.program  # its guards are exact where the tracer's graph says little
+    failure = "The model could not be traced"
+    if edited is not None:
+        names = ", ".join(
+            each.rule.name for each in rules_on_program(captured) if each.record.calls
+        )
+        failure += f" after the graph rules {names}, which rewrite_config.disable can switch off"
     report_progress("Tracing the model")
     watcher = Watcher([s.shape for s in signature.inputs], signature.sizes_of(captured.example))
     snapshot = Snapshot(captured.module)
     try:
-        with explaining("The model could not be traced", captured.module.model), torch.no_grad():
-            yield Traced(captured.module, watcher)
+        with explaining(failure, captured.module.model), torch.no_grad():
+            yield Traced(captured.module if edited is None else edited, watcher)
     finally:
         snapshot.restore()
     watcher.handlers.report()

@@ -10,7 +10,7 @@ from typing import Any
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.registry import Body, Registry, Target
 from mmrewrite.core.rule import DEFAULT, Rule
-from mmrewrite.core.selection import Binding, tier_of
+from mmrewrite.core.selection import Binding, Tier, tier_of
 from mmrewrite.core.targets import label_of
 from mmrewrite.errors import RewriteError, RuleError, did_you_mean, summarize
 
@@ -92,6 +92,11 @@ class GraphRegistry(Registry):
             "onnx": lowering.onnx_passes,
         }
         for binding in sorted(bindings, key=lambda b: (b.rule.options["order"], -tier_of(b.rule))):
+            is_for_translation = binding.rule.options["on"] != "onnx" and binding.rule.ir == "onnx"
+            is_shipped = tier_of(binding.rule) is Tier.BUILTIN
+            if is_for_translation and is_shipped and lowering.exporter == "torchscript":
+                binding.record.set_aside("skipped", "the TorchScript exporter doesn't need it")
+                continue
             rewriter = GraphRewriter(binding, lowering)
             passes[binding.rule.options["on"]].append(functools.partial(_run, binding, rewriter))
 

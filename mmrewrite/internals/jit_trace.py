@@ -77,6 +77,22 @@ def value_number(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def python_binding(function: Any) -> Any:
+    """For an aten operator, torch's function or method of that name. Else `function` itself."""
+    if getattr(function, "namespace", None) != "aten":
+        return function
+    name, core = function.overloadpacket.__name__, torch._C
+    homes = (
+        core._VariableFunctions,
+        core._nn,
+        core._fft,
+        core._linalg,
+        core._special,
+        torch.Tensor,
+    )
+    return next((getattr(home, name) for home in homes if hasattr(home, name)), function)
+
+
 def sample_of_size(tensor: torch.Tensor) -> Any:
     """The tracer gives sizes as tensors. For one, return a number of its eager type, else None."""
     with torch._C.DisableTorchFunction():

@@ -141,3 +141,73 @@ def test_tracing_leaves_the_model_as_it_was(tmp_path):
     mmrewrite.export(model, (torch.randn(4, 3),), work_dir=tmp_path, **options)
     assert model.calls == 0
     assert not hasattr(model, "grid")
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3, padding=1)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return (y * torch.sigmoid(y)).reshape(x.shape[0], 4, -1)
+
+
+class Resizing(Gated):
+    def forward(self, x):
+        height, width = x.shape[2:]
+        y = nn.functional.interpolate(x, size=(height * 2, (width * 3 // 2)))[:, :, : height + 1]
+        y = super().forward(y) + torch.arange((height + 1) * (width * 3 // 2)) / width
+        return y[..., : min(width, 6)] + x.new_ones(x.shape[0], 1, 1)
+
+
+def text_of(result):
+    """The names of the operators in the main file, among other text."""
+    path = result.files[0]
+    if path.suffix == ".pt":
+        return str(torch.jit.load(path).inlined_graph)
+    return path.read_bytes().decode(errors="replace").lower()
+
+
+@pytest.mark.parametrize(
+    ("options", "model", "is_dynamic"),
+    [
+        ({"backend": "torchscript"}, Gated, False),
+        ({"backend": "torchscript"}, Resizing, True),
+        ({"cfg": OPSET_11}, Gated, False),
+        ({"cfg": OPSET_11}, Resizing, True),
+        ({"backend": "ncnn"}, Gated, True),
+    ],
+)
+def test_graph_rules_reach_a_traced_file(deploy, no_rules, options, model, is_dynamic):
+    if options.get("backend") == "ncnn":
+        pytest.importorskip("pnnx")
+
+    @mmrewrite.GRAPH_REWRITERS.register_pattern(lambda x: x * torch.sigmoid(x))
+    def by_tanh(rewriter, x):
+        return x * 0.5 * (1 + (x * 0.5).tanh())
+
+    @mmrewrite.GRAPH_REWRITERS.register_pass("decomposed")
+    def finds_nothing(rewriter, program):
+        return 0
+
+    model, axes = model(), [{2: "height", 3: "width"}] if is_dynamic else None
+    result = deploy(model, torch.randn(1, 3, 8, 10), dynamic_axes=axes, check=False, **options)
+    rules = result.report.rules
+    assert (rules["by_tanh"].status, rules["finds_nothing"].status) == ("fired", "idle")
+    assert "tanh" in text_of(result)
+    assert "sigmoid" not in text_of(result)
+    for shape in ((13, 5), (4, 21)) if is_dynamic else ((8, 10),):
+        x = torch.randn(1, 3, *shape)
+        actual = mmrewrite.load(result.work_dir, trust_code=True)(x)
+        torch.testing.assert_close(actual, model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_graph_rule_is_skipped_where_only_the_tracer_takes_the_model(deploy, no_rules):
+    @mmrewrite.GRAPH_REWRITERS.register_pass("program")
+    def stamp(rewriter, program):
+        return 1
+
+    record = deploy(far_threshold, torch.randn(4, 3), cfg=OPSET_11).report.rules["stamp"]
+    assert record.status == "skipped"
+    assert "torch.export is no help here" in record.reason
