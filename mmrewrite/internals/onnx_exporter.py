@@ -27,6 +27,7 @@ from torch.onnx._internal.exporter import (
 from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.internals import onnx_optimizer, torchlib
 from mmrewrite.internals.overloads import KEEP, TRANSLATION, Translator
+from mmrewrite.internals.python_floats import skip_roundings
 
 Function = Callable[..., Any]
 
@@ -168,13 +169,19 @@ def translate(
     program: ExportedProgram, lowering: Lowering, registry: Any, optimize: bool
 ) -> ir.Model:
     """Translate a decomposed program, optimize it, and run the rules' passes."""
-    result = _core._exported_program_to_onnx_program(program, registry=registry)
+    result = _to_onnx(_core._exported_program_to_onnx_program, program, registry=registry)
     result.model = _core.onnxscript_apis.convert_version(
         result.model, lowering.opset or DEFAULT_OPSET
     )
     if optimize:
         onnx_optimizer.optimize(result.model)
     return run_passes(lowering.onnx_passes, result.model)
+
+
+def _to_onnx(origin: Function, *args: Any, **kwargs: Any) -> Any:
+    result = origin(*args, **kwargs)
+    skip_roundings(result.model)
+    return result
 
 
 def rename(model: ir.Model, inputs: list[str], outputs: list[str], axes: dict[str, str]) -> None:
@@ -203,6 +210,7 @@ def stage_wrappers(lowering: Lowering) -> dict[Function, Callable[[Function], Fu
 
     return {
         _core.export: wrap_export,
+        _core._exported_program_to_onnx_program: functools.partial(functools.partial, _to_onnx),
         torch.onnx.ONNXProgram.optimize: lambda origin: optimize,
         _core._prepare_exported_program_for_export: lambda origin: prepare,
     }

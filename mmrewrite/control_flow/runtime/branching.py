@@ -11,8 +11,9 @@ import torch
 
 from mmrewrite.control_flow.runtime import forms
 from mmrewrite.control_flow.runtime.conditions import Truth, as_tensor, kind_of, not_, truth
-from mmrewrite.control_flow.runtime.joining import Joiner, kind_of_number
+from mmrewrite.control_flow.runtime.joining import Joiner
 from mmrewrite.control_flow.runtime.memory import Memory, Slot
+from mmrewrite.control_flow.runtime.sequences import kind_of_number
 from mmrewrite.control_flow.runtime.session import DATA, session
 from mmrewrite.internals import size_facts
 from mmrewrite.internals.flow_operators import IF, Plan
@@ -57,16 +58,16 @@ def _fork(condition: Truth, sides: Sequence[Side], memory: Memory, hints: Sequen
     suppositions = (None, None) if expr is None else (expr, ~expr)
     regions = [Region(recording, *pair) for pair in zip(suppositions, hints, strict=True)]
     joiner = _BranchJoiner(recording, memory, recording.symbols(), condition, regions)
-    results, states = [], []
+    results, changes = [], []
+    slots: dict[Slot, None] = {}
     for region, side in zip(regions, sides, strict=True):
         with region.opened():
             results.append(memory.detached(side()))
-        states.append({slot: memory.read(slot) for slot in memory.changed()})
-        memory.restore()
-    slots: list[Slot] = list(states[0] | states[1])
+        slots |= dict.fromkeys(memory.changed())
+        changes.append(memory.restore())
     values = [
-        [result, *(state[slot] if slot in state else memory.read(slot) for slot in slots)]
-        for result, state in zip(results, states, strict=True)
+        [result, *memory.read_after(made, slots)]
+        for result, made in zip(results, changes, strict=True)
     ]
     names = ["", *(slot.name for slot in slots)]
     common = [joiner.form(a, b, name) for a, b, name in zip(*values, names, strict=True)]

@@ -14,7 +14,14 @@ from torch.utils._pytree import tree_leaves
 from mmrewrite.control_flow.runtime.branching import branch
 from mmrewrite.control_flow.runtime.conditions import Truth, not_, truth
 from mmrewrite.control_flow.runtime.looping import collect
-from mmrewrite.control_flow.runtime.sequences import Rows, Steps, is_dynamic, steps_of
+from mmrewrite.control_flow.runtime.sequences import (
+    DTYPES,
+    Rows,
+    Steps,
+    is_dynamic,
+    kind_of_number,
+    steps_of,
+)
 from mmrewrite.control_flow.runtime.session import SESSION
 from mmrewrite.internals.regions import known_value
 from mmrewrite.internals.size_facts import SYMBOLIC
@@ -184,6 +191,8 @@ def _extreme(largest: bool, *args: Any, **options: Any) -> Any:
         best = items.as_tensor().amax(0) if largest else items.as_tensor().amin(0)
         return best.item() if items.numbers else best
     if not any(isinstance(item, torch.Tensor) for item in items):
+        if any(isinstance(item, torch.SymFloat) for item in items):
+            return functools.reduce(torch.sym_max if largest else torch.sym_min, items)
         return plain(items)
     beats = operator.gt if largest else operator.lt
     return functools.reduce(lambda best, item: torch.where(beats(item, best), item, best), items)
@@ -194,19 +203,22 @@ max_, min_ = functools.partial(_extreme, True), functools.partial(_extreme, Fals
 
 def tolist(value: Any) -> Any:
     is_tensor = isinstance(value, torch.Tensor)
-    return Rows(value.clone(), numbers=True) if is_tensor and _is_long(value) else value.tolist()
+    if not is_tensor or not _is_long(value):
+        return value.tolist()
+    dtype = next((d for d in DTYPES.values() if torch.can_cast(value.dtype, d)), value.dtype)
+    return Rows(value.to(dtype, copy=True), numbers=True)
 
 
 def repeated(items: list[Any], count: Any) -> Any:
     """`[item] * count`."""
     if len(items) != 1 or not isinstance(count, torch.SymInt) or not _is_traced(count):
         return items * count
-    item, is_number = items[0], isinstance(items[0], (int, float, *SYMBOLIC))
-    if not is_number and not isinstance(item, torch.Tensor):
+    item, kind = items[0], kind_of_number(items[0])
+    if not kind and not isinstance(item, torch.Tensor):
         return items * count
-    row = torch.tensor(item) if is_number else item
+    row = torch.scalar_tensor(item, dtype=DTYPES[kind]) if kind else item
     count = count if truth(count >= 0) is True else torch.sym_max(count, 0)
-    return Rows(row.expand(count, *row.shape), numbers=is_number)
+    return Rows(row.expand(count, *row.shape), numbers=bool(kind))
 
 
 def construct(kind: Any, data: Any) -> Any:

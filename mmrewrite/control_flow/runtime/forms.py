@@ -14,10 +14,8 @@ import torch
 
 from mmrewrite.control_flow.runtime.conditions import as_tensor
 from mmrewrite.control_flow.runtime.memory import UNSET, attributes
-from mmrewrite.control_flow.runtime.sequences import Rows, gathered, lengths_of
+from mmrewrite.control_flow.runtime.sequences import DTYPES, Rows, gathered, lengths_of
 from mmrewrite.internals.export_program import assume
-
-DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
 class Fill(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,20 +13,14 @@ import torch
 from mmrewrite.control_flow.runtime import forms
 from mmrewrite.control_flow.runtime.forms import Fill, Form
 from mmrewrite.control_flow.runtime.memory import UNSET, Memory
-from mmrewrite.control_flow.runtime.sequences import Rows, Steps
+from mmrewrite.control_flow.runtime.sequences import DTYPES, Rows, Steps, kind_of_number
 from mmrewrite.control_flow.runtime.session import Unjoinable
 from mmrewrite.internals import size_facts
 from mmrewrite.internals.flow_operators import Fresh, Layout
 from mmrewrite.internals.regions import Recording, layout_of
 from mmrewrite.internals.size_facts import Expr, expr_of
 
-_KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 _DEEPEST = 8
-
-
-def kind_of_number(value: Any) -> type | None:
-    kind = _KINDS.get(type(value), type(value))
-    return kind if kind in forms.DTYPES else None
 
 
 @dataclass
@@ -103,8 +98,11 @@ class Joiner:
                         f"the list {name} varies in length, so it may hold only tensors or "
                         f"numbers, not {_describe(item)}"
                     )
-                layouts.append(Layout(forms.DTYPES[kind], None, ()) if kind else layout_of(item))
+                layouts.append(Layout(DTYPES[kind], None, ()) if kind else layout_of(item))
                 numbers.add(bool(kind))
+        if numbers == {True}:
+            dtype = functools.reduce(torch.promote_types, (layout.dtype for layout in layouts))
+            layouts = [layout._replace(dtype=dtype) for layout in layouts]
         if len({(layout.dtype, len(layout.dims)) for layout in layouts}) > 1:
             raise Unjoinable(f"the items of the list {name} differ in dtype or in rank")
         for axis, sizes in enumerate(zip(*(layout.dims for layout in layouts), strict=True)):
@@ -161,7 +159,7 @@ class Joiner:
             if isinstance(item, Fill):
                 dtype, device, dims = self._filled(item, *counterpart)[0]
                 shape = [self.recording.number(dim) for dim in dims]
-                item = torch.full(shape, item.value, dtype=dtype, device=device)
+                item = torch.scalar_tensor(item.value, dtype=dtype, device=device).expand(shape)
             tensors.append(item)
         return tensors
 

@@ -54,7 +54,10 @@ def _hstack(tensors: Rows) -> torch.Tensor:
 
 
 def _tensor(data: Steps, dtype: Any = None, device: Any = None) -> torch.Tensor:
-    return data.as_tensor().to(dtype=dtype, device=device, copy=True)
+    tensor = data.as_tensor()
+    if dtype is None and isinstance(data, Rows) and data.numbers and tensor.is_floating_point():
+        dtype = torch.get_default_dtype()
+    return tensor.to(dtype=dtype, device=device, copy=True)
 
 
 def _new_tensor(like: torch.Tensor, data: Steps, dtype: Any = None, device: Any = None) -> Any:

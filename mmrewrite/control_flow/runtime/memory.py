@@ -20,6 +20,9 @@ from mmrewrite.internals.regions import Unsupported
 _DEEPEST, _LARGEST = 6, 20_000  # what is deeper or larger is a vocabulary or a data set, not state
 
 
+Changes = list[tuple[Any, Any]]  # each holder, and what it held
+
+
 class _Unset:
     def __repr__(self) -> str:
         return "no value"
@@ -28,8 +31,21 @@ class _Unset:
 UNSET = _Unset()
 
 
+@dataclass(eq=False)
 class _Superseded:
     """Fills a list that has been replaced by one of dynamic length, for whoever still holds it."""
+
+    successor: Rows
+
+
+def _current(value: Any) -> Any:
+    """Return `value`, or the list of dynamic length that has taken its place."""
+    is_superseded = type(value) is list and value and isinstance(value[0], _Superseded)
+    return value[0].successor if is_superseded else value
+
+
+def _is_rebound(before: Any, now: Any) -> bool:
+    return now is not before and now is not _current(before)
 
 
 @dataclass(frozen=True)
@@ -62,7 +78,6 @@ class Memory:
     def __init__(self, functions: Iterable[Callable[..., Any]], unused: str = ""):
         self._saved: dict[int, tuple[Any, str, Any]] = {}  # each holder, its name and its content
         self._seen: dict[int, Any] = {}
-        self._successors: dict[Slot, Rows] = {}
         self._unused: set[int] = set()
         for function in functions:
             cells = _cells(function)
@@ -116,16 +131,18 @@ class Memory:
                 raise Unsupported(f"{name} is a {type(holder).__name__}, which may not change here")
             if isinstance(holder, dict):
                 now = _content(holder)
-                keys = (k for k in before | now if before.get(k, UNSET) is not now.get(k, UNSET))
+                keys = (
+                    k for k in before | now if _is_rebound(before.get(k, UNSET), now.get(k, UNSET))
+                )
                 others += [Slot(identity, key, holder, f"{name}.{key}") for key in keys]
-            else:
+            elif isinstance(holder, list) or _is_rebound(before, _content(holder)):
                 slot = Slot(identity, None, holder, name)
                 (lists if isinstance(holder, list) else others).append(slot)
         return lists + others
 
     def read(self, slot: Slot) -> Any:
         """Return the slot's value, in a form that `restore` leaves alone."""
-        holder = self._successors.get(slot, slot.holder)
+        holder = _current(slot.holder)
         if isinstance(holder, dict):
             return self.detached(holder.get(slot.key, UNSET))
         if isinstance(holder, Rows):
@@ -134,6 +151,7 @@ class Memory:
 
     def detached(self, value: Any, depth: int = 0) -> Any:
         """Copy the lists and dicts in `value` that have changed since the snapshot."""
+        value = _current(value)
         is_changed = id(value) in self._saved and not self._is_intact(value)
         if isinstance(value, Steps):
             return value.copy() if is_changed else value
@@ -156,7 +174,7 @@ class Memory:
                 _fill(holder, vars(value) if isinstance(holder, Rows) else value)
 
     def _supersede(self, slot: Slot, rows: Rows) -> None:
-        self._successors[slot], old = rows, slot.holder
+        old = slot.holder
         for holder, _, _ in self._saved.values():
             if isinstance(holder, CellType) and _content(holder) is old:
                 holder.cell_contents = rows
@@ -164,17 +182,32 @@ class Memory:
                 items = holder.items() if isinstance(holder, dict) else enumerate(holder)
                 for key in [key for key, item in items if item is old]:
                     _set(holder, key, rows)
-        old[:] = [_Superseded()]
+        old[:] = [_Superseded(rows)]
 
     def successor(self, holder: Any) -> Slot | None:
         """The slot of the list that `holder` has taken the place of."""
-        return next((slot for slot, rows in self._successors.items() if rows is holder), None)
+        for identity, (old, name, _) in self._saved.items():
+            if old is not holder and _current(old) is holder:
+                return Slot(identity, None, old, name)
+        return None
 
-    def restore(self) -> None:
-        self._successors.clear()
+    def restore(self) -> Changes:
+        """Put everything back as it was. Returns what `read_after` needs to see it again."""
+        changes = []
         for holder, _, before in self._saved.values():
             if not self._is_intact(holder):
+                changes.append((holder, _content(holder)))
                 _fill(holder, before)
+        return changes
+
+    def read_after(self, changes: Changes, slots: Iterable[Slot]) -> list[Any]:
+        """Read slots as they were with `changes`. One that is the same may hold what is not."""
+        for holder, content in changes:
+            _fill(holder, content)
+        try:
+            return [self.read(slot) for slot in slots]
+        finally:
+            self.restore()
 
     def _is_intact(self, holder: Any) -> bool:
         now, before = _content(holder), self._saved[id(holder)][2]

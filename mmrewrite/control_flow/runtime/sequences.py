@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,14 @@ from typing import Any
 import torch
 
 from mmrewrite.internals.regions import Unsupported
+
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}  # of Python's numbers
+_KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
+
+
+def kind_of_number(value: Any) -> type | None:
+    kind = _KINDS.get(type(value), type(value))
+    return kind if kind in DTYPES else None
 
 
 class Steps(list[Any]):
@@ -183,7 +192,7 @@ class Rows(Steps):
 
 
 def gathered(items: Any, axis: int | None, dtype: torch.dtype) -> torch.Tensor:
-    """Stack a list that isn't empty, or concatenate it along `axis`."""
+    """Stack a list that isn't empty, or concatenate it along `axis`, in `dtype` or a wider one."""
     parts = []
     if isinstance(items, Rows):
         if items.axis not in (None, axis):
@@ -191,9 +200,17 @@ def gathered(items: Any, axis: int | None, dtype: torch.dtype) -> torch.Tensor:
         parts.append(items.data if items.axis == axis else _side_by_side(items.data, axis or 0))
         items = items.tail
     for item in items:
-        item = item if isinstance(item, torch.Tensor) else torch.scalar_tensor(item, dtype=dtype)
+        if kind := kind_of_number(item):
+            item = torch.scalar_tensor(item, dtype=_holding(kind, dtype))
         parts.append(item.unsqueeze(0) if axis is None else item)
+    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts), dtype)
+    parts = [part if part.dtype is dtype else part.to(dtype) for part in parts]
     return torch.cat(parts, axis or 0) if len(parts) > 1 else parts[0]
+
+
+def _holding(kind: type, dtype: torch.dtype) -> torch.dtype:
+    """`dtype`, unless it is of a lower kind than the number."""
+    return dtype if torch.can_cast(DTYPES[kind], dtype) else DTYPES[kind]
 
 
 def lengths_of(items: Any, axis: int) -> torch.Tensor:

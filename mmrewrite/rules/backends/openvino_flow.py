@@ -5,6 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.rules.graph.onnx_values import made_by
+
+# What it may compute without a copy, or find to change nothing.
+_VIEWS = "Identity Reshape Flatten Squeeze Unsqueeze Cast Expand Slice Split Gather Transpose"
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=980)
@@ -123,3 +127,40 @@ def copy_results_of_branches(rewriter: Any, model: Any) -> int:
 
 def _is_static(value: Any) -> bool:
     return value.shape is not None and bool(value.shape.is_static())
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=995)
+def copy_outputs_that_subgraphs_read(rewriter: Any, model: Any) -> int:
+    """Its reader makes such a value an output of the subgraph too, in the place of another."""
+    import onnx_ir as ir
+
+    changes = 0
+    for graph in (model.graph, *model.graph.subgraphs()):
+        for position, value in enumerate(graph.outputs):
+            if any(node.graph is not graph for node in value.consumers()):
+                copy = ir.Value(name=value.name, shape=value.shape, type=value.type)
+                graph.append(ir.node("Identity", [value], outputs=[copy]))
+                graph.outputs[position], value.name = copy, f"{value.name}_shared"
+                changes += 1
+    return changes
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=975)
+def copy_swapped_loop_variables(rewriter: Any, model: Any) -> int:
+    """It hands what a loop carries to the next step one by one, so a view of another is lost."""
+    import onnx_ir as ir
+
+    changes = 0
+    for loop in [node for node in model.graph.all_nodes() if node.op_type == "Loop"]:
+        body = loop.attributes["body"].as_graph()
+        for position, own in enumerate(body.inputs[1:]):
+            value = source = body.outputs[position]
+            while view := made_by(source, *_VIEWS.split()):
+                source = view.inputs[0]
+            if source is not own and source in body.inputs:
+                copy = ir.Value(name=f"{value.name}_copy", shape=value.shape, type=value.type)
+                same = "Or" if value.dtype == ir.DataType.BOOL else "Max"
+                body.append(ir.node(same, [value, value], outputs=[copy]))
+                body.outputs[position] = copy
+                changes += 1
+    return changes

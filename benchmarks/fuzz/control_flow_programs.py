@@ -1,0 +1,132 @@
+"""Random functions in the subset of docs/control-flow.md, as source text, and inputs for them.
+
+A function takes a matrix `x` and integers `k`, both of dynamic length. Its variables keep their
+kinds: vectors `a` and `b`, a matrix `y` whose rows come and go, integers `n` and `j`, floats `t`
+and `u`, a flag `f`, a list `rows` of vectors, a list `ns` of integers and a dict `state`.
+
+In a template, `<a;b>` is a choice and a word in capitals is a further template. Values are
+multiples of 1/4 and thresholds are not, so that rounding doesn't decide a branch.
+"""
+
+import random
+import re
+
+import torch
+
+COLUMNS = 3
+
+GRAMMAR = {
+    "V": "a;b",
+    "N": "n;j",
+    "T": "t;u",
+    "LIMIT": "-1.3;-0.1;0.1;0.7;2.3",
+    "ORDER": ".lt.;.gt.;.le.;.ge.",
+    "VECTOR": """V * 0.5 + V; V - V; -V; V.flip(0); V.abs() - 1; V.clamp(-2, 2); V * 0.5 + T;
+        V + N; x[N % x.shape[0]] * 1; x[-1] * 0.5; y.sum(0); torch.maximum(V, x[0]);
+        rows[-1] * 0.5; state['v'] + 1; (V + 1 if TEST else V * 0.5); torch.stack(rows).amax(0);
+        V.roll(1) * 0.5; torch.tensor([1.0, -2.0, 0.5]); torch.zeros(3)""",
+    "INTEGER": """N + 1; N - 2; (N * 3 + N) % 7; N // 2; -N; k[<0;-1>].item(); x.shape[0];
+        len(rows); y.shape[0]; <min;max>(N, <N;2>); abs(N); int((V .gt. 0).sum()); ns[-1];
+        <sum;len;max>(ns) % 9; (N if TEST else 3); 0; 2; state['n'] + 1""",
+    "FLOAT": """T / 2 + N; T * 0.5 - T; V[<0;2>].item(); float(V.max()); -T; N / 4;
+        <min;max>(T, 1.5); abs(T) - 1; (T if TEST else 0.25); 0.75""",
+    "TEST": """V.<sum;max;min>() ORDER LIMIT; V[1] ORDER LIMIT; k[<0;-1>] ORDER 2;
+        T ORDER LIMIT; N ORDER <N;0;2>; N % <2;3> == 0; f; (V ORDER LIMIT).<any;all>();
+        x.shape[0] <% 2;.gt. 2;== 1>; y.shape[0] .gt. 2; len(<rows;ns>) .gt. 2; N in (0, 3);
+        -1 .lt. N .le. 2; k[0] == k[-1]""",
+    "CONDITION": "TEST; TEST; TEST; (TEST) and (TEST); (TEST) or (TEST); not (TEST)",
+    "SIMPLE": """V = VECTOR; V = VECTOR; V = VECTOR; N = INTEGER; N = INTEGER; T = FLOAT;
+        T = FLOAT; f = bool(TEST); a, b = b * 1, a * 1; n, j = j, n; V.mul_(-1); V += 0.5;
+        V[<0;1>] = <T;N;1.0>; rows.append(V * 1); rows.append(VECTOR); ns.append(N);
+        rows = [V * 1] + rows; y = torch.cat([y, V[None]])[-6:]; y = y[y[:, 0] ORDER LIMIT];
+        y = y[1:]; y = y * 0.5 + V; y = x * 1; state['v'] = VECTOR; state['n'] = INTEGER""",
+    # A loop's head, and a statement that uses its item.
+    "LOOP": """for i# in range(N % 4): | N = N + i#;
+        for i# in range(x.shape[0]): | V = V * 0.5 + x[i#];
+        for i# in range(<2;3;6>): | N = (N + i#) % 5; for r# in x: | V = V * 0.5 + r#;
+        for r# in y * 1: | V = V * 0.5 - r#; for e# in k.tolist(): | N = (N + e#) % 11;
+        for i#, r# in enumerate(x): | V = r# * i#; for r#, e# in zip(x, k): | V = r# + e#;
+        for r# in reversed(x.unbind()): | V = V * 0.5 + r#;
+        for p# in x.split(2): | V = p#.sum(0);
+        for i# in range(k[0].item(), 0, -2): | T = T / 2 + i#;
+        for s# in (0.5, -1.0): | V = V * s#; while c# .lt. 4 and (TEST): | c# += 1;
+        while c# .lt. N % 5: | c# += 1""",
+    "RESULT": """a, b, y, a * 0 + t, a * 0 + u, torch.tensor([n, j, state['n']]), state['v'],
+        torch.stack(rows), torch.tensor(ns), a * 0 + (1 if f else 0)""",
+}
+START = """a, b, y = x[0] * 1, x[-1] * 2, x * 1
+n, j, t, u, f = 1, 0, 0.5, -1.0, False
+rows, ns, state = [x[0] * 3], [2], {'v': x[0] - 1, 'n': 0}"""
+_RELATIONS = {".lt.": "<", ".gt.": ">", ".le.": "<=", ".ge.": ">="}
+
+
+def expand(text, chance):
+    def choose(options):
+        parts = re.split(r";(?![^<]*>)", options)
+        return expand(" ".join(chance.choice(parts).split()), chance)
+
+    text = re.sub(r"<([^<>]*)>", lambda match: chance.choice(match[1].split(";")), text)
+    return re.sub(r"\b[A-Z]+\b", lambda match: choose(GRAMMAR[match[0]]), text)
+
+
+class Writer:
+    """Writes about `size` statements."""
+
+    def __init__(self, chance, size):
+        self.chance, self.left = chance, size
+
+    def block(self, depth, in_loop):
+        lines = self.statement(depth, in_loop)
+        while self.left > 0 and (not depth or self.chance.random() < 0.5):
+            lines += self.statement(depth, in_loop)
+        return lines
+
+    def statement(self, depth, in_loop):
+        self.left -= 1
+        kinds = [self.simple] * (1 + 2 * depth)
+        if depth < 3 and self.left > 0:
+            kinds += [self.branch, self.branch, self.loop] + [self.jump] * (depth > 0)
+        return self.chance.choice(kinds)(depth + 1, in_loop)
+
+    def simple(self, depth, in_loop):
+        return [expand("SIMPLE", self.chance)]
+
+    def branch(self, depth, in_loop):
+        heads = ["if CONDITION:", *self.chance.choice([[], ["else:"], ["elif CONDITION:"]])]
+        sides = ([expand(h, self.chance), *indented(self.block(depth, in_loop))] for h in heads)
+        return [line for side in sides for line in side]
+
+    def jump(self, depth, in_loop):
+        word = self.chance.choice(["return RESULT"] + ["break", "continue"] * 2 * in_loop)
+        return [expand(line, self.chance) for line in ("if CONDITION:", *indented([word]))]
+
+    def loop(self, depth, in_loop):
+        head, first = expand("LOOP", self.chance).replace("#", str(depth)).split(" | ")
+        counter = [f"c{depth} = 0"] * head.startswith("while")
+        return [*counter, head, *indented([first, *self.block(depth, True)])]
+
+
+def indented(lines):
+    return [f"    {line}" for line in lines]
+
+
+def program(seed, size=8):
+    """The source of a module that defines `function(x, k)`."""
+    chance = random.Random(seed)
+    body = [*START.splitlines(), *Writer(chance, size).block(0, False)]
+    body.append(expand("return RESULT", chance))
+    text = "\n".join(["import torch", "", "", "def function(x, k):", *indented(body), ""])
+    return re.sub(r"\.[lg][te]\.", lambda match: _RELATIONS[match[0]], text)
+
+
+def inputs(seed, count=30):
+    """Pairs of `x` and `k`. The first is the example; the rest come in no order of size."""
+    chance = torch.Generator().manual_seed(seed)
+
+    def integers(low, high, *shape):
+        return torch.randint(low, high + 1, shape, generator=chance)
+
+    lengths = [(3, 4), *integers(1, 6, count - 1, 2).tolist()]
+    return [
+        (integers(-8, 8, m, COLUMNS) / 4 + integers(-1, 1), integers(-3, 6, n)) for m, n in lengths
+    ]
