@@ -70,8 +70,14 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 
 def _slots(kind: type) -> list[str]:
-    names = vars(kind).get("__slots__", ())
-    return [name for name in ([names] if isinstance(names, str) else names) if name[:2] != "__"]
+    """The attributes that a class's own `__slots__` make. Python mangles the private ones."""
+    given = vars(kind).get("__slots__", ())
+    prefix = f"_{kind.__name__.lstrip('_')}"
+    return [
+        prefix + name if name.startswith("__") and not name.endswith("__") else name
+        for name in ([given] if isinstance(given, str) else given)
+        if name not in ("__dict__", "__weakref__")
+    ]
 
 
 class Flattener:
