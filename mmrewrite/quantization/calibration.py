@@ -164,11 +164,12 @@ class Observers:
         if bounds != _UNBOUNDED:
             self.of[quantizer].bounds = bounds
 
-    def observe(self, sample: Sample) -> None:
+    def observe(self, sample: Sample) -> Any:
+        """Run the model on `sample`, and return its result."""
         with ExitStack() as undo, torch.no_grad():
             for quantizer in self._watched:
                 undo.enter_context(quantizer.register_forward_pre_hook(self._see))
-            sample.run(self.model)
+            return sample.run(self.model)
 
     def _see(self, quantizer: TensorQuantizer, args: tuple[Any, ...]) -> None:
         if not args or not is_float_tensor(args[0]):

@@ -96,7 +96,7 @@ class _Watcher(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         if self.leaves or (name in _NO_OPS and args and result is args[0]):
             return result
-        if name in ("setitem", "item", "tolist", "numpy") or any(tensors_in(result, depth=1)):
+        if name in ("setitem", "item", "tolist", "numpy") or any(tensors_in(result)):
             step = self.record(name, None, (args, kwargs), result)
             given = (*args, *(kwargs or {}).values())
             step.numbers = tuple(item for item in given if type(item) in (int, float))

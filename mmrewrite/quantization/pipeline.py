@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from mmrewrite.errors import ConfigError, did_you_mean
-from mmrewrite.quantization.accuracy import Judge, Metric, same_top_class
+from mmrewrite.quantization.accuracy import Judge, Measurement, Metric, same_top_class
 from mmrewrite.quantization.calibration import Observers, quantizers_in, with_progress
+from mmrewrite.quantization.channels import OutputStatistics
 from mmrewrite.quantization.conversion import unconverted
 from mmrewrite.quantization.errors import AccuracyError
 from mmrewrite.quantization.groups import FLOAT, STATIC, Group, make_groups
@@ -72,20 +73,26 @@ def quantize(
 
     observers = Observers(result, prepared.flow)
     stream = with_progress(itertools.chain(head, samples), calibration_inputs)
-    count, held_out, tuning = _observe(observers, stream)
+    statistics = OutputStatistics()
+    count, held_out, tuning = _observe(observers, statistics, stream)
     kept = {m for name, m in result.named_modules() if any(_is_under(name, k) for k in kept_names)}
     groups = make_groups(result, observers, chosen, kept)
 
-    judge = Judge(reference, held_out or tuning, metric)
+    judge = Judge(
+        reference, held_out or tuning, metric, statistics if held_out else OutputStatistics()
+    )
+    judge.require_outputs()
     # Only samples that set no range show where ranges fall short, so they choose the float layers.
     for evidence, share in ((tuning, 0.0), (judge.samples, max_float)):
-        estimate_errors(result, groups, evidence)
+        estimate_errors(result, groups, evidence, judge.bands)
         error = meet_budget(groups, lambda: judge.measure(result), max_error, share, not metric)
         if error <= max_error:
             break
+    if error != judge.last.error:  # the search ended on an earlier measurement
+        error = judge.measure(result)
     layers = _results(result, groups, kept)
     if error > max_error or all(group.mode == FLOAT for group in groups):
-        raise _out_of_reach(layers, error, max_error, max_float)
+        raise _out_of_reach(layers, judge.last, max_error, max_float)
     result.quantization_report = QuantizationReport(
         error,
         max_error,
@@ -95,6 +102,7 @@ def quantize(
         layers,
         same_top_class(judge.expected, judge.results(result)),
         tuple(prepared.notes),
+        judge.last.where,
     )
     if not patches or tuple(patches) == DEFAULT_PATCHES:  # a file can't hold the user's own
         corrections = {name: bias - float_biases[name] for name, bias in biases_of(result).items()}
@@ -107,13 +115,13 @@ def _may_be_held_out(index: int) -> bool:
 
 
 def _observe(
-    observers: Observers, samples: Iterable[Sample]
+    observers: Observers, statistics: OutputStatistics, samples: Iterable[Sample]
 ) -> tuple[int, list[Sample], list[Sample]]:
     """Return the number of samples, those set aside, and a few of those that were observed."""
     held_out, tuning = Reservoir(_HELD_OUT), Reservoir(_FOR_SENSITIVITY)
     for index, sample in enumerate(samples):
         if seen := held_out.offer(sample) if _may_be_held_out(index) else sample:
-            observers.observe(seen)
+            statistics.add(observers.observe(seen))
             tuning.offer(seen)
     return index + 1, held_out.kept, tuning.kept
 
@@ -155,14 +163,16 @@ def _results(
 
 
 def _out_of_reach(
-    layers: dict[str, LayerResult], error: float, max_error: float, max_float: float
+    layers: dict[str, LayerResult], last: Measurement, max_error: float, max_float: float
 ) -> AccuracyError:
     ranked = sorted(layers, key=lambda name: -layers[name].sensitivity)
     ranked = [name for name in ranked if layers[name].sensitivity] or ranked
     worst = ", ".join(f"{name} ({layers[name].sensitivity:.2g})" for name in ranked[:5])
+    where = f" in {last.where}," if last.where else ""
     outcome = (
-        f"the error is still {error:.3g} with up to {max_float:.0%} of the work left in float"
-        if error > max_error
+        f"the error is still {last.error:.3g}{where} with up to {max_float:.0%} of the work left "
+        "in float"
+        if last.error > max_error
         else "every layer is in keep_float, or was not reached"
     )
     return AccuracyError(

@@ -24,7 +24,10 @@ class LayerResult:
 
 @dataclass(frozen=True)
 class QuantizationReport:
-    """`error` was measured on `held_out` samples, or on the only sample if that is 0."""
+    """`error` was measured on `held_out` samples, or on the only sample if that is 0.
+
+    `worst` names the output, or the channels of one, that have this error. A `metric` has none.
+    """
 
     error: float
     max_error: float
@@ -34,6 +37,7 @@ class QuantizationReport:
     layers: Mapping[str, LayerResult]
     same_top_class: tuple[int, int] | None = None
     notes: tuple[str, ...] = ()
+    worst: str = ""
 
     def summary(self) -> list[str]:
         where = (
@@ -45,6 +49,8 @@ class QuantizationReport:
             f"The error against the float model is {self.error:.3g}, and the budget is "
             f"{self.max_error:.3g}. It was measured on {where}."
         ]
+        if self.worst:
+            lines.append(f"It is worst in {self.worst}.")
         if self.same_top_class:
             lines.append("The top class is the same in {} of {} rows.".format(*self.same_top_class))
         if self.float_share:

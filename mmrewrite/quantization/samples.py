@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from mmrewrite.capture.structure import Flattener, children, with_tensors
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.quantization.errors import CalibrationError
 
@@ -131,21 +131,26 @@ class Reservoir:
         return sample
 
 
-def tensors_in(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(
+    value: Any, path: str = "", _open: tuple[int, ...] = ()
+) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the tensors in containers and objects, each with its dotted path."""
     if isinstance(value, torch.Tensor):
         yield path, value
-    elif depth and not isinstance(value, (nn.Module, type)):
-        if isinstance(value, (tuple, list)):
-            parts: Any = enumerate(value)
-        elif isinstance(value, Mapping):
-            parts = value.items()
-        elif dataclasses.is_dataclass(value):
-            parts = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-        else:
-            parts = getattr(value, "__dict__", {}).items()
-        for key, part in parts:
-            yield from tensors_in(part, f"{path}.{key}" if path else str(key), depth - 1)
+    elif id(value) not in _open:
+        for key, part in (children(value) or {}).items():
+            yield from tensors_in(part, f"{path}.{key}" if path else str(key), (*_open, id(value)))
+
+
+def outputs_in(result: Any) -> dict[str, torch.Tensor]:
+    """Return what an exported file would output, by dotted path: tensors, arrays and numbers."""
+    flattener = Flattener(results=True)
+    flattener.add(result)
+    return {
+        ".".join(path): leaf if torch.is_tensor(leaf) else torch.from_numpy(np.array(leaf))
+        for path, leaf in flattener.leaves
+        if torch.is_tensor(leaf) or np.asarray(leaf).dtype.kind in "biufc"
+    }
 
 
 def _map(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -158,7 +163,8 @@ def _map(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         return type(value)(_map(item, change) for item in value)
     if type(value) is dict:
         return {key: _map(item, change) for key, item in value.items()}
-    return value
+    tensors = [change(tensor) for _, tensor in tensors_in(value)]
+    return with_tensors(value, iter(tensors)) if tensors else value
 
 
 def _describe(tensor: torch.Tensor) -> str:

@@ -18,7 +18,7 @@ from mmrewrite.errors import ExportError
 from mmrewrite.quantization.calibration import evaluating
 from mmrewrite.quantization.quant_nn import QuantLayer
 from mmrewrite.quantization.quantizer import TensorQuantizer, is_float_tensor
-from mmrewrite.quantization.samples import Sample, tensors_in
+from mmrewrite.quantization.samples import Sample, outputs_in
 
 _NOISE = 0.1  # of a step, which makes one value in twenty round the other way
 _TRIALS = 3
@@ -88,7 +88,7 @@ def _largest_change(
 ) -> float:
     def run() -> dict[str, torch.Tensor]:
         copy = example.mapped(torch.clone)
-        found = tensors_in(model(*copy.args, **copy.kwargs))
+        found = outputs_in(model(*copy.args, **copy.kwargs)).items()
         return {path: y.float() for path, y in found if is_float_tensor(y) and y.numel()}
 
     with evaluating(model), ExitStack() as undo:
