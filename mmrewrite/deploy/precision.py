@@ -87,7 +87,7 @@ def reference_for(
     if any(quantizer.calibrated for quantizer in quantizers_in(model)):
         return model, ""
     if RECIPE in manifest.files:
-        return replay_recipe(model, folder / RECIPE), (
+        return replay_recipe(model, folder / RECIPE, _as_sample(example)), (
             "The reference is this model, quantized with the export's scales. If the quantized "
             "model was fine-tuned before its export, check with that one."
         )

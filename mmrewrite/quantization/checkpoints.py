@@ -26,7 +26,6 @@ def restore(
     The structure is read from the keys, so it doesn't depend on what `quantize` would now choose.
     """
     result = copy_of(model)
-    vars(result).pop("quantization_recipe", None)  # it would describe another calibration
     load_quantized_state(result, state_dict, patches)
     return result
 

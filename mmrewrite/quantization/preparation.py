@@ -73,15 +73,19 @@ def prepare(
     return Prepared(model, flow, notes, folds, rescalings)
 
 
+def rounding_limit(model: nn.Module) -> float:
+    """The relative error up to which a rearranged model still counts as the same."""
+    kinds = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    return max([_SAME, *(8 * torch.finfo(kind).eps for kind in kinds)])
+
+
 def _exact_balancing(
     model: nn.Module, samples: Sequence[Sample], judge: Judge
 ) -> list[Rescaling] | None:
     """Return None if the results change, as when a layer's weights are read from outside it."""
-    kinds = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
-    limit = max([_SAME, *(8 * torch.finfo(kind).eps for kind in kinds)])
     try:
         rescalings = balance_convolutions(model, watch_layers(model, samples[0]), samples)
-        return rescalings if judge.measure(model) <= limit else None
+        return rescalings if judge.measure(model) <= rounding_limit(model) else None
     except CalibrationError:  # if a sample is at fault, it fails again when it is observed
         return None
 

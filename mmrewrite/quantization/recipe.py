@@ -18,11 +18,14 @@ from torch import nn
 
 from mmrewrite.errors import ConfigError, ExportError, summarize
 from mmrewrite.quantization import conversion
+from mmrewrite.quantization.accuracy import relative_error
 from mmrewrite.quantization.balancing import Rescaling, rescale
 from mmrewrite.quantization.calibration import set_weight_range, snap_bias
 from mmrewrite.quantization.checkpoints import load_quantized_state
-from mmrewrite.quantization.preparation import copy_of
+from mmrewrite.quantization.errors import CalibrationError
+from mmrewrite.quantization.preparation import copy_of, rounding_limit
 from mmrewrite.quantization.quant_nn import QuantLayer
+from mmrewrite.quantization.samples import Sample
 from mmrewrite.quantization.state import SETTINGS, Switched
 
 FORMAT_VERSION = 1
@@ -71,13 +74,19 @@ def save_recipe(model: nn.Module, path: Path) -> None:
 
 
 @torch.inference_mode(False)
-def replay_recipe(model: nn.Module, path: Path) -> nn.Module:
+def replay_recipe(model: nn.Module, path: Path, example: Sample) -> nn.Module:
     """Return a copy of the float `model`, quantized as the file at `path` says."""
     recipe, state = _read(path)
     result = copy_of(model)
     try:
         with torch.no_grad():
-            _replay(result, recipe, state)
+            _rearrange(result, recipe, example)
+            _calibrate(result, recipe, state)
+    except CalibrationError as error:
+        raise ConfigError(
+            f"The model fails on the inputs of this check ({summarize(error.__cause__ or error)}). "
+            "Give the model that was exported."
+        ) from error
     except (AttributeError, LookupError, RuntimeError, TypeError, ConfigError) as error:
         raise ConfigError(
             f"This INT8 deployment was made from a model with other layers ({summarize(error)}). "
@@ -86,13 +95,22 @@ def replay_recipe(model: nn.Module, path: Path) -> nn.Module:
     return result
 
 
-def _replay(model: nn.Module, recipe: Recipe, state: Tensors) -> None:
+def _rearrange(model: nn.Module, recipe: Recipe, example: Sample) -> None:
+    """Folding keeps the exported model's results, but could make another model look like it."""
+    before = example.run(model) if recipe.folds or recipe.rescalings else None
     for module in list(model.modules()):
         conversion.convert_layer(module)
     for conv, norm in recipe.folds:
         conversion.fold_norm(model, model.get_submodule(conv), model.get_submodule(norm))
     for step in recipe.rescalings:
         rescale(model, step)
+    if before is not None and relative_error([before], [example.run(model)]).error > rounding_limit(
+        model
+    ):
+        raise ConfigError("its convolutions and BatchNorm layers are connected in another way")
+
+
+def _calibrate(model: nn.Module, recipe: Recipe, state: Tensors) -> None:
     load_quantized_state(model, {**model.state_dict(), **state})
     layers = [m for m in model.modules() if isinstance(m, QuantLayer) and m.weight_quantizer.active]
     for layer in layers:

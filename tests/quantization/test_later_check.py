@@ -16,6 +16,7 @@ from mmrewrite import ConfigError, ExportError, MismatchError, check, export
 from mmrewrite.graph import GRAPH_REWRITERS
 from mmrewrite.quantization import calibrate, quantize
 from mmrewrite.quantization.recipe import replay_recipe, save_recipe
+from mmrewrite.quantization.samples import Sample
 
 
 def small_net(seed=0):
@@ -69,6 +70,20 @@ def test_other_weights_fail(exported):
             check(model, exported)
     with pytest.raises(ConfigError, match="model with other layers"):
         check(nn.Sequential(nn.Flatten(), nn.Linear(192, 6)), exported)
+
+
+class NormAfterRelu(nn.Sequential):
+    def forward(self, x):
+        conv, norm, relu, second, flatten, linear = self
+        return linear(flatten(second(norm(relu(conv(x))))))
+
+
+def test_folding_does_not_hide_that_the_model_is_another(tmp_path):
+    model = small_net()
+    model[1].running_mean.fill_(0.5)
+    export(model, SAMPLES[0], work_dir=tmp_path, cfg=int8(), check=False)
+    with pytest.raises(ConfigError, match="connected in another way"):
+        check(NormAfterRelu(*model), tmp_path)
 
 
 def test_a_changed_file_fails(deployed):
@@ -131,7 +146,9 @@ def test_fp16(backend, tmp_path):
 def assert_replays(model, quantized, x, path):
     before = copy.deepcopy(model.state_dict())
     save_recipe(quantized, path)
-    torch.testing.assert_close(replay_recipe(model, path)(x), quantized(x), atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        replay_recipe(model, path, Sample((x,)))(x), quantized(x), atol=1e-6, rtol=0
+    )
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
@@ -163,6 +180,6 @@ def test_a_recipe_repeats_every_mode_and_patches(outlier_net, sequences, tmp_pat
 
 def test_a_format_1_recipe_still_opens(residual_net):
     data = Path(__file__).parent / "data"
-    replayed = replay_recipe(residual_net, data / "format_1_recipe.npz")
     x = torch.linspace(-2, 2, 432).view(1, 3, 12, 12)
+    replayed = replay_recipe(residual_net, data / "format_1_recipe.npz", Sample((x,)))
     assert 0 < (replayed(x) - residual_net(x)).norm() < 0.03 * residual_net(x).norm()
