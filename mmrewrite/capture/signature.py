@@ -67,6 +67,9 @@ class Signature:
             *(f"{name} within {pair}" for name, pair in self.value_ranges.items()),
         ]
 
+    def narrower_than(self, other: Signature) -> list[str]:
+        return [limit for limit in self.ranges() if limit not in other.ranges()]
+
     def bounds(self, spec: TensorSpec, integer_bits: int = 64) -> ValueRange:
         """The values that an input may hold: as declared, and as a backend's integers can."""
         low, high = self.value_ranges.get(spec.name, (None, None))

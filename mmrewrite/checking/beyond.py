@@ -10,7 +10,7 @@ from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.signature import Sizes
 from mmrewrite.checking import sizes as choose
 from mmrewrite.checking.probing import Prober
-from mmrewrite.checking.results import NOT_RUN, PASSED, AssumptionResult, CheckResult
+from mmrewrite.checking.results import FAILED, NOT_RUN, AssumptionResult, CheckResult
 from mmrewrite.checking.sizes import describe
 
 TRIES = 5  # sizes to try beyond an assumption before concluding that the model accepts none
@@ -28,12 +28,7 @@ class Beyond:
     limits: list[Axis]
     _found: dict[tuple[object, ...], list[Sizes]] = field(default_factory=dict)
 
-    def start(self) -> None:
-        """Make the probes that don't depend on how others went."""
-        for assumption in self._branches_first():
-            self._probed_beyond(assumption, self.prober.sizes)
-
-    def finish(self) -> None:
+    def run(self) -> None:
         """Give each assumption its verdict, and look for more behind each harmless branch."""
         ordered = self._branches_first()
         queue: list[tuple[Assumption, Sizes]] = [(each, self.prober.sizes) for each in ordered]
@@ -61,19 +56,22 @@ class Beyond:
     def _choices(self, assumption: Assumption, start: Sizes) -> list[Sizes]:
         key = (assumption.text, *start.items())
         if key not in self._found:
-            self._found[key] = choose.beyond(assumption, self.prober.signature.axes, start)
+            signature = self.prober.signature
+            found = choose.beyond(assumption, signature.axes, start)
+            self._found[key] = list(filter(signature.allows, found))
         return self._found[key]
 
     def _probed_beyond(self, assumption: Assumption, start: Sizes) -> Sequence[Sizes]:
-        """The sizes of the probes beyond it. If there is none yet, try for one."""
-        prober = self.prober
+        """The sizes of the probes beyond it, of which a branch gets two, as one may be luck."""
+        prober, name = self.prober, f"beyond {choose.readable(assumption):.60}"
         past = [sizes for sizes in prober.probed() if not choose.holds(assumption, sizes)]
-        if past or prober.halted:
-            return past
-        affordable = list(filter(prober.is_affordable, self._choices(assumption, start)))
-        name = f"beyond {choose.readable(assumption):.60}"
-        found = prober.at_sizes(name, affordable[:TRIES], True)
-        return [found] if found else []
+        for _ in range(1 + assumption.is_branch - len({describe(sizes) for sizes in past})):
+            choices = () if prober.halted else self._choices(assumption, start)
+            untried = [
+                sizes for sizes in filter(prober.is_affordable, choices) if sizes not in past
+            ]
+            past += filter(None, [prober.at_sizes(name, untried[:TRIES], True)])
+        return past
 
     def _verdict(self, assumption: Assumption, start: Sizes) -> tuple[str | None, Sizes | None]:
         """Return a verdict, or None if it always holds, and the sizes that passed beyond it."""
@@ -83,9 +81,11 @@ class Beyond:
             if any(map(prober.is_affordable, choices)):
                 return "the model rejects the sizes beyond it too", None
             return self._leave_untested(assumption, choices), None
-        if passed := [sizes for sizes in past if sizes in prober.probed(PASSED)]:
-            return f"harmless: the file is right at {describe(passed[0])}", passed[0]
-        return (f"the file is wrong at {describe(past[0])}" if past else NOT_RUN), None
+        if wrong := [sizes for sizes in past if sizes in prober.probed(FAILED)]:
+            return f"the file is wrong at {describe(wrong[0])}", None
+        if not past:
+            return NOT_RUN, None
+        return f"harmless: the file is right at {describe(past[0])}", past[0]
 
     def _leave_untested(self, assumption: Assumption, choices: Sequence[Sizes]) -> str | None:
         """Operators guard against overflow of 32-bit indices, which is not the model's concern."""

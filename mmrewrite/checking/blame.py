@@ -7,17 +7,18 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from mmrewrite.capture.assumptions import Assumption
-from mmrewrite.capture.axes import Axis
+import torch
+
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, at, line_of_onnx_node
+from mmrewrite.capture.signature import Signature, to_file
 from mmrewrite.checking import divergence
 from mmrewrite.checking.bisection import guilty
 from mmrewrite.checking.check import Check
+from mmrewrite.checking.narrowing import broken_by
 from mmrewrite.checking.probing import Failure
 from mmrewrite.checking.reference import Tensors
-from mmrewrite.checking.results import PASSED
-from mmrewrite.checking.sizes import describe, holds, readable, working_range
+from mmrewrite.checking.sizes import describe, readable
 from mmrewrite.core.plugins import Tier
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport
@@ -38,7 +39,10 @@ class Finding:
 
 @dataclass
 class Inquiry:
-    """`context(without)` and `export(without, tensors)` replay the export less some rules."""
+    """`context(without)` and `export(without, tensors)` replay the export less some rules.
+
+    `verified` has the narrower ranges of sizes within which the file passed, if there are any.
+    """
 
     check: Check
     failure: Failure
@@ -46,6 +50,7 @@ class Inquiry:
     rules: RuleReport = field(default_factory=RuleReport)
     context: Callable[[Collection[str]], RewriterContext] | None = None
     export: Callable[[Collection[str], Tensors], Tensors] | None = None
+    verified: Signature | None = None
 
     def error(self) -> MismatchError:
         report_progress("Finding the cause of a mismatch")
@@ -54,7 +59,8 @@ class Inquiry:
         where = failure.name + (f" ({describe(failure.sizes)})" if failure.sizes else "")
         symptom = "fails in the runtime" if failure.crashed else "is wrong"
         return MismatchError(
-            f"The exported file {symptom} on {where}: {failure.problem}.\n{finding.text}",
+            f"The exported file {symptom} on {where}: {failure.problem}.\n{finding.text}"
+            f"{self._sizes_that_work()}{self._values_to_rule_out()}",
             finding.culprits,
             finding.stage,
         )
@@ -146,42 +152,20 @@ class Inquiry:
         )
 
     def _of_assumptions(self) -> Finding | None:
-        prober = self.check.prober
-        violated = [a for a in self.check.assumptions if not holds(a, self.failure.sizes)]
-        unproven = [a for a in violated if all(holds(a, sizes) for sizes in prober.probed(PASSED))]
-        broken = unproven or [assumption for assumption in violated if assumption.is_branch]
-        if not broken or self.failure.sizes == prober.sizes:
+        broken, is_likely = broken_by(self.check, self.failure)
+        if not broken or self.failure.sizes == self.check.prober.sizes:
             return None
-        if not unproven and self.captured and not self._program_is_wrong(self.captured):
+        if not is_likely and self.captured and not self._program_is_wrong(self.captured):
             return None
-        broken.sort(key=lambda assumption: not assumption.is_branch)
         by_line = {assumption.line: assumption for assumption in reversed(broken)}
         shown = [assumption for assumption in broken if assumption in by_line.values()][:3]
         listed = "".join(
             f"\n  {readable(a):.200}{at(a.line).replace('  at', '    at')}" for a in shown
         )
-        return Finding("capture", f"Stage: capture, which assumed:{listed}\n{self._remedy(broken)}")
-
-    def _remedy(self, broken: Sequence[Assumption]) -> str:
-        prober = self.check.prober
-        harmful = [
-            assumption
-            for assumption in self.check.assumptions
-            if assumption in broken
-            or (
-                any(not holds(assumption, failure.sizes) for failure in prober.failures)
-                and all(holds(assumption, sizes) for sizes in prober.probed(PASSED))
-            )
-        ]
-        names = dict.fromkeys(name for assumption in harmful for name in assumption.axes)
-        ranges = {n: working_range(harmful, prober.signature.axes[n], prober.sizes) for n in names}
-        sizes = [
-            repr(found) if isinstance(found, Axis) else f"{name} in {found}"
-            for name, found in ranges.items()
-        ]
-        return (
-            f"Sizes that would work: {'; '.join(sizes)}. Declare such a range in dynamic_axes, "
-            "leave the axis fixed, or write a rule that treats all sizes alike."
+        return Finding(
+            "capture",
+            f"Stage: capture, which assumed:{listed}\n"
+            "Leave the axis fixed, or write a rule that treats all sizes alike.",
         )
 
     def _program_is_wrong(self, captured: Captured) -> bool:
@@ -209,7 +193,7 @@ class Inquiry:
                 "Stage: capture. The captured program first differs in "
                 f"{found.what}.{at(found.line)}"
                 "\nLook there for values that leave torch, and for code that acts differently "
-                f"while it is exported. A function rule can replace it.{self._sizes_that_passed()}",
+                f"while it is exported. A function rule can replace it.",
             )
         if captured.made("onnx") is not None:
             with contextlib.suppress(RewriteError):
@@ -224,8 +208,7 @@ class Inquiry:
         return Finding(
             "runtime",
             f"Stage: runtime. {premise}, so the backend's own conversion, optimization or kernels "
-            f"are at fault.{at(self._line_of_crash())}\nA rule can avoid the operator in question."
-            + self._sizes_that_passed(),
+            f"are at fault.{at(self._line_of_crash())}\nA rule can avoid the operator in question.",
         )
 
     def _of_conversion(self, captured: Captured) -> Finding:
@@ -240,7 +223,7 @@ class Inquiry:
         return Finding(
             "conversion",
             f"Stage: conversion. The captured program is right, and its ONNX model is not.{place}\n"
-            f"A rule for that operator can correct it.{self._sizes_that_passed()}",
+            f"A rule for that operator can correct it.",
         )
 
     def _rules_for(self, found: divergence.Divergence) -> list[str]:
@@ -258,12 +241,43 @@ class Inquiry:
     def _line_of_crash(self) -> Line | None:
         return line_of_node_in(self.failure.problem, self.captured)
 
-    def _sizes_that_passed(self) -> str:
-        prober = self.check.prober
-        passed = dict.fromkeys(describe(sizes) for sizes in prober.probed(PASSED))
-        if self.failure.sizes == prober.sizes or not passed:
+    def _sizes_that_work(self) -> str:
+        if self.verified is None:
             return ""
-        return f" The file is right at {'; '.join(list(passed)[:6])}: a narrower Axis may do."
+        declared = self.check.prober.signature
+        how = "" if self.verified.conditions else ", or declare them in dynamic_axes"
+        return (
+            f"\nSizes that would work: {'; '.join(self.verified.narrower_than(declared))}. The "
+            f"file passed the check within them. Pass narrow=True to deliver it for these{how}."
+        )
+
+    def _values_to_rule_out(self) -> str:
+        """Offer the example's range for each input that the failing probe took beyond it."""
+        prober, failure = self.check.prober, self.failure
+        if failure.is_given or self.verified is not None:
+            return ""
+        inputs = zip(prober.signature.inputs, prober.example, failure.tensors, strict=True)
+        spans = {spec.name: (_span(usual), _span(probe)) for spec, usual, probe in inputs}
+        beyond = {name: pair for name, pair in spans.items() if not _contains(*pair)}
+        shown = list((beyond or spans).items())[:3]
+        held = ", and ".join(
+            f"{name} from {low:.6g} to {high:.6g}" for name, (_, (low, high)) in shown
+        )
+        ranges = ", ".join(f"{name!r}: ({low:.6g}, {high:.6g})" for name, ((low, high), _) in shown)
+        return (
+            f"\nThat probe has {held}. If real inputs never hold such values, declare the least "
+            "and the greatest that they do, which load() then enforces. For the example's own, "
+            f"that is value_ranges={{{ranges}}}."
+        )
+
+
+def _span(tensor: torch.Tensor) -> tuple[float, float]:
+    values = to_file(tensor).double() if tensor.numel() else torch.zeros(1)
+    return float(values.min()), float(values.max())
+
+
+def _contains(outer: tuple[float, float], inner: tuple[float, float]) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
 def line_of_node_in(message: str, captured: Captured | None) -> Line | None:

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.axes import Axis
-from mmrewrite.capture.signature import Sizes
-from mmrewrite.checking import sizes as choose
+from mmrewrite.capture.signature import Signature, Sizes
 from mmrewrite.checking.beyond import Beyond
+from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.compare import tolerance_for
+from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.probing import Failure, Prober
 from mmrewrite.checking.randomness import DRAWS, distribution_problem, random_outputs
 from mmrewrite.checking.reference import Tensors
-from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
-from mmrewrite.checking.sizes import describe
-
-SMALL = 2**16  # elements in the largest tensor of a model that is cheap to probe further
+from mmrewrite.checking.results import FAILED, NOT_RUN, NOTED, PASSED, CheckResult
+from mmrewrite.checking.size_probes import SizeProbes
+from mmrewrite.checking.steering import steer
+from mmrewrite.checking.value_probes import probe_values
 
 
 @dataclass
 class Check:
     """`inputs` and `sizes` are probes that the user asked for, by name.
 
-    `explore(sizes)` returns the assumptions of a capture at other sizes. `spared` is a batch axis
-    to keep small wherever a probe is about something else. After `run`, `limits` has the ranges
-    beyond which an assumption could not be tested.
+    `explore(sizes)` returns the assumptions of a capture at other sizes, and `isolate()` the rules
+    and operators that are wrong on their own. After `run`, `result` has what the values showed.
     """
 
     prober: Prober
@@ -35,50 +34,79 @@ class Check:
     inputs: Mapping[str, Tensors] = field(default_factory=dict)
     sizes: Mapping[str, Sizes] = field(default_factory=dict)
     explore: Callable[[Sizes], Sequence[Assumption]] = lambda sizes: ()
+    isolate: Callable[[], Iterable[Suspect]] = tuple
+    branches: Branches | None = None
     follows_data: bool = False
     result: CheckResult = field(default_factory=CheckResult)
-    spared: Axis | None = None
-    limits: list[Axis] = field(default_factory=list)
 
-    def run(self) -> Failure | None:
-        """Fill in `result`, and return the first failure."""
+    def __post_init__(self) -> None:
+        self._of_sizes, self._limits = CheckResult(), list[Axis]()
+
+    @property
+    def failure(self) -> Failure | None:
+        return next(iter(self.prober.failures), None)
+
+    def run(self) -> None:
         prober = self.prober
-        beyond = Beyond(prober, self.assumptions, self.explore, self.result, self.limits)
+        prober.watchers += [self.branches.record] if self.branches else []
         random = self._set_aside_random_outputs()
-        with contextlib.nullcontext() if random else prober.pytorch_first():
-            prober.at_inputs("the example", prober.example, prober.first)
-            self._compare_distributions(random)
-            for name, tensors in self.inputs.items():
-                prober.at_inputs(name, tensors)
-            if prober.example and not self._probe_values_sparingly():
-                self.spared = None
-                self._probe_values()
-            if self.follows_data:
-                for style in ("faint", "low", "high"):
-                    prober.at_values(f"{style} values", style)
-            if prober.sizes:
-                self._probe_usual_sizes()
-                beyond.start()
-        if prober.sizes:
-            beyond.finish()
-        failure = self._failure()
-        self._conclude()
-        return failure
-
-    def _failure(self) -> Failure | None:
-        """A spared probe changes values and sizes at once. See whether the values alone will do."""
-        prober = self.prober
-        if not prober.failures:
-            return None
-        first, count = prober.failures[0], len(prober.failures)
-        if self.spared and first.sizes != prober.sizes and not first.crashed:
-            prober.halted = False
+        prober.at_inputs("the example", prober.example, prober.judge.first)
+        self._compare_distributions(random)
+        for name, tensors in self.inputs.items():
+            prober.at_inputs(name, tensors)
+        if prober.example and not prober.halted:
             self._probe_values()
-        return next(iter(prober.failures[count:]), first)
+        self._probe_sizes()
+
+    def within(self, signature: Signature) -> Check:
+        """Probe the sizes again, within narrower ranges."""
+        other = replace(self, prober=self.prober.within(signature))
+        other._probe_sizes()
+        return other
+
+    def conclude(self) -> Signature:
+        """Complete `result`. Return the signature, less the sizes that could not be tested."""
+        prober, result = self.prober, self.result
+        result.probes, result.assumptions = prober.results, self._of_sizes.assumptions
+        result.notes += self._of_sizes.notes
+        result.not_run += self._of_sizes.not_run
+        for spec in prober.signature.outputs:
+            result.tolerances[spec.name] = tolerance_for(spec.dtype, prober.judge.tolerance)
+            if all(verdict.excused.get(spec.name) for verdict in prober.verdicts):
+                result.not_run.append(
+                    f"Rounding alone changes all of {spec.name}, so comparing it shows nothing."
+                )
+        self._note_differences()
+        if self.branches and not prober.failures:
+            self.branches.report(result)
+        result.latency_ms = prober.latency_ms()
+        result.status = FAILED if prober.failures else NOT_RUN if result.not_run else PASSED
+        return prober.signature.narrowed(self._limits)
+
+    def _probe_values(self) -> None:
+        prober, result = self.prober, self.result
+        if not (probe_values(prober, result, self.follows_data) or self.inputs or prober.halted):
+            result.not_run.append(
+                "The model rejected every other value tried. Give some in check_inputs."
+            )
+        for suspect in () if prober.halted else self.isolate():
+            steer(prober, suspect)
+            if not prober.halted:
+                result.notes.append(f"{suspect} No input of the model was found that shows this.")
+
+    def _probe_sizes(self) -> None:
+        prober = self.prober
+        if prober.sizes and not prober.halted:
+            probes = SizeProbes(prober, self.sizes, self._of_sizes, self._limits)
+            probes.run()
+            Beyond(prober, self.assumptions, self.explore, self._of_sizes, self._limits).run()
+            probes.run_long()  # after the assumptions behind harmless branches are known
+        if self.branches and not prober.failures:
+            self.branches.search(prober)
 
     def _set_aside_random_outputs(self) -> set[int]:
         prober, judge = self.prober, self.prober.judge
-        random = random_outputs(judge.reference, prober.example, prober.first) - {*judge.unjudged}
+        random = random_outputs(judge.reference, prober.example, judge.first) - {*judge.unjudged}
         judge.unjudged = {*judge.unjudged, *random}
         return random
 
@@ -87,14 +115,14 @@ class Check:
         if not random or prober.failures or judge.abstains:
             return
         expected = [judge.reference.run(prober.example, seed=n).outputs for n in range(DRAWS)]
-        actual = [prober.run(prober.example, prober.first.seconds)[0] for _ in range(DRAWS)]
+        actual = [prober.run(prober.example, judge.first.seconds)[0] for _ in range(DRAWS)]
         for index in sorted(random):
-            name = judge.outputs[index].name
+            name = judge.name(index)
             draws = ([outputs[index] for outputs in side] for side in (expected, actual))
             if problem := distribution_problem(*draws):
                 problem = f"{name} {problem}"
                 prober.failures.append(
-                    Failure("the example", prober.sizes, prober.example, prober.first, problem)
+                    Failure("the example", prober.sizes, prober.example, judge.first, problem)
                 )
                 prober.halted = True
             self.result.not_run.append(
@@ -102,106 +130,14 @@ class Check:
                 f"and spread over {DRAWS} calls were."
             )
 
-    def _probe_values(self) -> None:
-        prober = self.prober
-        accepted = prober.at_values("other values", "near", "near", "close")
-        accepted |= prober.at_values("larger values", "wide", "large")
-        if not (accepted or self.inputs or prober.halted):
-            self.result.not_run.append(
-                "The model rejected every other value tried. Give some in check_inputs."
+    def _note_differences(self) -> None:
+        """Differences that are no fault of the file's."""
+        result = self.result
+        noted = [probe for probe in result.probes if probe.status == NOTED]
+        result.notes += [f"On {probe.name}, {probe.detail}." for probe in noted[:3]]
+        excused = dict.fromkeys(name for each in self.prober.verdicts for name in each.excused)
+        if excused:
+            result.notes.append(
+                f"On some probes {', '.join(excused):.200} differs, but only as far as rounding, "
+                "or a tie whose order PyTorch leaves open, moves it in the original model."
             )
-
-    def _probe_values_sparingly(self) -> bool:
-        """Every size probe has other values. Say whether one of those and larger values ran."""
-        prober, batch = self.prober, self.spared
-        if batch is None:
-            return False
-        odd = dict(choose.together(prober.signature.axes, prober.sizes))[choose.ODD]
-        if prober.at_sizes(choose.ODD, odd, True) in (None, prober.sizes):
-            return False
-        if not prober.at_values(
-            "larger values", "wide", "large", sizes=self._sparing(prober.sizes)
-        ):
-            return False
-        self.result.notes.append(
-            f"The model is costly to run, so most probes had {batch.name}={batch.nearest(1)}, "
-            "as the latency does. `mmrewrite check` probes more sizes of that axis."
-        )
-        return True
-
-    def _sparing(self, sizes: Sizes) -> Sizes:
-        return {**sizes, self.spared.name: self.spared.nearest(1)} if self.spared else sizes
-
-    def _probe_usual_sizes(self) -> None:
-        prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
-        asked = dict(self.sizes)
-        for axis in axes.values():
-            for bound, size in (("min", axis.smallest), ("max", axis.largest)):
-                if size is not None and getattr(axis, bound) is not None:
-                    asked[f"{bound} of {axis.name}"] = {**start, axis.name: size}
-        for name, choices in choose.together(axes, start):
-            if self.spared and name != choose.ODD:
-                choices = [*map(self._sparing, choices), *choices]
-            prober.at_sizes(name, choices)
-        for name, sizes in asked.items():
-            if prober.is_affordable(sizes) or (name in self.sizes and prober.cost(sizes) < 2**28):
-                prober.at_sizes(name, [sizes])
-            else:
-                self.result.notes.append(f"The {name}, {describe(sizes)}, is too large to probe.")
-        self._probe_each_axis()
-        if prober.cost(start) <= SMALL:
-            for name, sizes in choose.scattered(axes, start):
-                if prober.cost(sizes) <= 16 * SMALL:
-                    prober.at_sizes(name, [sizes], True)
-
-    def _probe_each_axis(self) -> None:
-        """Shrink each axis alone, and grow alone those that the model wouldn't move together."""
-        prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
-        for name, axis in axes.items():
-            seen = [sizes[name] for sizes in prober.probed()]
-            if len(axes) > 1 or min(seen, default=0) > axis.smallest:
-                prober.at_sizes(f"small {name}", choose.alone(axis, start, upwards=False), True)
-            if max(seen, default=0) <= start[name]:
-                prober.at_sizes(f"larger {name}", choose.alone(axis, start, upwards=True), True)
-            if all(sizes[name] == start[name] for sizes in prober.probed()):
-                self._try_with_equal_axes(axis)
-        least = {name: min(sizes[name] for sizes in [start, *prober.probed()]) for name in axes}
-        prober.at_sizes("smallest sizes that the model takes", [least], True)
-        odd = [name for name in axes if all(sizes[name] % 2 for sizes in prober.probed())]
-        even = {name: axes[name].nearest(start[name] + 1) for name in odd}
-        prober.at_sizes("even sizes", [{**start, **even}], True)
-
-    def _try_with_equal_axes(self, axis: Axis) -> None:
-        """Two names may stand for one size.
-
-        If not that either, the axis is held at the example's.
-        """
-        prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
-        size = start[axis.name]
-        twins = [name for name in axes if start[name] == size]
-        choices = [
-            {**start, **{name: axes[name].nearest(sizes[axis.name]) for name in twins}}
-            for sizes in choose.alone(axis, start, upwards=True)
-        ]
-        if (
-            choices
-            and not prober.at_sizes(f"larger {axis.name}", choices, True)
-            and not prober.halted
-        ):
-            self.limits.append(Axis(axis.name, size, max(size, 1)))
-            self.result.not_run.append(
-                f"The model rejected every other size tried for {axis.name}, so load() allows only "
-                f"{size}. If it takes others, show one in check_inputs."
-            )
-
-    def _conclude(self) -> None:
-        prober, result = self.prober, self.result
-        result.probes = prober.results
-        for spec in prober.judge.outputs:
-            result.tolerances[spec.name] = tolerance_for(spec.dtype, prober.judge.tolerance)
-            if all(verdict.excused.get(spec.name) for verdict in prober.verdicts):
-                result.not_run.append(
-                    f"Rounding alone changes all of {spec.name}, so comparing it shows nothing."
-                )
-        result.latency_ms = prober.latency_ms(self._sparing(prober.sizes))
-        result.status = FAILED if prober.failures else NOT_RUN if result.not_run else PASSED

@@ -1,13 +1,14 @@
-"""Judge one output: by its scale and dtype, and integers exactly."""
+"""Judge one output: each element by its own column or channel, and integers exactly."""
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
 import torch
 
-# The largest error that passes without further ado, as a fraction of the output's largest value.
+# The largest error that passes without further ado, as a fraction of an element's scale.
 TOLERANCES = {
     torch.float64: 1e-4,
     torch.complex128: 1e-4,
@@ -21,7 +22,7 @@ FLOOR = 1e-7  # an absolute error that passes even where the output is all zeros
 
 @dataclass(frozen=True)
 class Difference:
-    """`error` is relative to the output's scale. `problem` is None if the outputs agree."""
+    """`error` is relative to the output's largest value. `problem` is None if the outputs agree."""
 
     error: float
     problem: str | None = None
@@ -37,20 +38,33 @@ def tolerance_for(dtype: torch.dtype, at_least: float | None = None) -> float:
 
 def scale_of(tensor: torch.Tensor) -> float:
     """The largest magnitude, leaving out infinities and the fill value of a mask."""
-    if not tensor.numel():
-        return 0.0
-    sizes = (tensor if tensor.is_floating_point() else tensor.double()).abs()
-    if (top := float(sizes.max())) < LEAST_FILL:
-        return top
-    return float(torch.where(sizes < _ceiling(sizes), sizes, 0).max())
+    return float(_without_fill(_magnitudes(tensor)).max()) if tensor.numel() else 0.0
 
 
-def _ceiling(sizes: torch.Tensor) -> float:
-    """The magnitude from which values are a mask's fill: huge ones, with a gap below them."""
-    ceiling = torch.finfo(sizes.dtype).max / 4
-    top = float(torch.where(sizes < ceiling, sizes, 0).max())
-    rest = float(torch.where(sizes < top * 0.99, sizes, 0).max())
-    return top * 0.99 if top >= LEAST_FILL and 0 < rest < top / 200 else ceiling
+def column_scales(sizes: torch.Tensor) -> torch.Tensor:
+    """For each element, the largest of `sizes` in its row, column or channel, whichever is least.
+
+    A column is all the elements that have the same index on one axis.
+    """
+    axes = [axis for axis in range(sizes.dim()) if sizes.shape[axis] > 1]
+    if len(axes) < 2 or not sizes.numel():
+        return sizes
+    columns = (sizes.amax([a for a in axes if a != axis], keepdim=True) for axis in axes)
+    return functools.reduce(torch.minimum, columns)
+
+
+def _magnitudes(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor if tensor.dtype is torch.float32 else tensor.double()).abs().nan_to_num_(0, 0)
+
+
+def _without_fill(sizes: torch.Tensor) -> torch.Tensor:
+    """A mask's fill values are huge, with a gap below them."""
+    if float(sizes.max()) < LEAST_FILL:
+        return sizes
+    sizes = torch.where(sizes < torch.finfo(torch.float32).max / 4, sizes, 0)
+    top = float(sizes.max())
+    rest = torch.where(sizes < top * 0.99, sizes, 0)
+    return rest if top >= LEAST_FILL and 0 < float(rest.max()) < top / 200 else sizes
 
 
 def distance(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
@@ -61,23 +75,23 @@ def distance(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
     if is_exact(expected.dtype):  # a double can't tell large integers apart
         differs = expected != actual if expected.dtype is actual.dtype else error != 0
         return torch.where(differs, error.clamp(min=1), 0)
-    if not error.numel() or (
-        float(error.max()) < math.inf and float(want.abs().max()) < LEAST_FILL
-    ):
-        return error
     endless = torch.finfo(expected.dtype).max / 4
+    if not error.numel() or float(error.max()) < endless / 2**24:
+        return error
     same = (want.abs() >= endless) & (got.abs() >= endless) & (want.sign() == got.sign())
-    is_fill = want.isfinite() & (want.abs() >= _ceiling(expected.abs()))
-    same |= is_fill & (error <= want.abs() * tolerance_for(expected.dtype))
     same |= want.isnan() & got.isnan()
     return torch.where(same, 0, error.nan_to_num(nan=math.inf, posinf=math.inf))
 
 
-def limit_for(expected: torch.Tensor, tolerance: float) -> float:
-    return 0.0 if is_exact(expected.dtype) else tolerance * scale_of(expected) + FLOOR
+def limits_for(expected: torch.Tensor, tolerance: float, floor: float = FLOOR) -> torch.Tensor:
+    """The error that each element may have before rounding is measured."""
+    if is_exact(expected.dtype) or not expected.numel():
+        return torch.zeros(expected.shape)
+    sizes = _magnitudes(expected)
+    return torch.maximum(column_scales(_without_fill(sizes)), sizes).mul_(tolerance).add_(floor)
 
 
-def compare(expected: torch.Tensor, actual: torch.Tensor, tolerance: float) -> Difference:
+def compare(expected: torch.Tensor, actual: torch.Tensor, limits: torch.Tensor) -> Difference:
     """Both tensors are as a file has them."""
     if expected.shape != actual.shape:
         return Difference(
@@ -85,17 +99,27 @@ def compare(expected: torch.Tensor, actual: torch.Tensor, tolerance: float) -> D
         )
     if not expected.numel():
         return Difference(0.0)
-    errors, scale = distance(expected, actual), scale_of(expected)
-    worst = float(errors.max())
-    relative = worst / max(scale, FLOOR / (tolerance or FLOOR))
-    limit = limit_for(expected, tolerance)
-    if worst <= limit:
+    errors = distance(expected, actual)
+    relative, wrong = share_of_scale(expected, errors), errors > limits
+    if not bool(wrong.any()):
         return Difference(relative)
-    index = int(errors.argmax())
+    index = int(torch.where(wrong, errors / limits.clamp(min=1e-30), 0).argmax())
     want, got = (tensor.flatten()[index].item() for tensor in (expected, actual))
     values = f"{got} for {want}" if is_exact(expected.dtype) else f"{got:.6g} for {want:.6g}"
+    place = [int(n) for n in torch.unravel_index(torch.tensor(index), expected.shape or (1,))]
     return Difference(
         relative,
-        f"differs in {int((errors > limit).sum())} of {errors.numel()} values, by up to "
-        f"{worst:.3g} at a scale of {scale:.3g} ({values})",
+        f"differs in {int(wrong.sum())} of {errors.numel()} values, most at {place} ({values})",
     )
+
+
+def share_of_scale(expected: torch.Tensor, errors: torch.Tensor) -> float:
+    """The largest of `errors`, as a fraction of the output's largest value."""
+    least = 1.0 if is_exact(expected.dtype) else FLOOR / DEFAULT_TOLERANCE
+    return float((errors / _magnitudes(expected).clamp_(min=max(scale_of(expected), least))).max())
+
+
+def compare_roughly(expected: torch.Tensor, actual: torch.Tensor, tolerance: float) -> Difference:
+    """Judge by the output's largest value, where rounding can't be measured."""
+    slack = 0.0 if is_exact(expected.dtype) else tolerance * scale_of(expected)
+    return compare(expected, actual, limits_for(expected, tolerance).clamp_(min=slack))

@@ -21,7 +21,7 @@ from mmrewrite.backends.onnx_files import save_onnx
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, line_of_meta, module_of_meta
 from mmrewrite.capture.signature import to_file
-from mmrewrite.checking.compare import compare, tolerance_for
+from mmrewrite.checking.compare import compare_roughly, tolerance_for
 from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.runtime import Runtime
 from mmrewrite.internals.export_program import runnable
@@ -62,7 +62,7 @@ def _values(program: ExportedProgram, tensors: Tensors) -> dict[torch.fx.Node, t
 
 
 def _agree(expected: torch.Tensor, actual: torch.Tensor) -> bool:
-    return not compare(expected, actual, tolerance_for(expected.dtype) / 4).problem
+    return not compare_roughly(expected, actual, tolerance_for(expected.dtype) / 4).problem
 
 
 def in_capture(reference: Reference, program: ExportedProgram, tensors: Tensors) -> Divergence:

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mmrewrite.capture.signature import TensorSpec
-from mmrewrite.checking.compare import compare, tolerance_for
+import torch
+
+from mmrewrite.checking import rounding
+from mmrewrite.checking.compare import (
+    FLOOR,
+    compare,
+    is_exact,
+    limits_for,
+    scale_of,
+    share_of_scale,
+    tolerance_for,
+)
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
-from mmrewrite.checking.rounding import within_rounding
+from mmrewrite.checking.rounding import MARGIN, ULPS, Spread
+
+ORDINARY = 1e-5  # of an output's largest value: the most noise that carries over to other probes
+REDUCED = 128  # times float32's noise, which at its strongest is then about float16's
 
 
 @dataclass
 class Verdict:
     """`problem` is None if the call is right.
 
-    `excused` are outputs that differ only by rounding.
+    `excused` are outputs that differ only by rounding, or in the order of ties.
     """
 
     errors: dict[str, float] = field(default_factory=dict)
@@ -25,36 +38,78 @@ class Verdict:
 
 @dataclass
 class Judge:
-    """`tolerance` is what a reduced precision allows.
+    """`first` is the example's outcome, and `tolerance` what a reduced precision allows.
 
     Outputs in `unjudged` have no one right value.
     """
 
     reference: Reference
-    outputs: Sequence[TensorSpec]
+    first: Outcome
+    names: Sequence[str] = ()
     tolerance: float | None = None
     unjudged: Collection[int] = ()
     abstains: bool = False  # no output has a known right value
+    _noise: dict[tuple[int, torch.Size], torch.Tensor] = field(default_factory=dict)
 
-    def __call__(self, tensors: Tensors, expected: Outcome, actual: Tensors) -> Verdict:
+    def __call__(
+        self, tensors: Tensors, expected: Outcome, actual: Tensors, measure_noise: bool = True
+    ) -> Verdict:
         if self.abstains:
             return Verdict()
         if len(actual) != len(expected.outputs):
             return Verdict(problem=f"there are {len(actual)} outputs, not {len(expected.outputs)}")
-        verdict, problems, differing = Verdict(), {}, {}
-        names = [spec.name for spec in self.outputs] + [f"output {i}" for i in range(len(actual))]
+        verdict, problems, spreads = Verdict(), {}, {}
         for index, (want, got) in enumerate(zip(expected.outputs, actual, strict=True)):
             if index in self.unjudged:
                 continue
-            tolerance = tolerance_for(expected.dtypes[index], self.tolerance)
-            difference = compare(want, got, tolerance)
-            verdict.errors[names[index]] = difference.error
+            limits = self._limits(index, want, expected.dtypes[index])
+            if not measure_noise:
+                limits += tolerance_for(expected.dtypes[index], self.tolerance) * scale_of(want)
+            difference = compare(want, got, limits)
+            verdict.errors[self.name(index)] = difference.error
             if difference.problem:
-                problems[index], differing[index] = difference.problem, (got, tolerance)
-        if differing:
-            excused = within_rounding(self.reference, tensors, expected, differing, self.tolerance)
-            verdict.excused = {names[index]: swamped for index, swamped in excused.items()}
-            wrong = [f"{names[i]} {problem}" for i, problem in problems.items() if i not in excused]
-            others = f"; {len(wrong)} outputs differ in all" if len(wrong) > 1 else ""
-            verdict.problem = wrong[0] + others if wrong else None
+                problems[index], spreads[index] = difference.problem, Spread(want, got, limits)
+        if spreads and measure_noise:
+            coarseness = self._coarseness(spreads)
+            for index in rounding.measure(self.reference, tensors, spreads, coarseness):
+                self._excuse(verdict, index, spreads[index])
+                del problems[index]
+        wrong = [f"{self.name(index)} {problem}" for index, problem in problems.items()]
+        others = f"; {len(wrong)} outputs differ in all" if len(wrong) > 1 else ""
+        verdict.problem = wrong[0] + others if wrong else None
         return verdict
+
+    def name(self, index: int) -> str:
+        return self.names[index] if index < len(self.names) else f"output {index}"
+
+    def _limits(self, index: int, want: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """An output that is tiny by nature has a floor to match."""
+        tolerance = tolerance_for(dtype, self.tolerance)
+        usual = scale_of(self.first.outputs[index]) if index < len(self.first.outputs) else 0
+        limits = limits_for(want, tolerance, min(FLOOR, tolerance * usual) or FLOOR)
+        if (noise := self._noise.get((index, want.shape))) is not None:
+            limits += noise * scale_of(want)
+        return limits
+
+    def _coarseness(self, spreads: Mapping[int, Spread]) -> float:
+        """For integers, such as an argmax, all that a reduced precision allows is noise."""
+        if self.tolerance is None:
+            return 1
+        is_discrete = all(is_exact(spread.expected.dtype) for spread in spreads.values())
+        return max(REDUCED, self.tolerance / (max(ULPS) * 2**-23) if is_discrete else 0)
+
+    def _excuse(self, verdict: Verdict, index: int, spread: Spread) -> None:
+        """Keep the ordinary part of the noise, which saves measuring it for every probe."""
+        want, name = spread.expected, self.name(index)
+        ordinary = self.tolerance or ORDINARY
+        if not is_exact(want.dtype) and (scale := scale_of(want)):
+            noise = (MARGIN * spread.moved / scale).clamp(max=ordinary).float()
+            key = (index, want.shape)
+            self._noise[key] = torch.maximum(noise, self._noise.get(key, noise))
+        if verdict.errors[name] > tolerance_for(want.dtype, self.tolerance):
+            verdict.excused[name], errors = spread.is_all_noise(), spread.errors
+            verdict.errors[name] = (
+                0.0
+                if errors is None
+                else share_of_scale(want, errors.where(errors <= spread.limits, 0))
+            )

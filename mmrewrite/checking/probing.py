@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections import deque
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from mmrewrite.capture.resizing import resized
-from mmrewrite.capture.signature import Signature, Sizes
+from mmrewrite.capture.signature import Signature, Sizes, ValueRange, is_integer, to_array
 from mmrewrite.checking.judge import Judge, Verdict
 from mmrewrite.checking.reference import Outcome, Tensors
-from mmrewrite.checking.results import DROPPED, FAILED, PASSED, ProbeResult
+from mmrewrite.checking.results import DROPPED, FAILED, NOTED, PASSED, ProbeResult
 from mmrewrite.checking.runtime import RuntimeFailed
+from mmrewrite.checking.sizes import nearest_allowed
 from mmrewrite.checking.values import other_values
 from mmrewrite.core.progress import report_progress
 from mmrewrite.internals.gpus import gpus_in_use
 
 # A probe's largest tensor may have this many elements, or four times as many as the example's.
 AFFORDABLE = 2**25
-WAITING_BYTES = 2**26  # of inputs and expected outputs, beyond which probes wait no longer
 
 Run = Callable[[Tensors, float], tuple[list[torch.Tensor], float]]
 
@@ -37,88 +36,89 @@ class Failure:
     expected: Outcome
     problem: str
     crashed: bool = False
+    is_given: bool = False  # the user's own input
 
 
 @dataclass
-class _Waiting:
-    """A probe that PyTorch has run. `expected` is text if the model rejected it."""
-
-    name: str
-    sizes: Sizes
-    tensors: Tensors
-    expected: Outcome | str
-
-    @property
-    def nbytes(self) -> int:
-        held = () if isinstance(self.expected, str) else (*self.tensors, *self.expected.outputs)
-        return sum(tensor.numel() * tensor.element_size() for tensor in held)
-
-
 class Prober:
-    def __init__(
-        self,
-        signature: Signature,
-        example: Tensors,
-        first: Outcome,
-        judge: Judge,
-        run: Run,
-        largest_value: Callable[[Sizes], int],
-    ):
-        self.signature, self.example, self.first = signature, example, first
-        self.judge, self.run, self._largest_value = judge, run, largest_value
-        self.sizes = signature.sizes_of(example)
+    """`run` runs the file, whose integers have `integer_bits`.
+
+    `largest_value(sizes)` estimates the elements of the model's largest tensor. Each of `watchers`
+    is called with the inputs of every probe that passes.
+    """
+
+    signature: Signature
+    example: Tensors
+    judge: Judge
+    run: Run
+    largest_value: Callable[[Sizes], int] = lambda sizes: 0
+    integer_bits: int = 64
+    watchers: list[Callable[[Tensors], None]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.sizes = self.signature.sizes_of(self.example)
         self.results: list[ProbeResult] = []
         self.verdicts: list[Verdict] = []
         self.failures: list[Failure] = []
-        self.seconds: list[tuple[Sizes, float, float]] = []  # PyTorch's, then the file's
+        self.seconds: list[tuple[float, float]] = []  # at the example's sizes: PyTorch, the file
         self.halted = False
+        self.generator = torch.Generator().manual_seed(0)
         self._rejected: list[Sizes] = []
-        self._generator = torch.Generator().manual_seed(0)
-        self._waiting: deque[_Waiting] = deque()
-        self._may_wait = False
+        self._accepted: dict[tuple[object, ...], bool] = {}  # by the edge inputs' fingerprints
 
-    @contextlib.contextmanager
-    def pytorch_first(self) -> Iterator[None]:
-        """Run this block's probes in PyTorch, and only on exit in the runtime.
+    def within(self, signature: Signature) -> Prober:
+        """A new prober for narrower ranges, which keeps the results that lie in them."""
+        other = replace(self, signature=signature)
+        kept = (result for result in self.results if result.status != FAILED)
+        other.results = [result for result in kept if signature.allows(result.sizes)]
+        other.verdicts = [verdict for verdict in self.verdicts if not verdict.problem]
+        other.seconds = self.seconds
+        return other
 
-        The runtime then needn't hold its weights while PyTorch holds activations. Until the exit,
-        `failures` and `halted` may be behind.
-        """
-        self._may_wait = True
-        yield
-        self._may_wait = False
-        self._catch_up()
+    def at_inputs(self, name: str, tensors: Tensors, expected: Outcome | None = None) -> None:
+        """Probe with the user's own input."""
+        outcome = expected or self.judge.reference.attempt(tensors, limited=False)
+        if isinstance(outcome, str):
+            self._drop(name, tensors, outcome)
+        elif not self.halted:
+            self._compare(name, tensors, outcome, is_given=True)
 
-    def at_values(self, name: str, *styles: str, sizes: Sizes | None = None) -> bool:
+    def at_values(self, name: str, *styles: str) -> bool:
         """Probe in the first style that the model accepts, and say whether there was one."""
-        sizes = sizes or self.sizes
-        tensors = self.example
-        if sizes != self.sizes:
-            tensors = resized(self.signature, tensors, sizes)
-        choices = ((sizes, t) for style in styles for t in self._variants(tensors, style))
+        choices = (tensors for style in styles for tensors in self._variants(self.example, style))
         return self._first_accepted(name, choices) is not None
 
     def at_sizes(self, name: str, choices: Iterable[Sizes], quiet: bool = False) -> Sizes | None:
         """Probe at the first of `choices` that the model accepts, and return it."""
-        choices = [sizes for sizes in choices if sizes not in self._rejected]
+        allowed = filter(None, (nearest_allowed(self.signature, sizes) for sizes in choices))
+        choices = [sizes for sizes in allowed if sizes not in self._rejected]
         if done := next((s for s in choices[:1] if s in self.probed()), None):
             return done
         return self._first_accepted(name, self._inputs_at(choices), quiet)
 
-    def at_inputs(self, name: str, tensors: Tensors, expected: Outcome | None = None) -> None:
-        outcome = expected or self.judge.reference.attempt(tensors)
-        self._add(name, self.signature.sizes_of(tensors), tensors, outcome)
+    def at_edge(self, name: str, tensors: Tensors, excuse: str | None = None) -> bool:
+        """Probe with values that may be far from the example's. Say whether the model takes them.
+
+        With an `excuse` a difference is only noted, and the model may give NaN.
+        """
+        tensors, reference = self.bounded(tensors), self.judge.reference
+        key = tuple((tensor.shape, zlib.crc32(to_array(tensor))) for tensor in tensors)
+        if key not in self._accepted and not self.halted:
+            first = None if excuse else self.judge.first
+            outcome = reference.attempt(tensors, first, through=reference.guard())
+            self._accepted[key] = isinstance(outcome, Outcome)
+            if isinstance(outcome, Outcome):
+                self._compare(name, tensors, replace(outcome, seconds=math.nan), excuse)
+        return self._accepted.get(key, False)
 
     def probed(self, status: str | None = None) -> list[Sizes]:
-        """The sizes of the probes with that status, or of all that the model accepted."""
-        if status:
-            return [result.sizes for result in self.results if result.status == status]
-        done = [result.sizes for result in self.results if result.status != DROPPED]
-        return done + [each.sizes for each in self._waiting if isinstance(each.expected, Outcome)]
+        """The sizes of the probes with that status, or of all whose comparison counted."""
+        wanted = (status,) if status else (PASSED, FAILED)
+        return [result.sizes for result in self.results if result.status in wanted]
 
-    def latency_ms(self, sizes: Sizes) -> dict[str, float]:
-        """The best times of the probes at `sizes`, if the files ran there."""
-        times = [pair for at, *pair in self.seconds if at == sizes and not math.isnan(pair[1])]
+    def latency_ms(self) -> dict[str, float]:
+        """The best times at the example's sizes, if the files ran."""
+        times = [pair for pair in self.seconds if not math.isnan(sum(pair))]
         if not times:
             return {}
         eager, deployed = map(min, zip(*times, strict=True))
@@ -129,7 +129,7 @@ class Prober:
     def cost(self, sizes: Sizes) -> int:
         inputs = (math.prod(spec.shape_at(sizes)) for spec in self.signature.inputs)
         try:
-            return max(self._largest_value(sizes), *inputs, 1)
+            return max(self.largest_value(sizes), *inputs, 1)
         except (ArithmeticError, ValueError):
             return 1
 
@@ -137,11 +137,20 @@ class Prober:
         return self.cost(sizes) <= max(AFFORDABLE, 4 * self.cost(self.sizes))
 
     def fresh(self, tensors: Tensors, style: str, floats_only: bool = False) -> list[torch.Tensor]:
+        return self.bounded(
+            [
+                tensor
+                if floats_only and not tensor.is_floating_point()
+                else other_values(tensor, example, style, self.generator)
+                for tensor, example in zip(tensors, self.example, strict=True)
+            ]
+        )
+
+    def bounded(self, tensors: Tensors) -> list[torch.Tensor]:
+        """Move values into the ranges that the runner will enforce."""
         return [
-            tensor
-            if floats_only and not tensor.is_floating_point()
-            else other_values(tensor, example, style, self._generator)
-            for tensor, example in zip(tensors, self.example, strict=True)
+            _clamped(tensor, self.signature.bounds(spec, self.integer_bits))
+            for spec, tensor in zip(self.signature.inputs, tensors, strict=True)
         ]
 
     def _variants(self, tensors: Tensors, style: str) -> Iterator[Tensors]:
@@ -150,62 +159,80 @@ class Prober:
         if len({tensor.is_floating_point() for tensor in tensors}) > 1:
             yield self.fresh(tensors, style, floats_only=True)
 
-    def _inputs_at(self, choices: Sequence[Sizes]) -> Iterator[tuple[Sizes, Tensors]]:
+    def _inputs_at(self, choices: Sequence[Sizes]) -> Iterator[Tensors]:
         for sizes in choices:
             if sizes not in self._rejected and sizes not in self.probed():
                 tensors = resized(self.signature, self.example, sizes)
-                yield from ((sizes, variant) for variant in self._variants(tensors, "near"))
-                yield sizes, tensors
+                yield from self._variants(tensors, "near")
+                yield self.bounded(tensors)
                 self._rejected.append(sizes)
 
     def _first_accepted(
-        self, name: str, choices: Iterable[tuple[Sizes, Tensors]], quiet: bool = False
+        self, name: str, choices: Iterable[Tensors], quiet: bool = False
     ) -> Sizes | None:
         dropped = None
-        for sizes, tensors in () if self.halted else choices:
-            outcome = self.judge.reference.attempt(tensors, self.first)
+        for tensors in () if self.halted else choices:
+            outcome = self.judge.reference.attempt(tensors, self.judge.first)
             if isinstance(outcome, Outcome):
-                self._add(name, sizes, tensors, outcome)
-                return sizes
-            dropped = dropped or (sizes, outcome)
+                self._compare(name, tensors, outcome)
+                return self.signature.sizes_of(tensors)
+            dropped = dropped or (tensors, outcome)
         if dropped and not quiet:
-            self._add(name, dropped[0], (), dropped[1])
+            self._drop(name, *dropped)
         return None
 
-    def _add(self, name: str, sizes: Sizes, tensors: Tensors, expected: Outcome | str) -> None:
-        report_progress("Checking against the original model", len(self.probed()))
-        if isinstance(expected, Outcome):
-            expected = replace(expected, inputs=[])
-        self._waiting.append(_Waiting(name, sizes, tensors, expected))
-        if not self._may_wait or sum(each.nbytes for each in self._waiting) > WAITING_BYTES:
-            self._may_wait = False
-            self._catch_up()
+    def _drop(self, name: str, tensors: Tensors, reason: str) -> None:
+        sizes = self.signature.sizes_of(tensors)
+        self.results.append(ProbeResult(name, sizes, DROPPED, detail=reason))
 
-    def _catch_up(self) -> None:
-        while self._waiting:
-            probe = self._waiting.popleft()
-            if isinstance(probe.expected, str):
-                self.results.append(
-                    ProbeResult(probe.name, dict(probe.sizes), DROPPED, detail=probe.expected)
-                )
-            elif not self.halted:
-                self._compare(probe.name, probe.sizes, probe.tensors, probe.expected)
-
-    def _compare(self, name: str, sizes: Sizes, tensors: Tensors, expected: Outcome) -> None:
-        crashed = False
+    def _compare(
+        self,
+        name: str,
+        tensors: Tensors,
+        expected: Outcome,
+        excuse: str | None = None,
+        is_given: bool = False,
+    ) -> None:
+        report_progress("Checking against the original model", len(self.results))
+        sizes, crash = self.signature.sizes_of(tensors), None
         try:
-            actual, seconds = self.run(tensors, expected.seconds)
+            actual, seconds = self.run(tensors, max(self.judge.first.seconds, expected.seconds))
         except RuntimeFailed as error:
-            verdict, crashed, self.halted = Verdict(problem=str(error)), True, error.fatal
+            verdict, crash = Verdict(problem=str(error)), error
         else:
-            verdict = self.judge(tensors, expected, actual)
-            self.seconds.append((sizes, expected.seconds, seconds))
-        excuse = f"rounding moves {', '.join(verdict.excused)} as far" if verdict.excused else ""
-        status = FAILED if verdict.problem else PASSED
-        self.results.append(
-            ProbeResult(name, dict(sizes), status, verdict.errors, verdict.problem or excuse)
-        )
+            verdict = self.judge(tensors, expected, actual, measure_noise=not excuse)
+            self.seconds += [(expected.seconds, seconds)] if sizes == self.sizes else []
+        if verdict.problem and not (excuse or is_given):
+            reason = self.judge.reference.why_undefined(tensors)
+            excuse = reason and f"in the original model, {reason} there"
+        if verdict.problem and excuse:
+            self.results.append(ProbeResult(name, sizes, NOTED, {}, f"{verdict.problem}; {excuse}"))
+            return
         self.verdicts.append(verdict)
         if verdict.problem:
-            self.failures.append(Failure(name, sizes, tensors, expected, verdict.problem, crashed))
-            self.halted = self.halted or sizes == self.sizes or len(self.failures) >= 3
+            self.results.append(ProbeResult(name, sizes, FAILED, verdict.errors, verdict.problem))
+            self.failures.append(
+                Failure(name, sizes, tensors, expected, verdict.problem, bool(crash), is_given)
+            )
+            is_fatal = is_given or sizes == self.sizes or (crash is not None and crash.fatal)
+            self.halted = is_fatal or len(self.failures) >= 3
+            return
+        moved = ", ".join(verdict.excused)
+        detail = moved and f"rounding or the order of ties moves {moved} as far"
+        self.results.append(ProbeResult(name, sizes, PASSED, verdict.errors, detail))
+        for watch in self.watchers:
+            watch(tensors)
+
+
+def _clamped(tensor: torch.Tensor, bounds: ValueRange) -> torch.Tensor:
+    low, high = bounds
+    if low is None and high is None:
+        return tensor
+    if tensor.is_complex():
+        return torch.view_as_complex(_clamped(torch.view_as_real(tensor), bounds))
+    if tensor.is_floating_point():
+        return tensor.double().nan_to_num().clamp(low, high).to(tensor.dtype)
+    kind = torch.iinfo(tensor.dtype if is_integer(tensor.dtype) else torch.uint8)
+    least = kind.min if low is None else max(math.ceil(low), kind.min)
+    greatest = min(kind.max, 2**63 - 1, kind.max if high is None else math.floor(high))
+    return tensor.long().clamp(least, greatest).to(tensor.dtype)

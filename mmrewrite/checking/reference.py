@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import random
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,10 +21,13 @@ from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.locations import Line, at, current_line, line_of_error
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.capture.structure import Layout
+from mmrewrite.checking.dictionary import Dictionary
+from mmrewrite.checking.hazards import LEAST_SECONDS, Guard, Overflows, Runaway, time_limit
 from mmrewrite.checking.model_state import ModelState
+from mmrewrite.checking.noise import FIRST_FACTOR
 from mmrewrite.errors import ExportError, summarize
 from mmrewrite.internals.gpus import gpus_in_use, raising_on_bad_indices, wait_for_gpu
-from mmrewrite.internals.watching import CountProducts, WatchWrites
+from mmrewrite.internals.watching import Call, Intercept, WatchWrites, tensors_in
 from mmrewrite.rewriters.context import RewriterContext
 
 Tensors = Sequence[torch.Tensor]
@@ -43,39 +47,83 @@ class Outcome:
     returned_inputs: dict[int, int] = field(default_factory=dict)  # input -> the output that it is
 
 
+@dataclass
+class Workload:
+    """Runs operator calls, and counts them, their multiplications and their largest result."""
+
+    calls: int = 0
+    products: int = 0
+    elements: int = 0
+
+    def __call__(self, call: Call) -> Any:
+        result, name = call.run(), call.name
+        self.calls += 1
+        for tensor in tensors_in(result)[:1]:
+            self.elements = max(self.elements, tensor.numel())
+            if name.startswith("conv") and name in FIRST_FACTOR:
+                swept = call.args[0] if call.named.get("transposed") else tensor
+                self.products += swept.numel() * call.args[1].shape[1:].numel()
+            elif name in FIRST_FACTOR:
+                self.products += tensor.numel() * call.args[FIRST_FACTOR[name]].shape[-1]
+        return result
+
+
 class Reference:
     """`rules` makes the context that the model runs in.
 
-    It has no rules, bar `changes_results` ones.
+    It has no rules, bar `changes_results` ones. `first_run` fills in the other attributes.
     """
 
-    def __init__(self, model: nn.Module, example: Inputs, rules: Callable[[], RewriterContext]):
+    def __init__(
+        self, model: nn.Module, example: Inputs, rules: Callable[[], RewriterContext] | None = None
+    ):
         self.model, self.example, self.rules = model, example, rules
         self.state = ModelState(model)
         self.write_lines: dict[torch.Tensor, Line | None] = {}
-        self.products = 0  # the multiplications in one call on the example, as far as they're known
-        self._takes_modes = False
+        self.workload = Workload()  # of one call on the example
+        self.constants: Mapping[int, Mapping[float, bool]] = {}  # see `Dictionary`
+        self.takes_modes = False  # some models can't run under a dispatch mode
+        self._piece: Callable[[nn.Module], Callable[..., Any]] = lambda model: model
+        self._seconds, self._elements = 0.0, 0
+
+    def of_piece(
+        self, piece: Callable[[nn.Module], Callable[..., Any]], example: Inputs
+    ) -> Reference:
+        """The reference for the submodule or function that `piece(model)` gives."""
+        other = copy.copy(self)
+        other._piece, other.example, other.write_lines = piece, example, {}
+        return other
 
     def first_run(self, tensors: Tensors) -> Outcome:
         """Run the example, and save any weight that the model writes to before it does."""
+        first = self._watched_run(tensors)
+        self._seconds, self._elements = first.seconds, sum(map(torch.numel, tensors))
+        return first
+
+    def _watched_run(self, tensors: Tensors) -> Outcome:
         copies = [tensor.clone() for tensor in tensors]
 
         def before_write(tensor: torch.Tensor) -> None:
             if tensor in self.state.parameters:
                 self.state.keep(tensor)
             owner = next(
-                (t for t, copy in zip(tensors, copies, strict=True) if copy is tensor), tensor
+                (t for t, clone in zip(tensors, copies, strict=True) if clone is tensor), tensor
             )
             self.write_lines.setdefault(owner, current_line())
 
         @contextlib.contextmanager
         def watching() -> Iterator[None]:
-            with WatchWrites([*self.state.names, *copies], before_write), CountProducts() as count:
+            workload, dictionary = Workload(), Dictionary(copies)
+            with (
+                WatchWrites([*self.state.names, *copies], before_write),
+                Intercept(workload),
+                Intercept(dictionary),
+            ):
                 yield
-            self.products, self._takes_modes = count.total, True
+            self.workload, self.constants, self.takes_modes = workload, dictionary.found, True
 
-        with contextlib.suppress(Exception):  # some models can't run under a dispatch mode
-            return self.run(copies, under=watching(), copy=False)
+        with contextlib.suppress(Exception):
+            return self.run(copies, under=watching(), clone=False)
         try:
             return self.run(tensors)
         except Exception as error:
@@ -93,7 +141,7 @@ class Reference:
         seed: int = 0,
         under: AbstractContextManager[object] | None = None,
         rules: RewriterContext | None = None,
-        copy: bool = True,
+        clone: bool = True,
         restore: bool = True,
         is_valid: bool = False,
     ) -> Outcome:
@@ -101,18 +149,19 @@ class Reference:
 
         `is_valid` says that the model is known to accept `tensors`.
         """
-        inputs = [tensor.clone() for tensor in tensors] if copy else list(tensors)
-        guarded = self._takes_modes and not is_valid
+        inputs = [tensor.clone() for tensor in tensors] if clone else list(tensors)
+        guarded = self.takes_modes and not is_valid
         guard = raising_on_bad_indices() if guarded else contextlib.nullcontext()
         _seed(seed)
         generators = _generator_states()
-        changed_state = True
+        changed_state, context = True, rules or (self.rules() if self.rules else None)
         try:
-            with rules or self.rules() as context, torch.no_grad(), warnings.catch_warnings():
+            with context or contextlib.nullcontext(), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
+                model = self.model if context is None or context.model is None else context.model
                 start = time.perf_counter()
                 with guard, under or contextlib.nullcontext():
-                    result = call_model(context.model or self.model, self.example, inputs)
+                    result = call_model(self._piece(model), self.example, inputs)
                 wait_for_gpu()
                 seconds = time.perf_counter() - start
             changed_state = bool(self.state.reassigned() or self.state.written())
@@ -133,16 +182,49 @@ class Reference:
                 self.state.restore()
 
     def attempt(
-        self, tensors: Tensors, example: Outcome | None = None, restore: bool = True
+        self,
+        tensors: Tensors,
+        example: Outcome | None = None,
+        *,
+        through: Callable[[Call], Any] | None = None,
+        rules: RewriterContext | None = None,
+        restore: bool = True,
+        limited: bool = True,
     ) -> Outcome | str:
-        """Run a probe, or say why it is outside the model's domain. Given `example`, NaN is too."""
+        """Run a probe, or say why it is outside the model's domain. Given `example`, NaN is too.
+
+        `through` runs each operator call, if the model allows that. If `limited`, a call that
+        takes far longer than the example's is stopped.
+        """
+
+        @contextlib.contextmanager
+        def under() -> Iterator[None]:
+            mode = Intercept(through) if through and self.takes_modes else contextlib.nullcontext()
+            with mode, time_limit(self.patience(tensors) if limited else None):
+                yield
+
         try:
-            outcome = self.run(tensors, restore=restore)
+            outcome = self.run(tensors, under=under(), rules=rules, restore=restore)
+        except Runaway as error:
+            return f"it was stopped, as {str(error) or 'it takes too long'}"
         except Exception as error:
             return f"the model rejects it ({summarize(error, 160)})"
         if example and _has_nan(outcome) and not _has_nan(example):
             return "the model gives NaN for it"
         return outcome
+
+    def patience(self, tensors: Tensors) -> float:
+        """The seconds after which a call on made-up values is taken to be endless."""
+        growth = sum(map(torch.numel, tensors)) / max(self._elements, 1)
+        return max(LEAST_SECONDS, 50 * self._seconds * max(growth, 1))
+
+    def guard(self) -> Guard:
+        return Guard(self.workload.calls, self.workload.elements)
+
+    def why_undefined(self, tensors: Tensors) -> str | None:
+        """Say why no one result is right for these inputs, as after an overflow, if that is so."""
+        self.attempt(tensors, through=(overflows := Overflows()))
+        return overflows.reason
 
 
 def _has_nan(outcome: Outcome) -> bool:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-PASSED, FAILED, NOT_RUN, DROPPED = "passed", "failed", "not run", "dropped"
+PASSED, FAILED, NOT_RUN, DROPPED, NOTED = "passed", "failed", "not run", "dropped", "noted"
 
 
 @dataclass
 class ProbeResult:
-    """`errors` has each output's largest error, as a fraction of that output's scale.
+    """`errors` has each output's largest error, as a fraction of that output's largest value.
 
-    `status` is "passed", "failed", or "dropped" if the original model rejects the input.
+    `status` is "passed", "failed", "dropped" if the original model rejects the input, or "noted"
+    for a difference where no one result is right.
     """
 
     name: str
@@ -31,8 +32,20 @@ class AssumptionResult:
 
 
 @dataclass
+class BranchResult:
+    """Whether a probe made the condition at `line` come out as `side`."""
+
+    line: str
+    side: bool
+    reached: bool
+
+
+@dataclass
 class CheckResult:
-    """`status` is "passed", "failed" or "not run". `not_run` says what was left out, and why."""
+    """`status` is "passed", "failed" or "not run". `not_run` says what was left out, and why.
+
+    `rejected` are the kinds of edge values on which the original model raises or gives NaN.
+    """
 
     status: str = NOT_RUN
     probes: list[ProbeResult] = field(default_factory=list)
@@ -41,6 +54,8 @@ class CheckResult:
     notes: list[str] = field(default_factory=list)
     tolerances: dict[str, float] = field(default_factory=dict)
     latency_ms: dict[str, float] = field(default_factory=dict)
+    branches: list[BranchResult] = field(default_factory=list)
+    rejected: list[str] = field(default_factory=list)
 
     @property
     def max_error(self) -> float:

@@ -2,90 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
-from mmrewrite.checking.compare import distance, limit_for, scale_of
-from mmrewrite.checking.reference import Outcome, Reference, Tensors
-from mmrewrite.internals.watching import RoundDifferently
+from mmrewrite.checking.compare import column_scales, distance, scale_of
+from mmrewrite.checking.noise import Noise
+from mmrewrite.checking.reference import Reference, Tensors
 
-ULPS = (4,) * 6 + (16,) * 6 + (48,) * 8
+ULPS = (4,) * 3 + (16,) * 5 + (48,) * 12
 MARGIN = 8  # how much further than the furthest of these runs a correct runtime may land
-PATIENCE = 8  # give up after this many runs that moved nothing
+PATIENCE = 10  # give up after this many runs that moved nothing
 
 
-class _Spread:
-    """How far each element of one output has moved so far."""
+class Spread:
+    """How far each element of one output has moved so far, against how far the file's is off."""
 
-    def __init__(self, expected: torch.Tensor, actual: torch.Tensor, tolerance: float):
-        self.expected, self.actual = expected, actual
-        self.limit = limit_for(expected, tolerance)
+    def __init__(self, expected: torch.Tensor, actual: torch.Tensor, limits: torch.Tensor):
+        self.expected, self.limits = expected, limits
+        self.errors = distance(expected, actual) if actual.shape == expected.shape else None
         self.moved = torch.zeros(expected.shape, dtype=torch.float64)
         self.reshaped = False
+        self._jumps: list[torch.Tensor] = []  # for each run, the elements that left their limits
 
     def add(self, sample: torch.Tensor) -> None:
-        if sample.shape == self.expected.shape:
-            self.moved = torch.maximum(self.moved, distance(self.expected, sample))
-        else:
+        if sample.shape != self.expected.shape:
             self.reshaped = True
+            return
+        moved = distance(self.expected, sample)
+        self.moved = torch.maximum(self.moved, moved)
+        self._jumps.append(moved > self.limits)
 
     def is_calm(self) -> bool:
-        return not self.reshaped and not bool((self.moved > self.limit / 100).any())
+        return not self.reshaped and not bool(self._unsteady().any())
 
     def explains(self) -> bool:
-        """Only elements that move may differ, and by not much more than any of them moves."""
-        if self.actual.shape != self.expected.shape:
+        """Only elements that move may differ, and by not much more than their columns move.
+
+        Where runs jump at random, as among ties, one more may move elements that none has yet.
+        """
+        if self.errors is None:
             return self.reshaped
-        errors = distance(self.expected, self.actual)
-        wrong = errors > self.limit
-        unsteady = self.moved > self.limit / MARGIN**2
-        reach = self.limit + MARGIN * float(self.moved.max())
-        return bool(unsteady[wrong].all()) and float(errors.max()) <= reach
+        reach = self.limits + MARGIN * column_scales(self.moved.nan_to_num(posinf=0))
+        covered = (self._unsteady() & (self.errors <= reach)) | (self.moved == math.inf)
+        left = (self.errors > self.limits) & ~covered
+        if not bool(left.any()) or len(self._jumps) < PATIENCE:
+            return not bool(left.any()) or (self.reshaped and self._is_finite(left))
+        once = sum(jumps.to(torch.uint8) for jumps in self._jumps) == 1
+        novel = sorted(int((jumps & once).sum()) for jumps in self._jumps)
+        is_near = float(self.errors[left].max()) <= MARGIN * float(self.moved.max())
+        return is_near and int(left.sum()) <= 2 * novel[-1] and novel[-2] > 0
 
     def is_all_noise(self) -> bool:
-        swamped = self.moved * MARGIN > max(scale_of(self.expected), self.limit)
+        swamped = (self.moved * MARGIN > scale_of(self.expected)) & (self.moved > self.limits)
         return self.reshaped or float(swamped.double().mean()) > 0.9
 
+    def _unsteady(self) -> torch.Tensor:
+        return self.moved > self.limits / MARGIN**2
 
-def within_rounding(
-    reference: Reference,
-    tensors: Tensors,
-    expected: Outcome,
-    differing: Mapping[int, tuple[torch.Tensor, float]],
-    precision: float | None = None,
-) -> dict[int, bool]:
-    """Given each differing output's value and tolerance, return those that rounding explains.
+    def _is_finite(self, where: torch.Tensor) -> bool:
+        return self.errors is not None and bool(self.errors[where].isfinite().all())
 
-    Each maps to whether rounding swamps it, so that the comparison showed nothing. A reduced
-    `precision` is already in the tolerance of floats; for integers, such as an argmax, it is noise.
-    """
-    spreads = {i: _Spread(expected.outputs[i], *given) for i, given in differing.items()}
-    discrete = any(not tolerance for _, tolerance in differing.values())
-    coarseness = max((precision or 0) / (max(ULPS) * 2**-23), 1) if discrete else 1
-    for count, sample in enumerate(_samples(reference, tensors, expected, coarseness), 1):
-        for index, spread in spreads.items():
-            spread.add(sample.outputs[index])
-        if all(spread.explains() for spread in spreads.values()):
+
+def measure(
+    reference: Reference, tensors: Tensors, spreads: Mapping[int, Spread], coarseness: float
+) -> Collection[int]:
+    """Add runs to the spreads of some outputs, and return those outputs that rounding explains."""
+    unexplained = dict(spreads)
+    for count, outputs in enumerate(_samples(reference, tensors, coarseness), 1):
+        for index, spread in list(unexplained.items()):
+            if index < len(outputs):
+                spread.add(outputs[index])
+            if spread.explains():
+                del unexplained[index]
+        is_hopeless = count >= PATIENCE and any(map(Spread.is_calm, unexplained.values()))
+        if not unexplained or is_hopeless:
             break
-        if count >= PATIENCE and any(spread.is_calm() for spread in spreads.values()):
-            break
-    return {i: spread.is_all_noise() for i, spread in spreads.items() if spread.explains()}
+    return spreads.keys() - unexplained.keys()
 
 
-def _samples(
-    reference: Reference, tensors: Tensors, expected: Outcome, coarseness: float
-) -> Iterator[Outcome]:
+def _samples(reference: Reference, tensors: Tensors, coarseness: float) -> Iterator[Tensors]:
     for seed, ulps in enumerate(ULPS):
-        mode = RoundDifferently(ulps * coarseness, seed)
-        inputs = [tensor.clone() for tensor in tensors]
-        for tensor in inputs if seed % 2 else ():  # stands for rounding inside an operator
-            mode.disturb(tensor)
-        for under in (mode, None):
-            try:
-                sample = reference.run(inputs, under=under)
-            except Exception:  # the noise left its domain, or it can't run under a dispatch mode
-                continue
-            if len(sample.outputs) == len(expected.outputs):
-                yield sample
-            break
+        noise = Noise(ulps * coarseness, seed)
+        if reference.takes_modes:
+            sample = reference.attempt(tensors, through=noise)
+        else:  # all that can be disturbed is the input
+            sample = reference.attempt([noise.disturbed(tensor) for tensor in tensors])
+        if not isinstance(sample, str):  # or else the noise left the model's domain
+            yield sample.outputs

@@ -25,7 +25,7 @@ from mmrewrite.errors import ConfigError, ExportError
 
 TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
 LOAD_SECONDS, RUN_SECONDS = 600.0, 60.0
-_HEAVY_SECONDS = 0.05  # a call that takes this long leaves enough freed memory to matter
+MAIN = "the model"
 
 # Replies get the real stdout, and whatever a runtime prints goes to stderr.
 _BOOTSTRAP = """
@@ -52,7 +52,8 @@ class Runtime:
         self._process: subprocess.Popen[bytes] | None = None
         self._local = None if _is_importable(type(backend)) else Server()
         self._timeout = _configured_timeout()
-        self._opening: Any = None  # the request that is under way
+        self._files: dict[str, tuple[Path, Artifact]] = {}
+        self._loaded: set[str] = set()
 
     def __enter__(self) -> Runtime:
         self._log = tempfile.TemporaryFile()
@@ -64,36 +65,32 @@ class Runtime:
         self.stop()
         self._log.close()
 
-    def begin_opening(self, folder: Path, artifact: Artifact) -> None:
-        """Load in the background. `open` must follow, and tells how that went."""
-        if self._process:
-            with contextlib.suppress(OSError):
-                self._send(self._process, "open", request := self._request(folder, artifact))
-                self._opening = request
-
-    def open(self, folder: Path, artifact: Artifact) -> None:
+    def open(self, folder: Path, artifact: Artifact, slot: str = MAIN) -> None:
+        """Load files, in the place of those that `slot` had."""
         release_freed_memory()
-        self._ask("open", self._request(folder, artifact), self._timeout or LOAD_SECONDS)
+        self._files[slot] = folder, artifact
+        self._loaded.discard(slot)
+        request = slot, self.backend, folder.absolute(), artifact, torch.get_num_threads()
+        self._ask("open", request, self._timeout or LOAD_SECONDS)
+        self._loaded.add(slot)
 
     def run(
-        self, tensors: Sequence[torch.Tensor], eager_seconds: float = 0.0
+        self, tensors: Sequence[torch.Tensor], eager_seconds: float = 0.0, slot: str = MAIN
     ) -> tuple[list[torch.Tensor], float]:
         """Return the file's outputs, and the seconds that the runtime took."""
-        if eager_seconds > _HEAVY_SECONDS:
-            release_freed_memory()
+        if slot not in self._loaded:  # the process has crashed since
+            self.open(*self._files[slot], slot)
         limit = self._timeout or max(RUN_SECONDS, 200 * eager_seconds)
-        outputs, seconds = self._ask("run", ([to_array(tensor) for tensor in tensors],), limit)
-        return [torch.from_numpy(np.array(output)) for output in outputs], seconds
+        outputs, seconds = self._ask("run", (slot, [to_array(t) for t in tensors]), limit)
+        return [torch.from_numpy(np.array(out)) for out in outputs], seconds
 
     def stop(self) -> None:
         if process := self._process:
             self._process = None
+            self._loaded.clear()
             process.kill()
             with contextlib.suppress(OSError):
                 process.__exit__(None, None, None)
-
-    def _request(self, folder: Path, artifact: Artifact) -> tuple[Any, ...]:
-        return self.backend, folder.absolute(), artifact, torch.get_num_threads()
 
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
@@ -101,7 +98,7 @@ class Runtime:
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self._log, env=with_lean_malloc()
         )
-        self._unread, self._opening = 0, None
+        self._unread = 0
         self._send(self._process, "warm_up", (self.backend,))
         return self._process
 
@@ -130,10 +127,7 @@ class Runtime:
         timer.daemon = True
         timer.start()
         try:
-            is_under_way = method == "open" and args == self._opening
-            self._opening = None
-            if not is_under_way:
-                self._send(process, method, args)
+            self._send(process, method, args)
             while self._unread:
                 reply = pickle.load(process.stdout)
                 self._unread -= 1

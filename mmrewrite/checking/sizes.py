@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import random
 import re
@@ -10,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.axes import Axis
+from mmrewrite.capture.conditions import satisfied
 from mmrewrite.capture.signature import Signature, Sizes
 
 Axes = Mapping[str, Axis]
 
 FARTHEST = 2**31
-ODD = "odd sizes"
 
 
 def together(axes: Axes, example: Sizes) -> Iterator[tuple[str, list[Sizes]]]:
@@ -29,23 +30,12 @@ def together(axes: Axes, example: Sizes) -> Iterator[tuple[str, list[Sizes]]]:
 
     rules: dict[str, Callable[[int, int], int]] = {
         "smallest sizes": lambda n, i: 1,
-        ODD: lambda n, i: (n + 1 + 2 * i) | 1,
+        "odd sizes": lambda n, i: (n + 1 + 2 * i) | 1,
         "smaller sizes": lambda n, i: max(n * 2 // 3 - i, min(n, 2)),
         "larger sizes": lambda n, i: max(n * 3 // 2 + 1, n + 3) + i,
     }
     for name, rule in rules.items():
         yield name, [move(rule, apart=True), move(rule, apart=False)]
-
-
-def batch_axis(signature: Signature, example: Sizes) -> Axis | None:
-    """The axis that leads every input that has it, if its name or its size suggests a batch."""
-    inner = {size for spec in signature.inputs for size in spec.shape[1:]}
-    found = [
-        axis
-        for name, axis in signature.axes.items()
-        if name not in inner and ("batch" in name.lower() or example[name] <= 4)
-    ]
-    return found[0] if len(found) == 1 else None
 
 
 def alone(axis: Axis, example: Sizes, *, upwards: bool) -> list[Sizes]:
@@ -62,14 +52,42 @@ def alone(axis: Axis, example: Sizes, *, upwards: bool) -> list[Sizes]:
     return [{**example, axis.name: n} for n in allowed if n != size]
 
 
-def scattered(axes: Axes, example: Sizes) -> Iterator[tuple[str, Sizes]]:
+def ordered(long: Axis, short: Axis, example: Sizes) -> list[Sizes]:
+    """Choices in which one axis is longer than another: swapped, or with one of them moved."""
+    a, b = example[long.name], example[short.name]
+    pairs = [(b, a), (b + 1, b), (b + 32, b), (2 * b, b), (3, 2), (a, a - 1), (a, a // 2)]
+    allowed = dict.fromkeys((long.nearest(x), short.nearest(y)) for x, y in pairs)
+    choices = [{**example, long.name: x, short.name: y} for x, y in allowed if x > y > 1]
+    return sorted(choices, key=lambda sizes: _distance(sizes, example))
+
+
+def scattered(axes: Axes, example: Sizes) -> Iterator[Sizes]:
     """Yield seeded sizes with no pattern to them, and last some that are far from the example."""
     chooser = random.Random(0)
     for _ in range(4):
-        drawn = {name: chooser.randint(2, 3 * size + 8) for name, size in example.items()}
-        yield "random sizes", {name: axes[name].nearest(size) for name, size in drawn.items()}
+        yield {
+            name: axes[name].nearest(chooser.randint(2, 3 * n + 8)) for name, n in example.items()
+        }
     for name, size in list(example.items())[:4]:
-        yield f"far larger {name}", {**example, name: axes[name].nearest(max(8 * size + 3, 67))}
+        yield {**example, name: axes[name].nearest(max(8 * size + 3, 67))}
+
+
+def nearest_allowed(signature: Signature, sizes: Sizes) -> Sizes | None:
+    """Move sizes until they meet the signature's conditions, one axis for each that they miss."""
+    sizes = {name: signature.axes[name].nearest(size) for name, size in sizes.items()}
+    for count, condition in enumerate(signature.conditions, 1):
+        if not satisfied(condition, sizes):
+            moves = (
+                {**sizes, name: size}
+                for name, axis in signature.axes.items()
+                for size in {*range(sizes[name] - 64, sizes[name] + 65), *sizes.values()}
+                if name in condition and axis.allows(size)
+            )
+            met = [m for m in moves if all(satisfied(c, m) for c in signature.conditions[:count])]
+            if not met:
+                return None
+            sizes = min(met, key=functools.partial(_distance, start=sizes))
+    return sizes
 
 
 def readable(assumption: Assumption) -> str:
@@ -92,14 +110,26 @@ def beyond(assumption: Assumption, axes: Axes, start: Sizes) -> list[Sizes]:
     numbers = [int(text) for text in re.findall(r"(?<![\w.])\d+", assumption.text)]
     found: list[Sizes] = []
     for name in assumption.axes:
-        failing = _failing_sizes(assumption, axes[name], start, numbers)
-        found += [{**start, name: size} for size in failing]
+        sizes = _failing_sizes(assumption, axes[name], start, numbers)
+        found += [{**start, name: size} for size in sizes]
     if len(assumption.axes) > 1:
-        for factor in (0, 2, 4, 16, 64, 256):
-            scaled = {n: axes[n].nearest(max(start[n] * factor, 1)) for n in assumption.axes}
-            if not holds(assumption, {**start, **scaled}):
-                found.append({**start, **scaled})
+        moved = ({**start, **sizes} for sizes in _joint_moves(assumption.axes, axes, start))
+        failing = (sizes for sizes in moved if not holds(assumption, sizes))
+        found += [sizes for sizes in itertools.islice(failing, 32) if sizes not in found]
     return sorted(found, key=lambda sizes: _distance(sizes, start))
+
+
+def _joint_moves(names: Sequence[str], axes: Axes, start: Sizes) -> Iterator[Sizes]:
+    """A condition may fail only where several axes move: in step, to corners, or at random."""
+    for factor in (0, 2, 4, 16, 64, 256):
+        yield {name: axes[name].nearest(max(start[name] * factor, 1)) for name in names}
+    ends = {n: (axes[n].smallest, axes[n].largest or 4 * max(start.values())) for n in names}
+    for corner in itertools.islice(itertools.product(*ends.values()), 64):
+        yield {name: axes[name].nearest(size) for name, size in zip(names, corner, strict=True)}
+    chooser = random.Random(0)
+    for _ in range(200):
+        drawn = {name: chooser.randint(*sorted(ends[name])) for name in names}
+        yield {name: axes[name].nearest(size) for name, size in drawn.items()}
 
 
 def _failing_sizes(
@@ -137,11 +167,11 @@ def _distance(sizes: Sizes, start: Sizes) -> float:
     return sum(abs(sizes[name] - start[name]) / max(start[name], 1) for name in start)
 
 
-def working_range(broken: Sequence[Assumption], axis: Axis, example: Sizes) -> Axis | list[int]:
-    """The widest range around the example in which `broken` hold; failing that, some such sizes."""
+def working_range(assumption: Assumption, axis: Axis, example: Sizes) -> Axis | None:
+    """The widest range around the example in which an assumption on this axis holds, if any."""
 
     def works(size: int) -> bool:
-        return all(holds(assumption, {**example, axis.name: size}) for assumption in broken)
+        return holds(assumption, {**example, axis.name: size})
 
     size = example[axis.name]
     for step in (k for k in range(1, size + 1) if size % k == 0 and k % axis.step == 0):
@@ -155,7 +185,7 @@ def working_range(broken: Sequence[Assumption], axis: Axis, example: Sizes) -> A
         if high - low >= 8 * step or is_threshold:
             lowest = None if low - step < max(axis.smallest, 1) else low
             return axis.narrowed(Axis(axis.name, lowest, edge, step if step > 1 else None))
-    return [n for n in range(axis.smallest, max(size * 3, 64)) if axis.allows(n) and works(n)][-8:]
+    return None
 
 
 def _outside(low: int, high: int | None, axis: Axis) -> list[int]:

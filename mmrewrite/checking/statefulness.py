@@ -11,7 +11,7 @@ import torch
 
 from mmrewrite.capture.locations import Line, at
 from mmrewrite.capture.signature import Signature
-from mmrewrite.checking.compare import compare
+from mmrewrite.checking.compare import compare_roughly
 from mmrewrite.checking.model_state import same
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.errors import MismatchError
@@ -117,4 +117,4 @@ def _differs(expected: Outcome, actual: Outcome | str) -> bool:
     if isinstance(actual, str) or len(expected.outputs) != len(actual.outputs):
         return True
     pairs = zip(expected.outputs, actual.outputs, strict=True)
-    return any(compare(want, got, TOLERANCE).problem for want, got in pairs)
+    return any(compare_roughly(want, got, TOLERANCE).problem for want, got in pairs)

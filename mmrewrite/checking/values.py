@@ -21,7 +21,7 @@ def other_values(
     if not tensor.numel() or tensor.layout is not torch.strided:
         return tensor
     given, seen = tensor.cpu(), (example if example.numel() else tensor).cpu()
-    if _is_mask(seen):
+    if is_mask(seen):
         result = _mask(given, seen, style, generator)
     elif is_integer(given.dtype):
         result = _integers(given, seen, style, generator)
@@ -34,7 +34,7 @@ def other_values(
     return result.to(tensor.device, tensor.dtype).contiguous()
 
 
-def _is_mask(seen: torch.Tensor) -> bool:
+def is_mask(seen: torch.Tensor) -> bool:
     """Floats that are all 0 or all 1 are more often a lazy example than a mask."""
     if seen.is_complex() or not bool(((seen == 0) | (seen == 1)).all()):
         return False
@@ -61,7 +61,7 @@ def _integers(
     tensor: torch.Tensor, seen: torch.Tensor, style: str, generator: torch.Generator
 ) -> torch.Tensor:
     """Stay between the smallest and the largest. Keep offsets in order and indices distinct."""
-    if not tensor.dim() or (seen.shape[-1] > 2 and _is_sorted(seen.long())):
+    if not tensor.dim() or (seen.shape[-1] > 2 and is_sorted(seen.long())):
         return tensor
     low, high = int(tensor.long().min()), int(tensor.long().max())
     distinct = any(_is_distinct(seen.long(), dim) for dim in range(seen.dim()))
@@ -70,7 +70,7 @@ def _integers(
     return torch.randint(0, high - low + 1, tensor.shape, generator=generator) + low
 
 
-def _is_sorted(tensor: torch.Tensor) -> bool:
+def is_sorted(tensor: torch.Tensor) -> bool:
     return bool((tensor.diff(dim=-1) >= 0).all())
 
 
@@ -99,6 +99,17 @@ def _floats(
         if has_property(seen):
             values = enforce(values, tensor)
     return torch.where(ordinary, values, tensor)
+
+
+def with_structure(values: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+    """Give any values the order, symmetry, triangle or box corners that the example has."""
+    if _is_ascending(seen):
+        values = values.sort(-1).values
+    if _is_symmetric(seen) and values.shape[-1] == values.shape[-2]:
+        values = values.triu() + values.triu(1).mT
+    elif _is_triangular(seen):
+        values = values.triu() if bool(seen.triu(1).any()) else values.tril()
+    return _boxes(values, seen) if _are_boxes(seen) and values.shape == seen.shape else values
 
 
 def _noise(tensor: torch.Tensor, style: str, generator: torch.Generator) -> torch.Tensor:
@@ -159,7 +170,7 @@ def _boxes(values: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
 
 
 def _is_ascending(x: torch.Tensor) -> bool:
-    return x.dim() > 0 and x.shape[-1] > 1 and _is_sorted(x) and bool(x.min() < x.max())
+    return x.dim() > 0 and x.shape[-1] > 1 and is_sorted(x) and bool(x.min() < x.max())
 
 
 def _are_probabilities(x: torch.Tensor) -> bool:

@@ -13,20 +13,20 @@ from mmrewrite.errors import RewriteError, summarize
 
 class Server:
     def __init__(self) -> None:
-        self.session: Any = None
+        self.sessions: dict[str, Any] = {}
 
     def warm_up(self, backend: Any) -> None:
         with contextlib.suppress(Exception):  # `open` will say what is wrong
             backend.warm_up()
 
-    def open(self, backend: Any, *args: Any) -> None:
-        self.session = None
-        self.session = backend.open(*args)
+    def open(self, slot: str, backend: Any, *args: Any) -> None:
+        self.sessions.pop(slot, None)
+        self.sessions[slot] = backend.open(*args)
         release_freed_memory()
 
-    def run(self, arrays: Any) -> tuple[list[Any], float]:
+    def run(self, slot: str, arrays: Any) -> tuple[list[Any], float]:
         start = time.perf_counter()
-        return list(self.session(arrays)), time.perf_counter() - start
+        return list(self.sessions[slot](arrays)), time.perf_counter() - start
 
     def answer(self, method: str, args: Any) -> tuple[Any, Exception | str | None]:
         """Return a result and an error, which is text unless it is one of ours."""

@@ -40,6 +40,7 @@ class Assembly:
     check: bool = True
     tolerance: float | None = None
     parts: list[Part] = field(default_factory=list)
+    narrowings: list[str] = field(default_factory=list)  # a warning for each narrowed file
 
     def add(
         self,
@@ -89,6 +90,7 @@ class Assembly:
         if report.precision == "int8":  # PyTorch only simulates it, and would flatter the file
             entry.check.latency_ms.pop("pytorch", None)
         entry.signature = verification.signature
+        self.narrowings += filter(None, [verification.narrowing])
         self.parts.append(self._part(verification))
         return self.parts[-1]
 

@@ -92,6 +92,8 @@ def export(
                 export_parts(assembly, module, example, config, dynamic_axes, check_inputs)
             else:
                 assembly.add(module, example, config, dynamic_axes, check_inputs)
+        for text in assembly.narrowings:
+            warnings.warn(text, stacklevel=3)
         if check:
             announce_gaps(report, config)
         report_progress("Writing the work directory")

@@ -4,46 +4,47 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from mmrewrite.backends.base import Artifact, NotRunnable
-from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.captured import Captured
+from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.locations import at
 from mmrewrite.capture.signature import Signature
 from mmrewrite.checking.blame import Inquiry, line_of_node_in
+from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.check import Check
-from mmrewrite.checking.compare import compare, tolerance_for
+from mmrewrite.checking.compare import compare_roughly, tolerance_for
 from mmrewrite.checking.divergence import run_program
+from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.judge import Judge
+from mmrewrite.checking.narrowing import broken_by, narrowed
+from mmrewrite.checking.operator_pieces import wrong_operators
 from mmrewrite.checking.probing import Failure, Prober, Run
 from mmrewrite.checking.reference import Tensors
-from mmrewrite.checking.results import NOT_RUN, PASSED, CheckResult
+from mmrewrite.checking.results import CheckResult
+from mmrewrite.checking.rule_pieces import wrong_rules
 from mmrewrite.checking.runtime import Runtime, RuntimeFailed
-from mmrewrite.checking.sizes import batch_axis
+from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.statefulness import check_state
-from mmrewrite.core.environment import Environment
-from mmrewrite.core.progress import listening
+from mmrewrite.core.progress import listening, report_progress
 from mmrewrite.core.report import RuleReport
 from mmrewrite.core.sections import collecting_sections
+from mmrewrite.deploy.config import IrConfig
 from mmrewrite.deploy.job import Definition, Job
-from mmrewrite.errors import ExportError, summarize
+from mmrewrite.errors import ExportError, RewriteError, summarize
 from mmrewrite.internals.export_program import has_data_dependent_sizes
-from mmrewrite.internals.gpus import gpus_in_use
 
 _REPLAYABLE = ("function", "module", "source")
-COSTLY = 2 * 10**9  # multiplications in one call, about those of ResNet-18 on one image
-SLOW_TO_LOAD = 2**29  # bytes, which take a second or more
-
-
-class _NothingToRun(Exception):
-    """There is neither a runtime for the files nor a program to run in their place."""
+_PIECES = "its operators"
 
 
 def _has_control_flow(program: Any) -> bool:
@@ -54,7 +55,7 @@ def _has_control_flow(program: Any) -> bool:
 
 @dataclass
 class Verification:
-    """`captured` is None for files that were made earlier. `run` fills in the last two fields."""
+    """`captured` is None for files that were made earlier. `run` fills in the last three fields."""
 
     job: Job
     runtime: Runtime
@@ -66,6 +67,7 @@ class Verification:
     inputs: Mapping[str, Tensors] = field(default_factory=dict)
     result: CheckResult = field(default_factory=CheckResult)
     failure: Failure | None = None
+    narrowing: str | None = None  # says how the ranges of sizes were narrowed
 
     @property
     def rules(self) -> RuleReport:
@@ -73,43 +75,91 @@ class Verification:
 
     def run(self) -> None:
         """Raise `ExportError` unless the files are right. Narrows `signature` to what was shown."""
-        check = self._check(lambda tensors, seconds: self._opened(tensors, seconds))
-        if self._weights_dwarf_activations(check.prober):
-            self.runtime.begin_opening(self.folder, self.artifact)
+        run = self._open()
+        check = self._check(run or self._run_program)
         updates = self._updates(check.prober)
-        try:
-            self.failure = check.run()
-        except _NothingToRun:
+        if not (run or self._program):
             return
+        if run:
+            check.isolate = self._suspects
+        check.run()
+        within = narrowed(check) if check.failure else None
+        if within and self.job.config.ir.narrow:
+            self._announce(within.prober.signature, check)
+            check = within
+        signature, self.failure = check.conclude(), check.failure
         if self.failure:
-            raise self._inquiry(check, self.failure).error()
-        if self.result.status == PASSED and self.result.not_run:
-            self.result.status = NOT_RUN
-        self.signature = dataclasses.replace(self.signature.narrowed(check.limits), updates=updates)
+            inquiry = self._inquiry(check, self.failure)
+            inquiry.verified = within.prober.signature if within else None
+            raise inquiry.error()
+        self.signature = dataclasses.replace(signature, updates=updates)
 
-    def _weights_dwarf_activations(self, prober: Prober) -> bool:
-        """Then loading beside PyTorch's runs saves much time, and adds little to the peak."""
-        stored = sum((self.folder / name).stat().st_size for name in self.artifact.files)
-        return stored > max(SLOW_TO_LOAD, 32 * 4 * prober.cost(prober.sizes))
+    @property
+    def _program(self) -> Any:
+        return self.captured and self.captured.made("program")
 
-    @cached_property
-    def _opened(self) -> Run:
+    def _announce(self, signature: Signature, failed: Check) -> None:
+        assert failed.failure is not None
+        broken = broken_by(failed, failed.failure)[0]
+        limits = "; ".join(signature.narrower_than(self.signature))
+        self.narrowing = (
+            f"The file is wrong at {describe(failed.failure.sizes)}, so it is delivered for these "
+            f"sizes only, which load() enforces: {limits}."
+            + (f" Capture assumed {broken[0]}" if broken else "")
+        )
+        self.result.notes.append(self.narrowing)
+
+    def _open(self) -> Run | None:
         """Where the runtime can't run the files, the stages before it are still checked."""
-        name = self.runtime.backend.name
         try:
             self.runtime.open(self.folder, self.artifact)
         except NotRunnable as error:
             self.result.not_run.append(f"The files were not run. {error}")
-            if self.captured and self.captured.made("program"):
-                return self._run_program
-            raise _NothingToRun from None
+            return None
         except RuntimeFailed as error:
             line = line_of_node_in(str(error), self.captured)
             raise ExportError(
-                f"{name} can't load the exported file: {error}{at(line)}\n"
+                f"{self.runtime.backend.name} can't load the exported file: {error}{at(line)}\n"
                 "A rule can replace that operator, or cast round it."
             ) from None
         return self.runtime.run
+
+    def _suspects(self) -> Iterator[Suspect]:
+        """Test each fired rule alone, and then each translation of an operator to ONNX."""
+        job, captured = self.job, self.captured
+        if captured is None:
+            return
+        report_progress("Testing rules and operators alone")
+        plan = captured.lowering.activation.plan
+        yield from wrong_rules(job.reference, job.tensors, plan, job.context)
+        if captured.lowering.exporter != "dynamo" or self._changers():
+            return
+        bits = self.runtime.backend.integer_bits
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                export = functools.partial(self._export_pieces, Path(folder))
+                suspects = wrong_operators(captured.program, job.tensors, export, bits)
+        except RewriteError as error:
+            suspects = []
+            self.result.notes.append(f"The operators could not be tested alone: {summarize(error)}")
+        finally:
+            job.reference.state.restore()
+        yield from suspects
+
+    def _export_pieces(self, folder: Path, pieces: nn.Module, operands: Tensors) -> Run:
+        config = self.job.config
+        config = dataclasses.replace(
+            config,
+            ir=IrConfig(config.ir.opset_version, optimize=config.ir.optimize),
+            build=dataclasses.replace(config.build, precision="fp32"),
+            ranges={},
+        )
+        with listening(None), collecting_sections():
+            job = Job(pieces, Inputs(tuple(operands)), config)
+            with job.capturing() as captured:
+                artifact = job.build(self.runtime.backend, captured, folder)
+        self.runtime.open(folder, artifact, _PIECES)
+        return functools.partial(self.runtime.run, slot=_PIECES)
 
     def _run_program(self, tensors: Tensors, eager_seconds: float) -> tuple[list[Any], float]:
         assert self.captured is not None
@@ -120,41 +170,42 @@ class Verification:
         finally:
             self.job.reference.state.restore()
 
+    def _changers(self) -> list[str]:
+        """The rules that change results in a way that the reference can't follow."""
+        return [
+            record.name
+            for record in self.rules.fired()
+            if record.rule.changes_results and record.rule.registry.kind not in _REPLAYABLE
+        ]
+
     def _check(self, run: Run) -> Check:
-        job, captured = self.job, self.captured
-        judge = Judge(job.reference, self.signature.outputs, self.tolerance)
-        for record in self.rules.fired():
-            if record.rule.changes_results and record.rule.registry.kind not in _REPLAYABLE:
-                judge.abstains = True
-                self.result.not_run.append(
-                    f"{record.name} changes results and can't run in PyTorch, so the files were "
-                    "run but their outputs were not compared."
-                )
-        program = captured and captured.made("program")
-        cost = captured.largest_value if captured else lambda sizes: 0
+        job, captured, program = self.job, self.captured, self._program
+        names = [spec.name for spec in self.signature.outputs]
+        judge = Judge(job.reference, job.first, names, self.tolerance)
+        for name in self._changers():
+            judge.abstains = True
+            self.result.not_run.append(
+                f"{name} changes results and can't run in PyTorch, so the files were run but "
+                "their outputs were not compared."
+            )
+        prober = Prober(self.signature, job.tensors, judge, run)
+        prober.integer_bits = self.runtime.backend.integer_bits
         if captured:
-            assumptions = captured.assumptions()
+            assumptions, prober.largest_value = captured.assumptions(), captured.largest_value
         else:
             sizes = self.signature.sizes_of(job.roomy_example())
             assumptions = list(job.assumptions_at(sizes)) if sizes else []
+        follows = not program or has_data_dependent_sizes(program) or _has_control_flow(program)
         return Check(
-            Prober(self.signature, job.tensors, job.first, judge, run, cost),
+            prober,
             assumptions,
             self.inputs,
             job.asked_sizes,
             job.assumptions_at,
-            not program or has_data_dependent_sizes(program) or _has_control_flow(program),
-            self.result,
-            self._spared_axis(),
+            branches=Branches.of(program, job.reference) if program else None,
+            follows_data=follows,
+            result=self.result,
         )
-
-    def _spared_axis(self) -> Axis | None:
-        """A check on its own, or a strict one, takes the time that it needs. A GPU needs little."""
-        job = self.job
-        is_strict = Environment.of(job.config.raw, job.config.backend).strict
-        if not self.captured or is_strict or gpus_in_use() or job.reference.products < COSTLY:
-            return None
-        return batch_axis(self.signature, self.signature.sizes_of(job.tensors))
 
     def _updates(self, prober: Prober) -> dict[str, str]:
         job, signature = self.job, self.signature
@@ -175,7 +226,7 @@ class Verification:
                 with self.job.capturing(definitions(without)) as captured:
                     artifact = self.job.build(self.runtime.backend, captured, Path(folder))
                 self.runtime.open(Path(folder), artifact)
-                return self.runtime.run(tensors, failure.expected.seconds)[0]
+                return self.runtime.run(tensors, self.job.first.seconds)[0]
 
         return Inquiry(
             check,
@@ -194,6 +245,6 @@ class Verification:
             if not failure.crashed and context.report.fired():
                 actual = check.prober.run(tensors, ruled.seconds)[0]
                 pairs = zip(ruled.outputs, actual, strict=True)
-                if not any(compare(a, b, tolerance_for(a.dtype)).problem for a, b in pairs):
+                if not any(compare_roughly(a, b, tolerance_for(a.dtype)).problem for a, b in pairs):
                     return context.report
         return RuleReport()

@@ -19,7 +19,7 @@ from torch import nn
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.capture.structure import rebuild
-from mmrewrite.checking.compare import compare, tolerance_for
+from mmrewrite.checking.compare import compare_roughly
 from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy.manifest import read_manifest
@@ -136,5 +136,5 @@ def _error(expected: Any, actual: Any) -> float | None:
     if len(sides[0]) != len(sides[1]):
         return None
     pairs = zip(*sides, strict=True)
-    worst = max((compare(a, b, tolerance_for(a.dtype)).error for a, b in pairs), default=0.0)
+    worst = max((compare_roughly(a, b, 0).error for a, b in pairs), default=0.0)
     return worst if math.isfinite(worst) else None

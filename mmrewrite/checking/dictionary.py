@@ -1,0 +1,102 @@
+"""The constants that a model compares, clamps or indexes its inputs with: a fuzzer's dictionary."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from mmrewrite.capture.locations import current_line
+from mmrewrite.internals.watching import Call, tensors_in
+
+FEW = 16  # elements in a tensor of thresholds
+
+COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+_THRESHOLDS = (
+    *COMPARISONS,
+    *("bucketize", "clamp", "clamp_max", "clamp_min", "floor_divide", "fmod", "hardshrink"),
+    *("hardtanh", "histc", "huber_loss", "isin", "maximum", "minimum", "remainder"),
+    *("searchsorted", "smooth_l1_loss", "softplus", "softshrink", "threshold"),
+)
+_SPECIAL_INDICES = ("ignore_index", "padding_idx")
+
+
+class Dictionary:
+    """Runs operator calls, and notes each constant under the inputs whose values meet it.
+
+    `found[i]` maps each constant of input `i`, in the order met, to whether it met an integer.
+    """
+
+    def __init__(self, inputs: Sequence[torch.Tensor]):
+        self.found: dict[int, dict[float, bool]] = defaultdict(dict)
+        self._sources: Any = WeakTensorKeyDictionary()
+        for number, tensor in enumerate(inputs):
+            self._sources[tensor] = frozenset([number])
+
+    def __call__(self, call: Call) -> Any:
+        reached = [tensor for tensor in call.tensors if tensor in self._sources]
+        if not reached:
+            return call.run()
+        for operand, constant in self._constants(call, reached):
+            if abs(constant) < 1e30 and operand.dtype is not torch.bool:
+                for number in self._sources.get(operand, ()):
+                    self.found[number].setdefault(constant, not operand.is_floating_point())
+        result = call.run()
+        sources = frozenset().union(*(self._sources[tensor] for tensor in reached))
+        for tensor in tensors_in(result):
+            self._sources[tensor] = sources
+        return result
+
+    def _constants(
+        self, call: Call, reached: Sequence[torch.Tensor]
+    ) -> Iterator[tuple[torch.Tensor, float]]:
+        name, named = call.name, call.named
+        if name == "_local_scalar_dense":
+            yield from ((reached[0], number) for number in _literals_of_caller())
+        if name in _THRESHOLDS or named.get("rounding_mode"):
+            for value in named.values():
+                if not (torch.is_tensor(value) and value in self._sources):
+                    yield from ((reached[0], number) for number in numbers_in(value))
+        for index, size in _lookups(name, named):
+            special = [named[key] for key in _SPECIAL_INDICES if named.get(key) is not None]
+            if not index.is_floating_point():
+                yield from ((index, number) for number in (*special, size - 1, -size))
+
+
+def numbers_in(value: Any) -> list[float]:
+    """The numbers in an argument that is one, or a small tensor."""
+    if torch.is_tensor(value):
+        is_few = value.numel() <= FEW and value.layout is torch.strided
+        return [n for item in value.flatten().tolist() for n in numbers_in(item)] if is_few else []
+    return [value] if type(value) in (int, float) and math.isfinite(value) else []
+
+
+def _lookups(name: str, named: dict[str, Any]) -> list[tuple[torch.Tensor, int]]:
+    """Each tensor of indices in a call, with the size of the axis that it indexes."""
+    if "embedding" in name and "weight" in named:
+        return [(named["indices"], len(named["weight"]))]
+    table = named.get("self")
+    if not torch.is_tensor(table) or not table.dim():
+        return []
+    if "ignore_index" in named:
+        return [(named["target"], table.shape[min(1, table.dim() - 1)])]
+    if torch.is_tensor(named.get("index")):
+        return [(named["index"], table.shape[named["dim"]] if "dim" in named else table.numel())]
+    pairs = zip(named["indices"], table.shape, strict=False) if name.startswith("index") else ()
+    return [(index, size) for index, size in pairs if index is not None]
+
+
+def _literals_of_caller() -> list[float]:
+    """A number that leaves torch is compared in Python, probably by the function that took it."""
+    line, frames = current_line(), traceback.walk_stack(None)
+    frame = next((f for f, _ in frames if line and f.f_code.co_filename == line.file), None)
+    groups = (
+        item if isinstance(item, (tuple, frozenset)) else [item]
+        for item in (frame.f_code.co_consts if frame else ())
+    )
+    return [number for group in groups for item in group for number in numbers_in(item)]
