@@ -119,14 +119,20 @@ class Channels:
         size, energy = len(moments.energy), moments.energy.maximum(measured.energy)
         floor = energy.mean().repeat(size)
         # One channel of many errs more than their average does, and more so on few values.
-        slack = torch.full_like(floor, 2 + math.sqrt(2 * math.log(size) / measured.count))
-        among, least_slack = moments.squares.nonzero().flatten(), 1.0
-        while len(among) > 1 and len(small := _small_channels(moments, among)):
-            if moments.low[among].min() >= 0 and moments.high[among].max() <= 1:
-                least_slack = _PROBABILITY_SLACK
-            allowed = max(least_slack, math.log(size / len(small)) / 2.5)
+        slack = 2 + math.sqrt(2 * math.log(size) / measured.count)
+        among = moments.squares.nonzero().flatten()
+        while len(among) > 1:
+            small = _small_channels(moments, among)
+            bounded = moments.low[among].min() >= 0 and moments.high[among].max() <= 1
+            is_softmax = bounded and abs(moments.total[among].sum() / moments.count - 1) < 0.005
+            if is_softmax or (bounded and len(small)):
+                floor[among] = math.inf  # one probability alone may well double or halve
+            elif len(small):
+                floor[small] = energy[small].mean()
+            if is_softmax or not len(small):  # a softmax's channels are shares of one whole
+                break
+            allowed = max(_PROBABILITY_SLACK if bounded else 1, math.log(size / len(small)) / 2.5)
             self.bands.append(Band(axis, small, float(energy[small].sum()) * allowed**2))
-            floor[small], slack[small] = energy[small].mean(), slack[small].clamp(min=allowed)
             among = small
         self._alone = (energy.maximum(floor) * slack**2).clamp(min=1e-300)
 

@@ -103,6 +103,13 @@ def test_ordinary_outputs_keep_their_figure(kind, count, held_out):
     assert 0 < whole <= by_channel < 1.2 * whole
 
 
+def test_a_softmax_is_judged_as_a_whole():
+    torch.manual_seed(0)
+    results = list((3 * torch.randn(1000) + torch.randn(16, 1, 1000)).softmax(-1))
+    by_channel, whole = figures(results, lambda y: y + (y < 1e-4) * y * torch.randn_like(y))
+    assert 0 < whole == by_channel
+
+
 def test_one_lost_channel_among_many_of_its_scale_is_seen():
     torch.manual_seed(0)
     kept = torch.arange(1000) != 7
