@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from pathlib import Path
@@ -70,7 +71,8 @@ def load(
 ) -> Runner:
     """Open a deployment. It needs no model code, and unpickles nothing.
 
-    `part` names one file of a model that was cut. Files that are programs need `trust_code`.
+    `part` names one file of a model that was cut. Files that are programs need `trust_code`;
+    without it, the ONNX file beside a TensorRT engine is run in its place, with a warning.
     """
     if threads is not None and (type(threads) is not int or threads < 1):
         raise ConfigError(f"threads must be a whole number from 1 up, not {threads!r}.")
@@ -78,7 +80,7 @@ def load(
     manifest = read_manifest(folder)
     if manifest.check == FAILED:
         raise ExportError(f"{work_dir} holds an export that failed its check, kept only for study.")
-    chosen = manifest.part(part)
+    chosen = manifest.part(part) if trust_code else _without_code(manifest, manifest.part(part))
     backend = backend_for(folder, manifest, chosen, trust_code)
     for name in chosen.artifact.files:
         if name in manifest.sha256 and manifest.sha256[name] != sha256_of(folder / name):
@@ -100,9 +102,7 @@ def load(
 
 def backend_for(folder: Path, manifest: Manifest, part: Part, trust_code: bool) -> Backend:
     """Return the backend, once it is sure that the part can and may be opened."""
-    if manifest.backend not in BACKENDS:
-        load_plugins()
-    backend = get_backend(manifest.backend)
+    backend = _backend_of(manifest)
     if backend.runs_code(part.artifact) and not trust_code:
         raise ExportError(
             f"Opening this {backend.name} deployment runs code that came with it. If you trust "
@@ -113,3 +113,23 @@ def backend_for(folder: Path, manifest: Manifest, part: Part, trust_code: bool) 
     if missing := [name for name in part.artifact.files if not (folder / name).is_file()]:
         raise ExportError(f"{folder / missing[0]} is missing. Copy the whole work directory.")
     return backend
+
+
+def _backend_of(manifest: Manifest) -> Backend:
+    if manifest.backend not in BACKENDS:
+        load_plugins()
+    return get_backend(manifest.backend)
+
+
+def _without_code(manifest: Manifest, part: Part) -> Part:
+    """Put the files that a program was built from in its place, where the backend keeps them."""
+    backend: Any = _backend_of(manifest)
+    has_source = backend.runs_code(part.artifact) and hasattr(backend, "without_code")
+    if not has_source or not (source := backend.without_code(part.artifact)):
+        return part
+    warnings.warn(
+        f"{part.artifact.files[0]} is native code, so {source.files[0]} is run in its place, on "
+        "the CPU. If you trust where the deployment came from, pass trust_code=True.",
+        stacklevel=3,
+    )
+    return dataclasses.replace(part, artifact=source)

@@ -1,5 +1,6 @@
 import pytest
 
+import mmrewrite
 from mmrewrite.backend_contract import BackendContract
 
 
@@ -31,3 +32,8 @@ class TestAotInductor(BackendContract):
 @pytest.mark.filterwarnings("ignore:Part of the check could not run")
 class TestTensorRt(BackendContract):
     backend = "tensorrt"
+
+    def test_a_program_opens_only_when_trusted(self, deployed, recwarn):
+        assert callable(mmrewrite.load(deployed.work_dir))
+        is_engine = deployed.files[0].suffix == ".engine"
+        assert any("trust_code" in str(each.message) for each in recwarn) == is_engine

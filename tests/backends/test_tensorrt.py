@@ -1,6 +1,8 @@
 """What is done without a GPU. The contract suite builds an engine where there is one."""
 
 import shlex
+import sys
+from unittest import mock
 
 import onnx
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 
 import mmrewrite
+from mmrewrite.backends.tensorrt import backend
 from mmrewrite.testing import assert_fired
 
 pytestmark = pytest.mark.filterwarnings("ignore:Part of the check could not run")
@@ -88,3 +91,38 @@ def test_int8_is_symmetric(tmp_path):
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
     assert zeros
     assert all(zero.dtype == "int8" and not zero.any() for zero in zeros)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """A mock takes TensorRT's place: this shows what is opened, not that an engine runs."""
+
+    def build(name, function, folder, files, *_):
+        (folder / files[1]).write_bytes(b"native code")
+
+    module = mock.Mock()
+    monkeypatch.setitem(sys.modules, "mmrewrite.backends.tensorrt.engine", module)
+    monkeypatch.setattr(backend, "_why_no_engine", lambda: None)
+    monkeypatch.setattr(backend, "call_converter", build)
+    return module.Engine
+
+
+def test_an_engine_opens_only_when_trusted_and_else_its_onnx_file_is_run(tmp_path, engine):
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    mmrewrite.export(model, (x * 0,), work_dir=tmp_path, backend="tensorrt", check=False)
+    with pytest.warns(UserWarning, match="end2end.onnx is run in its place.*trust_code"):
+        torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x))
+    with pytest.raises(mmrewrite.ExportError, match="trust_code"):
+        mmrewrite.check(model, tmp_path)  # a check of the ONNX file would not be the engine's
+    assert not engine.called
+    mmrewrite.load(tmp_path, trust_code=True)
+    assert engine.call_args.args[0] == tmp_path / "end2end.engine"
+
+
+def test_an_engine_with_plugins_has_no_substitute(tmp_path, engine):
+    (library := tmp_path / "plugins.so").touch()
+    cfg = {"backend_config": {"type": "tensorrt", "custom_op_library": str(library)}}
+    mmrewrite.export(nn.ReLU(), (torch.ones(2),), work_dir=tmp_path / "out", cfg=cfg, check=False)
+    with pytest.raises(mmrewrite.ExportError, match="trust_code"):
+        mmrewrite.load(tmp_path / "out")
+    assert not engine.called

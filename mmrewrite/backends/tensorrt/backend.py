@@ -41,7 +41,13 @@ class TensorRt(Backend):
             raise ConfigError(f"backend_config.build_engine is on, and {reason}.")
 
     def runs_code(self, artifact: Artifact) -> bool:
-        return libraries.LIBRARY in artifact.settings
+        """An engine is native code."""
+        return _is_engine(artifact) or libraries.LIBRARY in artifact.settings
+
+    def without_code(self, artifact: Artifact) -> Artifact | None:
+        """Return the ONNX file beside the engine, unless that needs a library of plugins."""
+        source = Artifact(artifact.files[1:], artifact.settings)
+        return source if source.files and not self.runs_code(source) else None
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         given, signature = options.settings, captured.signature
@@ -72,7 +78,7 @@ class TensorRt(Backend):
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         path, settings = folder / artifact.files[0], artifact.settings
-        if path.suffix != ".engine":
+        if not _is_engine(artifact):
             # Unoptimized, as ONNX Runtime's integer kernels may saturate on full 8-bit weights.
             return open_onnx(path, {"optimize": False}, threads)
         if reason := _why_no_engine():
@@ -88,6 +94,10 @@ def build_engine(*arguments: Any) -> None:
     from mmrewrite.backends.tensorrt import engine
 
     engine.build_engine(*arguments)
+
+
+def _is_engine(artifact: Artifact) -> bool:
+    return Path(artifact.files[0]).suffix == ".engine"
 
 
 def _why_no_engine() -> str | None:
