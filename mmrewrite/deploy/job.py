@@ -27,7 +27,7 @@ from mmrewrite.core.registry import all_rules
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
-from mmrewrite.errors import RewriteError
+from mmrewrite.errors import ConfigError, RewriteError
 from mmrewrite.internals.node_stacks import FRAME_FILTER, keeping_helpers
 from mmrewrite.internals.onnx_exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
@@ -101,7 +101,21 @@ class Job:
 
     def build(self, backend: Backend, captured: Captured, folder: Path) -> Artifact:
         with explaining(f"The {backend.name} backend could not build the model", self.model):
-            return backend.build(captured, folder, self.config.build)
+            artifact = backend.build(captured, folder, self.config.build)
+        self._require_outputs_of_task(captured.signature)
+        return artifact
+
+    def _require_outputs_of_task(self, signature: Signature) -> None:
+        """A task's output names promise its results, which a head's raw outputs are not."""
+        task = (self.config.raw.get("codebase_config") or {}).get("task")
+        names, count = self.config.ir.output_names, len(signature.outputs)
+        if task and names and len(names) != count:
+            raise ConfigError(
+                f"The model has {count} outputs, and output_names lists {len(names)} for the task "
+                f"{task}: {', '.join(names)}. Those names would go to other tensors, such as a "
+                "head's raw logits. Add the task's post-processing, in the model or as a rule "
+                "with changes_results=True, or give one name for each output."
+            )
 
     def roomy_example(self) -> Tensors:
         """Grow each dynamic axis of size 0 or 1, as far as the model accepts that."""

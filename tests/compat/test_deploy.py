@@ -105,6 +105,23 @@ def test_a_base_model_with_an_mmdeploy_config_and_rule(capsys):
     torch.testing.assert_close(mmrewrite.load("out")(x), model(x).softmax(1))
 
 
+def test_a_tasks_output_names_are_not_given_to_raw_outputs(tmp_path):
+    def head(x):
+        return [x + 1, x + 2], [x * 2, x * 3]
+
+    def export(names, **cfg):
+        cfg["onnx_config"] = {"output_names": names}
+        return mmrewrite.export(head, (torch.ones(2),), work_dir="out", cfg=cfg, check=False)
+
+    task = {"type": "mmdet", "task": "ObjectDetection"}
+    with pytest.raises(mmrewrite.ConfigError, match=r"4 outputs.*ObjectDetection: dets, labels"):
+        export(["dets", "labels"], codebase_config=task)
+    assert not (tmp_path / "out").exists()
+    export(["scores0", "scores1", "boxes0", "boxes1"], codebase_config=task)
+    export(["first"])  # without a task, the others keep their own names
+    assert len(onnx.load("out/end2end.onnx").graph.output) == 4
+
+
 @pytest.mark.slow
 def test_an_mmpretrain_classifier(tmp_path, monkeypatch):
     """It is installed on the side, as model-index ships a top-level package called `tests`."""
