@@ -22,10 +22,10 @@ from torch.overrides import TorchFunctionMode
 from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.handlers import Handlers
 from mmrewrite.capture.locations import Line, at, current_line
-from mmrewrite.capture.model_code import frames_from, model_caller
+from mmrewrite.capture.model_code import frames_from, is_model_file, model_caller
 from mmrewrite.capture.python_watch import watching_call
 from mmrewrite.capture.signature import Sizes
-from mmrewrite.capture.uses import only_reports
+from mmrewrite.capture.uses import is_cache_key, makes_text, only_reports, reads_a_table
 from mmrewrite.errors import ExportError
 from mmrewrite.internals import jit_trace
 from mmrewrite.internals.jit_trace import DATA, Provenance
@@ -50,6 +50,7 @@ class _Read:
     line: Line | None
     place: tuple[int, int]  # the frame and its instruction
     length: bool = False
+    is_key: bool = False  # any one size may be singled out by it, which no probe would find
 
 
 class Watcher(TorchFunctionMode):
@@ -73,7 +74,7 @@ class Watcher(TorchFunctionMode):
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", torch.jit.TracerWarning)
             with contextlib.ExitStack() as undo:
-                redirect(SimpleNamespace(undo=undo), site_of(torch.Tensor.__hash__), _by_value)
+                redirect(SimpleNamespace(undo=undo), site_of(torch.Tensor.__hash__), self._as_key)
                 with jit_trace.beneath_other_modes(self), watching_call(self.handlers):
                     result = model(*tensors)
             self._conclude(jit_trace.provenances(inputs) if self._reads else {})
@@ -87,7 +88,8 @@ class Watcher(TorchFunctionMode):
             self._forgive_arguments(_caller())
         self.handlers.note_operator(name, args)
         is_size = name == "__repr__" and jit_trace.sample_of_size(args[0]) is not None
-        result = repr(args[0].item()) if is_size else func(*args, **kwargs)
+        with jit_trace.surviving_errors():
+            result = repr(args[0].item()) if is_size else func(*args, **kwargs)
         given = (args, list(kwargs.values()))
         if name in _READERS:
             self._note(name, _tensors(given))
@@ -98,6 +100,18 @@ class Watcher(TorchFunctionMode):
         elif len(self._warned) > warned and not name.startswith(_CHECKS):
             self._note(name, (tensor for tensor in _tensors(given) if not tensor.ndim))
         return result
+
+    def _as_key(self, origin: Callable[..., int]) -> Callable[..., int]:
+        """A tensor's hash is its identity, so the tracer's sizes would be in no dict or set."""
+
+        def hash_of(tensor: torch.Tensor) -> int:
+            frame = model_caller()
+            if not frame or jit_trace.sample_of_size(tensor) is None or not reads_a_table(frame):
+                return origin(tensor)
+            self._note("__hash__", [tensor])
+            return hash(tensor.item())
+
+        return hash_of
 
     def _forgive_arguments(self, frame: FrameType) -> None:
         """torch tries `__index__` on a call's arguments, and then traces them all the same."""
@@ -110,7 +124,9 @@ class Watcher(TorchFunctionMode):
         is_replaced = any(each.f_code in self._replaced for each in frames_from(frame))
         if numbers and not is_replaced and not only_reports(frame):
             line, place = current_line(), (id(frame), frame.f_lasti)
-            self._reads += [_Read(number, how, line, place, length) for number in numbers]
+            is_text = is_model_file(frame.f_code.co_filename) and makes_text(frame)
+            is_key = how == "__hash__" or (is_text and not is_cache_key(frame))
+            self._reads += [_Read(number, how, line, place, length, is_key) for number in numbers]
 
     def _conclude(self, found: dict[int | None, Provenance]) -> None:
         refused: dict[Line | None, None] = {}
@@ -120,6 +136,12 @@ class Watcher(TorchFunctionMode):
             value = value.of_dim(0) if read.length else value
             if DATA in value.contents:
                 refused[read.line] = None
+            elif value.contents and read.is_key:
+                raise ExportError(
+                    f"The model makes text or a key of the dynamic size {min(value.contents)}, "
+                    f"which the TorchScript tracer would fix at the example's:{at(read.line)}\n"
+                    "Fix that axis, or compare the size itself, in the model or in a function rule."
+                )
             elif value.contents:
                 each = self._assumption(read, value)
                 assumed[each.text, each.line] = each, value.formula is None
@@ -146,16 +168,6 @@ class Watcher(TorchFunctionMode):
         if kind is bool:
             text = formula.text if fixed else f"not ({formula.text})"
         return Assumption(text, axes, lambda s: kind(formula.at(s)) == fixed, read.line, True)
-
-
-def _by_value(origin: Callable[..., int]) -> Callable[..., int]:
-    """A tensor's hash is its identity, so a size that is a tensor would be in no dict or set."""
-
-    def hash_of(tensor: torch.Tensor) -> int:
-        is_size = model_caller() and jit_trace.sample_of_size(tensor) is not None
-        return hash(tensor.item()) if is_size else origin(tensor)
-
-    return hash_of
 
 
 def _tensors(item: Any) -> Iterator[torch.Tensor]:

@@ -54,10 +54,9 @@ _NOT_FROM_DATA = {
 
 @dataclass(frozen=True)
 class _Handler:
-    """An `except` clause or a `suppress` that goes on after an error in the lines `guarded`."""
+    """An `except` clause or a `suppress` that goes on after an error."""
 
     number: int
-    guarded: range
     catches_data: bool  # it catches what bad values raise
     guards_a_test: bool  # the guarded lines have a `raise` or `assert` of their own
     only_reports: bool  # nothing in the whole statement bears on the model's results
@@ -68,7 +67,7 @@ class Handlers:
 
     def __init__(self) -> None:
         self.left_out: dict[Line, Line | None] = {}
-        self._running: dict[FrameType, Sequence[_Handler]] = {}
+        self._running: dict[FrameType, str] = {}  # those with handlers, and their files' text
         self._passing: dict[FrameType, list[BaseException]] = {}
         self._swallowed: list[BaseException] = []
         self._taken: set[Line] = set()
@@ -87,8 +86,8 @@ class Handlers:
 
     def trace(self, frame: FrameType, event: str, argument: Any) -> None:
         """The trace function for a frame that can catch an error."""
-        if event == "call" and (handlers := _handlers_of(frame)):
-            self._running[frame] = handlers
+        if event == "call" and _may_have_handler(frame):
+            self._running[frame] = source_of(frame)
         elif event == "exception":
             around = self._around(frame)
             self._taken.update(_line(frame, handler) for handler in around)
@@ -111,8 +110,8 @@ class Handlers:
                     self.left_out[line] = current_line()
 
     def _around(self, frame: FrameType) -> list[_Handler]:
-        """The handlers in force at the line that `frame` is running, the innermost last."""
-        return [each for each in self._running.get(frame, ()) if frame.f_lineno in each.guarded]
+        source = self._running.get(frame, "")
+        return _handlers_around(source, frame.f_code.co_firstlineno, frame.f_lineno)
 
     def report(self) -> None:
         """List the handlers that the file leaves out, and warn of those that data can reach."""
@@ -160,41 +159,39 @@ def _may_fail(name: str, args: Sequence[Any]) -> bool:
     return bool(_FALLIBLE.fullmatch(name))
 
 
-def _handlers_of(frame: FrameType) -> Sequence[_Handler]:
-    """The file is parsed only if the function's text suggests a handler, as few do."""
+def _may_have_handler(frame: FrameType) -> bool:
+    """Judged by the function's text, as parsing each of a library's files would take seconds."""
     code = frame.f_code
     last = max(number or 0 for *_, number in code.co_lines())
     text = "".join(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last])
-    if not re.search(r"^\s*except\b|suppress\(", text, re.MULTILINE):
-        return ()
-    return [h for h in _handlers_in(source_of(frame)) if code.co_firstlineno <= h.number <= last]
+    return bool(re.search(r"^\s*except\b|suppress\(", text, re.MULTILINE))
 
 
-@functools.lru_cache(maxsize=64)
-def _handlers_in(source: str) -> list[_Handler]:
+@functools.lru_cache(maxsize=1024)
+def _handlers_around(source: str, first: int, line: int) -> list[_Handler]:
+    """Those in force at `line` of the function that starts at `first`, the innermost last."""
     parents = parsed(source)
-    return [handler for node in parents for handler in _handlers_at(node, parents)]
+    blocks = (node for node in parents if isinstance(node, (ast.Try, ast.With)))
+    around = (n for n in blocks if first <= n.lineno <= line <= (n.body[-1].end_lineno or 0))
+    return [handler for node in around for handler in _handlers_at(node, parents)]
 
 
-def _handlers_at(node: ast.AST, parents: dict[ast.AST, Any]) -> Iterator[_Handler]:
+def _handlers_at(node: ast.Try | ast.With, parents: dict[ast.AST, Any]) -> Iterator[_Handler]:
     clauses: list[tuple[int, list[Any], list[ast.stmt]]] = []  # line, kinds of error, statements
     if isinstance(node, ast.Try):
         for clause in (each for each in node.handlers if not _always_raises(each.body)):
             kinds = getattr(clause.type, "elts", [clause.type])
             clauses.append((clause.lineno, kinds, clause.body + node.orelse))
-    elif isinstance(node, ast.With):
+    else:
         calls = (i.context_expr for i in node.items if isinstance(i.context_expr, ast.Call))
         clauses += [(c.lineno, c.args, []) for c in calls if last_name(c.func) == "suppress"]
     for number, kinds, statements in clauses:
-        body: Any = getattr(node, "body")  # noqa: B009
-        guarded = range(body[0].lineno, body[-1].end_lineno + 1)
-        inside = (part for statement in body for part in ast.walk(statement))
+        inside = (part for statement in node.body for part in ast.walk(statement))
         yield _Handler(
             number,
-            guarded,
             catches_data=not set(map(last_name, kinds)) <= _NOT_FROM_DATA,
             guards_a_test=any(isinstance(part, (ast.Raise, ast.Assert)) for part in inside),
-            only_reports=are_messages(body + statements, parents),
+            only_reports=are_messages(node.body + statements, parents),
         )
 
 

@@ -15,7 +15,7 @@ from mmrewrite.capture.flat_model import call_model
 from mmrewrite.capture.handlers import Handlers
 from mmrewrite.capture.model_code import following, is_model_file
 from mmrewrite.capture.symbolic_text import text_of_tensor, watch_text
-from mmrewrite.capture.symbolic_types import show_eager_types
+from mmrewrite.capture.symbolic_types import refuse_identity_test, show_eager_types
 from mmrewrite.internals.capture_hooks import EXPORT_MODE
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.sites import site_of
@@ -70,7 +70,9 @@ def _operators(handlers: Handlers, origin: Function) -> Function:
             if args and (text := text_of_tensor(name, args[0])) is not None:
                 return text
             handlers.note_operator(name, args)
-            return origin(mode, func, kinds, args, kwargs)
+            result = origin(mode, func, kinds, args, kwargs)
+            refuse_identity_test(result)
+            return result
         finally:
             sys.settrace(trace)
 

@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmrewrite.capture.locations import at, current_line
 from mmrewrite.capture.model_code import is_model_file, model_caller, source_of
+from mmrewrite.capture.uses import is_tested_by_identity, only_reports
 from mmrewrite.control_flow.runtime.sequences import Rows
 from mmrewrite.core.registry import all_rules
+from mmrewrite.errors import ExportError
 from mmrewrite.internals import jit_trace
 from mmrewrite.internals.shadows import is_shadow_of
 from mmrewrite.internals.size_facts import SYMBOLIC
@@ -91,6 +94,17 @@ class _Type:
 _SHADOWS: dict[str, Any] = {"isinstance": _isinstance, "type": _Type()}
 
 
+def refuse_identity_test(result: Any) -> None:
+    """Given what an operator returns. No symbolic truth value `is True`, and `is` has no hook."""
+    frame = model_caller() if isinstance(result, torch.SymBool) else None
+    if frame and is_tested_by_identity(frame) and not only_reports(frame):
+        raise ExportError(
+            "The model compares a value from the input's data with True or False by identity, "
+            f"which a file can't follow:{at(current_line())}\n"
+            "Write `if flag` for `if flag is True`, in the model or in a function rule."
+        )
+
+
 def show_eager_types(frame: FrameType, undo: ExitStack) -> None:
     """Prepare for a function that is starting, until `undo` unwinds."""
     code, scope = frame.f_code, frame.f_globals
@@ -108,7 +122,9 @@ def _reads_attributes(code: CodeType) -> bool:
     """Whether `code` may look for a number's `__class__`, or for what a symbolic one lacks."""
     asks = "hasattr" in code.co_names or "getattr" in code.co_names
     names = (constant for constant in code.co_consts if isinstance(constant, str))
-    return (asks and not _LACKING.isdisjoint(names)) or _MATCH_CLASS in code.co_code[::2]
+    compares = "__class__" in code.co_names and not {"int", "float"}.isdisjoint(code.co_names)
+    matches = _MATCH_CLASS in code.co_code[::2]
+    return compares or matches or (asks and not _LACKING.isdisjoint(names))
 
 
 def _can_shadow(frame: FrameType, name: str) -> bool:

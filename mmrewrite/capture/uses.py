@@ -62,6 +62,27 @@ def is_cache_key(frame: FrameType) -> bool:
     return False
 
 
+def makes_text(frame: FrameType) -> bool:
+    """Whether the running expression is a call of `str`, an f-string or their like."""
+    node = _node_at(parsed(source_of(frame)), frame.f_code, frame.f_lasti)
+    return isinstance(node, ast.FormattedValue) or _is_text(node)
+
+
+def reads_a_table(frame: FrameType) -> bool:
+    """Whether the running expression looks a key up in something that its function never fills."""
+    parents = parsed(source_of(frame))
+    match node := _node_at(parents, frame.f_code, frame.f_lasti):
+        case ast.Subscript(table) | ast.Compare(comparators=[table]):
+            pass
+        case ast.Call(func=ast.Attribute(value=table, attr="get")):
+            pass
+        case _:
+            return False
+    function = next((n for n in _outwards(parents, node) if isinstance(n, _FUNCTIONS)), None)
+    stores = (n for n in _nodes_in(function) if isinstance(n, ast.Subscript) and not _is_read(n))
+    return all(ast.unparse(store.value) != ast.unparse(table) for store in stores)
+
+
 def _table_of(key: ast.AST, parent: ast.AST) -> tuple[str, bool]:
     """The text of what `key` is looked up in or compared with, and whether it is stored there."""
     match parent:
@@ -76,6 +97,28 @@ def _table_of(key: ast.AST, parent: ast.AST) -> tuple[str, bool]:
         case ast.Call(func=ast.Attribute(value=table, attr=name)):
             return ast.unparse(table), name in ("setdefault", "register_buffer")
     return "", False
+
+
+def is_tested_by_identity(frame: FrameType) -> bool:
+    """Whether the running expression's value meets `is True` or `case False`, or their like."""
+    parents = parsed(source_of(frame))
+    node = _node_at(parents, frame.f_code, frame.f_lasti)
+    match parents.get(node):
+        case ast.Assign(targets=[ast.Name(id=name)]):
+            values = list(_Uses(parents).reads(name, node))
+        case _:
+            values = [node]
+    return any(_is_identity_test(parents.get(value)) for value in values)
+
+
+def _is_identity_test(node: Any) -> bool:
+    match node:
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=bool())]):
+            return True
+        case ast.Match(cases=cases):
+            patterns = (part for case in cases for part in ast.walk(case.pattern))
+            return any(isinstance(p, ast.MatchSingleton) and p.value is not None for p in patterns)
+    return False
 
 
 def are_messages(statements: Iterable[ast.AST], parents: dict[ast.AST, Any]) -> bool:
@@ -237,8 +280,12 @@ class _Uses:
         if not isinstance(call, ast.Call) or node is call.func or isinstance(node, ast.Starred):
             return False
         name = last_name(call.func)
-        callees = [n for n in self.parents if isinstance(n, _FUNCTIONS) and n.name == name]
+        callees = [function for function in self._functions if function.name == name]
         return bool(callees) and all(self._reports(callee, call, node) for callee in callees)
+
+    @functools.cached_property
+    def _functions(self) -> list[Any]:
+        return [node for node in self.parents if isinstance(node, _FUNCTIONS)]
 
     def _reports(self, callee: Any, call: ast.Call, argument: Any) -> bool:
         names = [each.arg for each in (*callee.args.posonlyargs, *callee.args.args)]
@@ -256,8 +303,7 @@ class _Uses:
         return self._names(name, near, ast.Load)
 
     def _names(self, name: str, near: ast.AST, context: type) -> Iterator[ast.Name]:
-        scope = self._function_of(near)
-        names = (n for n in (ast.walk(scope) if scope else ()) if isinstance(n, ast.Name))
+        names = (n for n in _nodes_in(self._function_of(near)) if isinstance(n, ast.Name))
         return (n for n in names if n.id == name and isinstance(n.ctx, context))
 
     def _function_of(self, node: ast.AST) -> Any:
@@ -267,8 +313,13 @@ class _Uses:
         function = self._function_of(near)
         if function is None or not any(self._names(name, near, ast.Store)):
             return False
-        shared = (n for n in ast.walk(function) if isinstance(n, (ast.Global, ast.Nonlocal)))
+        shared = (n for n in _nodes_in(function) if isinstance(n, (ast.Global, ast.Nonlocal)))
         return all(name not in declaration.names for declaration in shared)
+
+
+@functools.lru_cache(maxsize=64)
+def _nodes_in(function: ast.AST | None) -> list[ast.AST]:
+    return list(ast.walk(function)) if function else []
 
 
 def _is_read(node: ast.AST) -> bool:

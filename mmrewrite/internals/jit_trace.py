@@ -115,6 +115,21 @@ def _leaves(node: Any) -> set[str]:
 
 
 @contextlib.contextmanager
+def surviving_errors() -> Iterator[None]:
+    """An operator that raises leaves the tracer off, and torch crashes if the model goes on."""
+    state = torch._C._get_tracing_state()
+    try:
+        yield
+    except Exception:
+        if state and not torch._C._is_tracing():
+            torch._C._set_tracing_state(state)
+            unfinished = [n for n in _nodes(state.graph()) if n.kind().startswith("aten::")][-1:]
+            for node in (node for node in unfinished if not node.outputsSize()):
+                node.destroy()
+        raise
+
+
+@contextlib.contextmanager
 def beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
     """Enter `mode` so that it sees the calls that the rules make, not those that they replace."""
     others = [

@@ -79,6 +79,15 @@ def test_types_are_those_of_eager_pytorch(export):
     assert sys.gettrace() is trace
 
 
+def test_a_truth_value_is_not_taken_for_false_by_identity(export):
+    def model(x, step):
+        is_late = (step > 0).item()
+        return x * 2 if is_late is True else x
+
+    with pytest.raises(mmrewrite.ExportError, match=r"(?s)by identity.*is_late ="):
+        export(model)
+
+
 def test_the_tracers_sizes_pass_for_numbers(export):
     def model(x, step):
         rows, width = x.shape
@@ -134,13 +143,41 @@ def test_the_tracer_refuses_text_of_a_tensor(export):
         export(TEXT_OF_DATA["repr(step)"], cfg=TRACER)
 
 
-@pytest.mark.parametrize("cfg", [None, TRACER])
-def test_text_of_a_size_is_an_assumption_with_its_line(export, cfg):
+def test_text_of_a_size_is_an_assumption_with_its_line(export):
     def model(x, step):
         return x * SCALES.get(f"{x.shape[0]}", 1.0) + step
 
     with pytest.raises(mmrewrite.MismatchError, match=r"(?s)rows == 4.*SCALES\.get"):
-        export(model, check=True, cfg=cfg)
+        export(model, check=True)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, step: x * SCALES.get(f"{x.shape[0]}", 1.0),
+        lambda x, step: x * SCALES.get(str(x.shape), 1.0),
+        lambda x, step: x * SCALES.get(x.shape[0], 1.0),
+    ],
+)
+def test_the_tracer_refuses_a_dynamic_size_as_a_key(export, model):
+    with pytest.raises(mmrewrite.ExportError, match=r"(?s)dynamic size rows.*SCALES\.get"):
+        export(model, cfg=TRACER)
+
+
+def test_the_tracer_passes_caches_by_and_outlives_a_caught_error(export):
+    ramp, ones = functools.cache(torch.arange), {}
+
+    def model(x, step):
+        rows = x.shape[0]
+        if rows not in ones:
+            ones[rows] = torch.ones(rows, 1)
+        try:
+            y = x.T.view(-1)
+        except RuntimeError:
+            y = x.T.reshape(-1)
+        return x + ones[rows] + ramp(rows)[:, None] + y.sum()
+
+    assert_same(export(model, cfg=TRACER), model)
 
 
 def describe(x):
