@@ -76,7 +76,7 @@ def _replace(node: ir.Node, body: Callable[..., Any], prefix: str) -> bool:
         if made is None:
             return False
         made = made if isinstance(made, (list, tuple)) else [made]
-        results = [g.op("Identity", value).onnx for value in made]
+        results = [(v if v.onnx.producer() in g.nodes else g.op("Identity", v)).onnx for v in made]
     node.graph.insert_before(node, g.nodes)
     for new in g.nodes:
         new.metadata_props.update(node.metadata_props)  # the model's line

@@ -18,7 +18,6 @@ from mmrewrite.rewriters.onnx_builder import (
     arange,
     constant,
     loop,
-    maximum,
     minimum,
     where,
 )
@@ -26,7 +25,7 @@ from mmrewrite.rewriters.onnx_builder.replacement import NodeBuilder, replace_no
 from mmrewrite.rules.graph import onnx_values
 from mmrewrite.rules.operators.arithmetic import operands
 from mmrewrite.rules.operators.bits import SHIFTS, shifts_left
-from mmrewrite.rules.operators.common import decomposition, static, translation
+from mmrewrite.rules.operators.common import clamp, decomposition, static, translation
 
 EXACT_IN_FLOAT = 2**24
 _INT32 = torch.iinfo(torch.int32)
@@ -121,8 +120,7 @@ def _select(g: NodeBuilder, condition: Value, yes: Value, no: Value) -> Any:
 def _clip(g: NodeBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Any:
     if all(bound is None or _is_small(bound) for bound in (low, high)):
         return None
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+    return clamp(x, low, high)  # it would fuse a Max and a Min into a Clip again
 
 
 _EXACT: dict[str, Callable[..., Value | None]] = {
@@ -135,7 +133,18 @@ _EXACT: dict[str, Callable[..., Value | None]] = {
     "Where": _select,
     **dict.fromkeys(_REDUCTIONS, _reduce),
 }
-_SATURATING = ("Add", "Sub", "Mul", "Neg", "Abs", "Div", "Mod", "MatMul")
+_WIDENED = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Neg",
+    "Abs",
+    "Div",
+    "Mod",
+    "MatMul",
+    "ScatterElements",
+    *_REDUCTIONS,
+)
 
 
 def _in_integers(g: NodeBuilder, *inputs: Any) -> Any:
@@ -144,8 +153,8 @@ def _in_integers(g: NodeBuilder, *inputs: Any) -> Any:
     exact = _EXACT.get(op_type)
     if dtype in (torch.int32, torch.int64):
         return exact(g, *inputs) if exact else None
-    if dtype in (torch.uint8, torch.int8, torch.int16) and op_type in _SATURATING:
-        wide = [x.to(torch.int32) for x in inputs]
+    if dtype in (torch.uint8, torch.int8, torch.int16) and op_type in _WIDENED:
+        wide = [x.to(torch.int32) if x is not None and x.dtype is dtype else x for x in inputs]
         result = exact(g, *wide) if exact else None
         return (g.again(*wide) if result is None else result).to(dtype)
     return None
@@ -154,7 +163,7 @@ def _in_integers(g: NodeBuilder, *inputs: Any) -> Any:
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=940)
 def exact_integers(rewriter: Any, model: Any) -> int:
     """Compute the integer nodes that it rounds or saturates from those that it doesn't."""
-    return replace_nodes(model, {*_EXACT, *_SATURATING}, _in_integers)
+    return replace_nodes(model, {*_EXACT, *_WIDENED}, _in_integers)
 
 
 def _is_long_or_varies(call: Any) -> bool:
