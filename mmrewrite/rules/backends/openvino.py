@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from mmrewrite.graph import GRAPH_REWRITERS
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, loop, maximum
+from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, full, loop, maximum
 from mmrewrite.rewriters.onnx_builder.replacement import NodeBuilder, replace_nodes
-from mmrewrite.rules.operators.common import INF, at_least_1d, bit_length, positions, translation
+from mmrewrite.rules.operators.common import INF, at_least_1d, positions, translation
 from mmrewrite.rules.operators.fourier import inverse_real_transform
 from mmrewrite.rules.operators.order import ascending, top
 from mmrewrite.rules.operators.resizing import resample
@@ -51,7 +51,7 @@ def sort_with_ties_in_order(
     if isinstance(n, int) and n <= base:
         order = by_digit(0, *state)[0]
     else:
-        order = loop(bit_length(n) + 1, by_digit, *state, until=lambda _, rest: ~rest.any())[0]
+        order = loop(31, by_digit, *state, until=lambda _, rest: ~rest.any())[0]
     return x.gather(dim, order), order
 
 
@@ -76,6 +76,18 @@ def _equals_infinity(g: NodeBuilder, x: Value) -> Any:
 def compare_with_infinity(rewriter: Any, model: Any) -> int:
     """Its IsInf is always false once it is fused with the node before."""
     return replace_nodes(model, ("IsInf",), _equals_infinity)
+
+
+def _nothing_gathered(g: NodeBuilder, x: Value, index: Value) -> Any:
+    shape = g.replaced.outputs[0].shape
+    is_empty = 0 in index.dims and shape is not None and shape.is_static()
+    return full(list(shape), 0, x.dtype) if is_empty else None
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
+def gather_nothing(rewriter: Any, model: Any) -> int:
+    """Its Gather kills the process if the indices are empty at every call."""
+    return replace_nodes(model, ("Gather",), _nothing_gathered)
 
 
 def _unique_of_padded(g: NodeBuilder, x: Value) -> Any:

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.internals.composites import run_composite
 from mmrewrite.rewriters.onnx_builder import (
     Builder,
     Value,
     arange,
     constant,
     loop,
+    maximum,
     minimum,
     where,
 )
@@ -120,7 +122,10 @@ def _select(g: NodeBuilder, condition: Value, yes: Value, no: Value) -> Any:
 def _clip(g: NodeBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Any:
     if all(bound is None or _is_small(bound) for bound in (low, high)):
         return None
-    return clamp(x, low, high)  # it would fuse a Max and a Min into a Clip again
+    if low is None:
+        return minimum(x, high)
+    x = maximum(x, low)
+    return x if high is None else clamp(x, high=high)  # it would fuse a Min into a Clip again
 
 
 _EXACT: dict[str, Callable[..., Value | None]] = {
@@ -189,4 +194,4 @@ def _has_integers(call: Any) -> bool:
 @decomposition("einsum", backend="openvino", when=_has_integers)
 def einsum_by_products(call: Any, *args: Any, **kwargs: Any) -> Any:
     """Its Einsum sums integers in float32. PyTorch's own is made of matrix products."""
-    return call.op.decompose(*args, **kwargs)
+    return run_composite(call.op, *args, **kwargs)

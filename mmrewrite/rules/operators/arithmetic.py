@@ -200,6 +200,18 @@ def euclid(g: Builder, a: Value, b: Value) -> Value:
     return loop(longest, step, a.expand_as(b), b.expand_as(a), until=lambda a, b: ~b.any())[0]
 
 
+@translation("relu.default round.default", when=lambda call: call.input.dtype is torch.int64)
+def keep_whole_numbers(g: Builder, x: Value) -> Value:
+    """ONNX Runtime has these for floats only, which lose the last digits."""
+    return maximum(x, 0) if g.call.op is aten.relu.default else x
+
+
+@translation("celu.default", "onnxruntime", when=lambda call: call.alpha > 0)
+def celu_near_zero(g: Builder, x: Value, alpha: float) -> Value:
+    """celu(x) = alpha elu(x / alpha). The runtime's Celu is 0 for tiny negative numbers."""
+    return g.op("Elu", x / alpha) * alpha
+
+
 @translation("heaviside", when=lambda call: call.input.is_floating_point())
 def step_at_nan(g: Builder, x: Value, at_zero: Value) -> Value:
     return where(x == 0, at_zero, (x > 0).to(x.dtype))

@@ -58,6 +58,14 @@ def test_integer_powers(agrees, backend):
     agrees(powers, *examples, fires="integer_power", backend=backend)
 
 
+def test_last_digits_survive(agrees):
+    def small_and_large(x, n):
+        return F.celu(x, 0.7), n.relu(), n.round()
+
+    example = torch.tensor([-1e-9, 3e-9, -2.0]), torch.tensor([2**62 + 1, -(2**62) - 1])
+    agrees(small_and_large, (torch.randn(3), torch.arange(2)), example, atol=0)
+
+
 @needs_openvino
 def test_openvino_is_exact_over_32_bits(agrees):
     def compute(a, b):
@@ -65,7 +73,10 @@ def test_openvino_is_exact_over_32_bits(agrees):
         quotients = a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"), a % 1000, 100 // b
         reduced = third.sum(1), a.amax(0), a.amin(), (b % 1290).prod(1), third @ b.sign().T
         wrapped = a.to(torch.uint8) * b.to(torch.uint8), a.to(torch.int8) - 100
-        return quotients, reduced, wrapped, a >> (b & 63), F.pad(a, (1, 0), value=123456789)
+        chosen = torch.where(~(b > 0), a, b), third.clamp(-123456789, 123456789), a[:, b[0, :0]]
+        products = torch.einsum("ij,ij->i", third, b.sign()), a[b > 0].sum() * 0
+        moved = a >> (b & 63), F.pad(a, (1, 0), value=123456789)
+        return quotients, reduced, wrapped, chosen, products, moved
 
     edges = torch.tensor([TOP, -TOP, TOP - 1, 2**24 + 1, -(2**30), 1, -1, 2, 3, -7, 1000, 65537])
     pairs = torch.cartesian_prod(edges, edges).T.reshape(2, -1, 3)
