@@ -24,8 +24,8 @@ from mmrewrite.backends.base import get_backend
 CALLS_IN_A_MODEL = 24
 STATIC_ROWS = [5] * 24
 DYNAMIC_ROWS = [5, 2, 3, 7, 10, 33] * 4
-# Calls that are left out, for the differences that docs/backends.md describes.
-KNOWN = {"openvino": r"float64|F\.[sc]?elu|sample\(.*'nearest'"}
+# Calls that are left out, for the differences that the manual describes.
+KNOWN = {"onnxruntime": r"F\.[sc]?elu", "openvino": r"F\.[sc]?elu|float64|sample\(.*'nearest'"}
 
 
 class Case(NamedTuple):

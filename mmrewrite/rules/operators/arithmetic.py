@@ -206,12 +206,6 @@ def keep_whole_numbers(g: Builder, x: Value) -> Value:
     return maximum(x, 0) if g.call.op is aten.relu.default else x
 
 
-@translation("celu.default", "onnxruntime", when=lambda call: call.alpha > 0)
-def celu_near_zero(g: Builder, x: Value, alpha: float) -> Value:
-    """celu(x) = alpha elu(x / alpha). The runtime's Celu is 0 for tiny negative numbers."""
-    return g.op("Elu", x / alpha) * alpha
-
-
 @translation("heaviside", when=lambda call: call.input.is_floating_point())
 def step_at_nan(g: Builder, x: Value, at_zero: Value) -> Value:
     return where(x == 0, at_zero, (x > 0).to(x.dtype))

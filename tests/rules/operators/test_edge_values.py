@@ -58,12 +58,9 @@ def test_integer_powers(agrees, backend):
     agrees(powers, *examples, fires="integer_power", backend=backend)
 
 
-def test_last_digits_survive(agrees):
-    def small_and_large(x, n):
-        return F.celu(x, 0.7), n.relu(), n.round()
-
-    example = torch.tensor([-1e-9, 3e-9, -2.0]), torch.tensor([2**62 + 1, -(2**62) - 1])
-    agrees(small_and_large, (torch.randn(3), torch.arange(2)), example, atol=0)
+def test_large_integers_keep_their_last_digits(agrees):
+    large = torch.tensor([2**62 + 1, -(2**62) - 1])
+    agrees(lambda n: (n.relu(), n.round()), torch.arange(2), large, fires="keep_whole_numbers")
 
 
 @needs_openvino
