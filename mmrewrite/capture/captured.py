@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from mmrewrite.capture.assumptions import Assumption
+from mmrewrite.capture.catching import capture_with_handlers
 from mmrewrite.capture.coincidences import sizes_beyond
 from mmrewrite.capture.flat_model import FlatModel, Interface
 from mmrewrite.capture.handlers import Handlers
@@ -58,7 +59,7 @@ class Captured:
         )
         self._symbols = export_program.SizeSymbols(())
         self.baked: list[Assumption] = []  # what the TorchScript tracer took for granted
-        self._handlers = Handlers()  # those of the last capture
+        self._handlers = Handlers()
         self._onnx: ir.Model | None = None
         self._shortcuts = functools.partial(shortcuts, FastSizes())
         locate = functools.partial(export_program.locating_guards, current_line)
@@ -77,9 +78,10 @@ class Captured:
     def program(self) -> ExportedProgram:
         """The model as `torch.export` captures it, after the rules' program passes."""
         report_progress("Capturing the model")
+        converts = self.lowering.exporter == "dynamo"
         with explaining("The model could not be captured", self.module.model), self._shortcuts():
-            program = capture_with_retries(self, self._attempt)
-        self._handlers.report()
+            capture = functools.partial(capture_with_retries, self, self._attempt)
+            program = capture_with_handlers(capture, self._handlers, converts)
         with explaining("A rule failed on the captured program", graph=program.graph_module):
             return run_passes(self.lowering.program_passes, program)
 
@@ -104,7 +106,6 @@ class Captured:
         specs, snapshot = self.signature.inputs, Snapshot(self.module)
         dynamic = [[i for i, n in enumerate(spec.shape) if isinstance(n, str)] for spec in specs]
         for_onnx = self.lowering.exporter == "dynamo"
-        self._handlers = Handlers()
         try:
             with (
                 torch.no_grad(),

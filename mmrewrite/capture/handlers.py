@@ -10,9 +10,9 @@ import linecache
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ import torch
 from mmrewrite.capture.locations import Line, at, current_line
 from mmrewrite.capture.model_code import last_name, parsed, source_of
 from mmrewrite.capture.uses import are_messages
+from mmrewrite.control_flow.stops import Stop
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.source import original_location
 
@@ -36,6 +37,7 @@ _ABOUT_CAPTURE = re.compile(
 )
 # Asking a number for its length, for one, fails in eager PyTorch just the same.
 _DUCK_TYPING = re.compile(r"has no (len|attribute)|not (iterable|subscriptable|callable)|non-iter")
+_HANDLER = re.compile(r"^\s*except\b|suppress\(", re.MULTILINE)
 _QUERIES = {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous"}
 # Operators that raise on some values of the right shape, or hand a value to Python that may.
 _FALLIBLE = re.compile(
@@ -56,33 +58,41 @@ _NOT_FROM_DATA = {
 class _Handler:
     """An `except` clause or a `suppress` that goes on after an error."""
 
-    number: int
+    first_statement: int  # the line of the clause's first statement, or of the `suppress`
     catches_data: bool  # it catches what bad values raise
     guards_a_test: bool  # the guarded lines have a `raise` or `assert` of their own
     only_reports: bool  # nothing in the whole statement bears on the model's results
 
 
 class Handlers:
-    """Follows one call of the model. `left_out` maps a handler to what may fail on data, if any."""
+    """Follows calls of the model. `guarding` has the lines of the handlers that data can reach."""
 
     def __init__(self) -> None:
-        self.left_out: dict[Line, Line | None] = {}
+        self.guarding: dict[FunctionType, set[int]] = {}
+        self._open: dict[Line, Line | None] = {}
+        self._reached: list[Stop] = []
         self._running: dict[FrameType, str] = {}  # those with handlers, and their files' text
         self._passing: dict[FrameType, list[BaseException]] = {}
         self._swallowed: list[BaseException] = []
         self._taken: set[Line] = set()
 
     @contextlib.contextmanager
-    def raising_swallowed(self) -> Iterator[None]:
+    def one_call(self) -> Iterator[None]:
         """Raise the first of the capture's own errors that the model caught, whatever followed."""
+        self._open, self._taken, self._swallowed = {}, set(), []
         try:
             yield
         except Exception:
             if not self._swallowed:
                 raise
+        finally:
+            for stop in self._reached:
+                is_original = stop.location[0] == stop.code.co_filename
+                if is_original and (function := stop.function()):
+                    self.guarding.setdefault(function, set()).add(stop.number)
+            self._reached = []
         if self._swallowed:
-            error, self._swallowed = self._swallowed[0], []
-            raise error
+            raise self._swallowed[0]
 
     def trace(self, frame: FrameType, event: str, argument: Any) -> None:
         """The trace function for a frame that can catch an error."""
@@ -106,33 +116,41 @@ class Handlers:
             for handler in (each for each in self._around(frame) if not each.only_reports):
                 line = _line(frame, handler)
                 may_fail = handler.catches_data and (handler.guards_a_test or _may_fail(name, args))
-                if not self.left_out.setdefault(line, None) and may_fail:
-                    self.left_out[line] = current_line()
+                if not self._open.setdefault(line, None) and may_fail:
+                    self._open[line] = current_line()
+                    self._reached.append(Stop(frame, line.number))
 
     def _around(self, frame: FrameType) -> list[_Handler]:
         source = self._running.get(frame, "")
         return _handlers_around(source, frame.f_code.co_firstlineno, frame.f_lineno)
 
-    def report(self) -> None:
-        """List the handlers that the file leaves out, and warn of those that data can reach."""
-        found = {h: cause for h, cause in self.left_out.items() if cause or h not in self._taken}
-        rows = [
-            {"line": f"{h.file}:{h.number}", "code": h.text, "may fail on data": str(cause or "")}
-            for h, cause in found.items()
-        ]
-        text = "A file can't catch an error. Where the model would run one of these, it does not."
-        if rows and add_section(Section("Exception handlers left out", [text], rows)):
-            for handler, cause in ((h, cause) for h, cause in found.items() if cause):
-                warnings.warn(
-                    f"The file leaves out an exception handler{at(handler)}\nand what that guards "
-                    f"can fail on some inputs{at(cause)}\nOn those the file is wrong. Test for "
-                    "the case with `if`, which is exported, in the model or in a function rule.",
-                    stacklevel=1,
-                )
+    def left_out(self) -> dict[Line, Line | None]:
+        """Map each handler that the last call left out to what may fail on data there, if any."""
+        return {h: cause for h, cause in self._open.items() if cause or h not in self._taken}
+
+
+def report_left_out(found: Mapping[Line, Line | None]) -> None:
+    """List handlers that the file leaves out, and warn of those that data can reach."""
+    rows = [
+        {"line": f"{h.file}:{h.number}", "code": h.text, "may fail on data": str(cause or "")}
+        for h, cause in found.items()
+    ]
+    text = "A file can't catch an error. Where the model would run one of these, it does not."
+    if rows and add_section(Section("Exception handlers left out", [text], rows)):
+        for handler, cause in ((h, cause) for h, cause in found.items() if cause):
+            warnings.warn(
+                f"The file leaves out an exception handler{at(handler)}\nand what that guards "
+                f"can fail on some inputs{at(cause)}\nOn those the file is wrong. Test for "
+                "the case with `if`, which is exported, in the model or in a function rule.",
+                stacklevel=1,
+            )
 
 
 def _line(frame: FrameType, handler: _Handler) -> Line:
-    return Line(*original_location(frame.f_code.co_filename, handler.number))
+    """Rewritten text maps back statement by statement, and an `except` clause is none."""
+    file, number = original_location(frame.f_code.co_filename, handler.first_statement)
+    above = (Line(file, each) for each in range(number, 0, -1))
+    return next((n for n in above if _HANDLER.search(n.text)), Line(file, number))
 
 
 def _capture_error(error: BaseException | None) -> BaseException | None:
@@ -164,7 +182,7 @@ def _may_have_handler(frame: FrameType) -> bool:
     code = frame.f_code
     last = max(number or 0 for *_, number in code.co_lines())
     text = "".join(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last])
-    return bool(re.search(r"^\s*except\b|suppress\(", text, re.MULTILINE))
+    return bool(_HANDLER.search(text))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -181,7 +199,7 @@ def _handlers_at(node: ast.Try | ast.With, parents: dict[ast.AST, Any]) -> Itera
     if isinstance(node, ast.Try):
         for clause in (each for each in node.handlers if not _always_raises(each.body)):
             kinds = getattr(clause.type, "elts", [clause.type])
-            clauses.append((clause.lineno, kinds, clause.body + node.orelse))
+            clauses.append((clause.body[0].lineno, kinds, clause.body + node.orelse))
     else:
         calls = (i.context_expr for i in node.items if isinstance(i.context_expr, ast.Call))
         clauses += [(c.lineno, c.args, []) for c in calls if last_name(c.func) == "suppress"]

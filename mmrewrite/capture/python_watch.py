@@ -26,7 +26,7 @@ Function = Callable[..., Any]
 @contextlib.contextmanager
 def watching_call(handlers: Handlers) -> Iterator[None]:
     """Wrap one call of the model, under `torch.export` or the TorchScript tracer."""
-    with contextlib.ExitStack() as undo, handlers.raising_swallowed():
+    with contextlib.ExitStack() as undo, handlers.one_call():
 
         def first_call(frame: FrameType) -> bool:
             show_eager_types(frame, undo)

@@ -13,6 +13,7 @@ import onnx_ir as ir
 import torch
 
 from mmrewrite.capture.baking import Watcher
+from mmrewrite.capture.handlers import report_left_out
 from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.capture.replay import edited_module, rules_on_program
@@ -59,7 +60,7 @@ def _tracing(captured: Captured) -> Iterator[Traced]:
             yield Traced(captured.module if edited is None else edited, watcher)
     finally:
         snapshot.restore()
-    watcher.handlers.report()
+    report_left_out(watcher.handlers.left_out())
     captured.baked += watcher.assumptions
     if watcher.opaque and captured.made("program") is None:
         text = (

@@ -38,7 +38,7 @@ def assert_same(result, model, steps=(0, 1, 2)):
 
 
 def lines_of(result):
-    rows = (r for s in result.report.sections if s.title.startswith("Exception") for r in s.rows)
+    rows = (r for s in result.report.sections if s.title.endswith("left out") for r in s.rows)
     return [row["code"] for row in rows]
 
 
@@ -272,7 +272,7 @@ def suppressed(x, step):
 
 
 @pytest.mark.filterwarnings("ignore:The file leaves out")
-@pytest.mark.parametrize("model", [caught, caught_bare, suppressed])
+@pytest.mark.parametrize("model", [caught_bare, suppressed])
 def test_a_swallowed_error_of_the_capture_still_leads_to_conversion(export, model):
     assert_same(export(model), model)
 
@@ -301,11 +301,11 @@ def test_a_swallowed_error_that_stays_is_refused(export, model, line):
 
 
 def with_jitter(x, step):
-    gram = x.T @ x + torch.eye(3)
+    gram = torch.eye(3) * step + x.mean() * 0
     try:
         low = torch.linalg.cholesky(gram)
     except RuntimeError:
-        low = torch.linalg.cholesky(gram + torch.eye(3))
+        low = torch.linalg.cholesky(gram + 5 * torch.eye(3))
     return low
 
 
@@ -325,9 +325,39 @@ def with_fallbacks(x, step):
     return x
 
 
-def test_a_handler_that_data_can_reach_is_a_warning(export):
-    with pytest.warns(UserWarning, match=r"(?s)except RuntimeError.*cholesky\(gram\)"):
-        assert lines_of(export(with_jitter)) == ["except RuntimeError:"]
+def with_default(x, step):
+    scale = 5.0
+    try:
+        x = x + 1
+        scale = (1.0, 0.5, 0.25)[step]
+        x = x @ torch.linalg.inv(torch.eye(3) * step)
+    except (IndexError, RuntimeError):
+        x = -x
+    else:
+        x = x + 2
+    return x * scale
+
+
+@pytest.mark.filterwarnings("error:The file leaves out")
+@pytest.mark.parametrize("model", [with_jitter, with_default, caught])
+def test_a_handler_of_an_index_or_a_factorization_is_a_branch(export, model):
+    result = export(model)
+    assert_same(result, model)
+    assert_same(result, model, steps=(3, -3, -4))
+    assert not lines_of(result)
+
+
+def with_first_row(x, step):
+    try:
+        return x.index_select(0, step[None])
+    except IndexError:
+        return x[:1]
+
+
+@pytest.mark.parametrize("cfg", [None, TRACER])
+def test_another_handler_that_data_can_reach_is_a_warning(export, cfg):
+    with pytest.warns(UserWarning, match=r"(?s)except IndexError.*index_select"):
+        assert lines_of(export(with_first_row, cfg=cfg)) == ["except IndexError:"]
 
 
 @pytest.mark.parametrize("cfg", [None, TRACER])
