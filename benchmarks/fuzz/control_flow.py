@@ -8,6 +8,7 @@ the run. Program number N is made again by `--seed N --count 1`.
 
 import argparse
 import multiprocessing
+import re
 import runpy
 import sys
 import tempfile
@@ -33,7 +34,7 @@ def judge(source, examples, backend, folder):
     function = runpy.run_path(str(path), run_name="program")["function"]
     expected = [function(*example) for example in examples]
     try:
-        mmrewrite.export(
+        result = mmrewrite.export(
             function,
             examples[0],
             backend=backend,
@@ -43,6 +44,8 @@ def judge(source, examples, backend, folder):
         )
     except ExportError as error:
         return "refused", str(error)
+    if kept := re.search(r"It follows the example[^']*", str(result.report.sections)):
+        return "refused", kept[0]  # the file is for the example's sizes, which the check enforces
     run = mmrewrite.load(folder / "out")
     for number, (example, wanted) in enumerate(zip(examples, expected, strict=True)):
         try:

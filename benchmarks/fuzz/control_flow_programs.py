@@ -2,7 +2,8 @@
 
 A function takes a matrix `x` and integers `k`, both of dynamic length. Its variables keep their
 kinds: vectors `a` and `b`, a matrix `y` whose rows come and go, integers `n` and `j`, floats `t`
-and `u`, a flag `f`, a list `rows` of vectors, a list `ns` of integers and a dict `state`.
+and `u`, a flag `f`, a list `rows` of vectors, a list `ns` of integers and a dict `state`. Only
+`total` starts as a number and may become a vector.
 
 In a template, `<a;b>` is a choice and a word in capitals is a further template. Values are
 multiples of 1/4 and thresholds are not, so that rounding doesn't decide a branch.
@@ -24,22 +25,31 @@ GRAMMAR = {
     "VECTOR": """V * 0.5 + V; V - V; -V; V.flip(0); V.abs() - 1; V.clamp(-2, 2); V * 0.5 + T;
         V + N; x[N % x.shape[0]] * 1; x[-1] * 0.5; y.sum(0); torch.maximum(V, x[0]);
         rows[-1] * 0.5; state['v'] + 1; (V + 1 if TEST else V * 0.5); torch.stack(rows).amax(0);
-        V.roll(1) * 0.5; torch.tensor([1.0, -2.0, 0.5]); torch.zeros(3)""",
+        V.roll(1) * 0.5; torch.tensor([1.0, -2.0, 0.5]); torch.zeros(3);
+        [a, b, x[0]][N % 3] * 1; halve(V, N); sum(r * 0.5 for r in y) + V;
+        torch.stack([r - V for r in x]).amin(0); rows[N % len(rows)] * 1; V * 0.5 + total;
+        V * f; torch.cat(rows)[-3:] * 1; x[:N % 3].sum(0)""",
     "INTEGER": """N + 1; N - 2; (N * 3 + N) % 7; N // 2; -N; k[<0;-1>].item(); x.shape[0];
         len(rows); y.shape[0]; <min;max>(N, <N;2>); abs(N); int((V .gt. 0).sum()); ns[-1];
-        <sum;len;max>(ns) % 9; (N if TEST else 3); 0; 2; state['n'] + 1""",
+        <sum;len;max>(ns) % 9; (N if TEST else 3); 0; 2; state['n'] + 1; f + f; N + f; int(T);
+        N % -3; ns[N % len(ns)]; sum(e .gt. 1 for e in k.tolist());
+        len([e for e in ns if e ORDER 1]); (N or 2); (N and N); (1, -2, 4)[N % 3]""",
     "FLOAT": """T / 2 + N; T * 0.5 - T; V[<0;2>].item(); float(V.max()); -T; N / 4;
         <min;max>(T, 1.5); abs(T) - 1; (T if TEST else 0.25); 0.75""",
     "TEST": """V.<sum;max;min>() ORDER LIMIT; V[1] ORDER LIMIT; k[<0;-1>] ORDER 2;
         T ORDER LIMIT; N ORDER <N;0;2>; N % <2;3> == 0; f; (V ORDER LIMIT).<any;all>();
         x.shape[0] <% 2;.gt. 2;== 1>; y.shape[0] .gt. 2; len(<rows;ns>) .gt. 2; N in (0, 3);
-        -1 .lt. N .le. 2; k[0] == k[-1]""",
+        -1 .lt. N .le. 2; k[0] == k[-1]; N; N in ns; <any;all>(r.sum() ORDER LIMIT for r in x);
+        y.shape == x.shape; f == (N .gt. 0)""",
     "CONDITION": "TEST; TEST; TEST; (TEST) and (TEST); (TEST) or (TEST); not (TEST)",
     "SIMPLE": """V = VECTOR; V = VECTOR; V = VECTOR; N = INTEGER; N = INTEGER; T = FLOAT;
         T = FLOAT; f = bool(TEST); a, b = b * 1, a * 1; n, j = j, n; V.mul_(-1); V += 0.5;
         V[<0;1>] = <T;N;1.0>; rows.append(V * 1); rows.append(VECTOR); ns.append(N);
         rows = [V * 1] + rows; y = torch.cat([y, V[None]])[-6:]; y = y[y[:, 0] ORDER LIMIT];
-        y = y[1:]; y = y * 0.5 + V; y = x * 1; state['v'] = VECTOR; state['n'] = INTEGER""",
+        y = y[1:]; y = y * 0.5 + V; y = x * 1; state['v'] = VECTOR; state['n'] = INTEGER;
+        total = total * 0.5 + V; V = V; ns += [N, 1]; ns = ns[-2:]; ns.reverse();
+        ns.insert(0, N); rows = [V * 1]; rows.extend(x.unbind()); f = not f; state['v'].add_(1);
+        y[:, 0] = T; state = {'v': V * 1, 'n': N}""",
     # A loop's head, and a statement that uses its item.
     "LOOP": """for i# in range(N % 4): | N = N + i#;
         for i# in range(x.shape[0]): | V = V * 0.5 + x[i#];
@@ -52,11 +62,21 @@ GRAMMAR = {
         for s# in (0.5, -1.0): | V = V * s#; while c# .lt. 4 and (TEST): | c# += 1;
         while c# .lt. N % 5: | c# += 1""",
     "RESULT": """a, b, y, a * 0 + t, a * 0 + u, torch.tensor([n, j, state['n']]), state['v'],
-        torch.stack(rows), torch.tensor(ns), a * 0 + (1 if f else 0)""",
+        torch.stack(rows), torch.tensor(ns), a * f + total""",
 }
 START = """a, b, y = x[0] * 1, x[-1] * 2, x * 1
-n, j, t, u, f = 1, 0, 0.5, -1.0, False
+n, j, t, u, f, total = 1, 0, 0.5, -1.0, False, 0
 rows, ns, state = [x[0] * 3], [2], {'v': x[0] - 1, 'n': 0}"""
+HEADER = """import torch
+
+
+def halve(v, n):
+    if v.sum() < 0.1 or n > 2:
+        return -v
+    return v * 0.5
+
+
+def function(x, k):"""
 _RELATIONS = {".lt.": "<", ".gt.": ">", ".le.": "<=", ".ge.": ">="}
 
 
@@ -103,7 +123,9 @@ class Writer:
     def loop(self, depth, in_loop):
         head, first = expand("LOOP", self.chance).replace("#", str(depth)).split(" | ")
         counter = [f"c{depth} = 0"] * head.startswith("while")
-        return [*counter, head, *indented([first, *self.block(depth, True)])]
+        lines = [*counter, head, *indented([first, *self.block(depth, True)])]
+        has_else = self.chance.random() < 0.15
+        return lines + ["else:", *indented(self.simple(depth, in_loop))] * has_else
 
 
 def indented(lines):
@@ -115,7 +137,7 @@ def program(seed, size=8):
     chance = random.Random(seed)
     body = [*START.splitlines(), *Writer(chance, size).block(0, False)]
     body.append(expand("return RESULT", chance))
-    text = "\n".join(["import torch", "", "", "def function(x, k):", *indented(body), ""])
+    text = "\n".join([HEADER, *indented(body), ""])
     return re.sub(r"\.[lg][te]\.", lambda match: _RELATIONS[match[0]], text)
 
 

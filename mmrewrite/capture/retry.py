@@ -72,10 +72,14 @@ def translate_with_retries(captured: Captured, translate: Callable[[], Any]) -> 
     bindings.remove(binding)
     binding.record.calls, binding.record.notes = 0, ()
     binding.record.set_aside("idle", reason)
-    add_section(Section("Control flow on sizes was undone", [f"It follows the example: {reason}."]))
+    _report_undone(reason)
     for form in ("program", "decomposed"):
         vars(captured).pop(form, None)
     return translate()
+
+
+def _report_undone(reason: str) -> None:
+    add_section(Section("Control flow on sizes was undone", [f"It follows the example: {reason}."]))
 
 
 def _past_stops(conversion: Conversion, attempt: Attempt) -> ExportedProgram:
@@ -84,7 +88,8 @@ def _past_stops(conversion: Conversion, attempt: Attempt) -> ExportedProgram:
             with conversion.attempting():
                 return attempt()
         except Exception as error:
-            if not conversion.learn_from_error(error):
+            # The error may also come of fixing a size, as where torch unbinds a dynamic axis.
+            if not (conversion.learn_from_error(error) or conversion.learn_from_sizes()):
                 raise
         report_progress("Capturing the model, with control flow converted")
     raise Unsupported(f"the capture stopped at more than {STOPS} places")
@@ -101,7 +106,8 @@ def _past_assumptions(
         report_progress("Capturing the model, with control flow converted")
         try:
             program = _past_stops(conversion, attempt)
-        except Exception:
+        except Exception as error:
+            _report_undone(summarize(error).rstrip("."))
             conversion.converted = before
             with conversion.attempting():
                 return attempt()

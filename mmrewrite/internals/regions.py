@@ -19,9 +19,10 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from mmrewrite.internals import size_facts
+from mmrewrite.internals.aliases import Aliases
 from mmrewrite.internals.flow_operators import PLAN, Layout, Plan, make_fakes
 from mmrewrite.internals.size_facts import Expr, Facts, Point
-from mmrewrite.internals.writes import lost_write, storage_of, targets
+from mmrewrite.internals.writes import storage_of, targets
 
 aten = torch.ops.aten
 _LEAK = (
@@ -63,7 +64,7 @@ class Recording:
         self.guards: list[Any] = []
         self.retired: set[Node] = set()
         self._parameters: dict[int, Node] = {}
-        self._aliases: list[tuple[Node, torch.Tensor, torch.Tensor]] = []
+        self.aliases = Aliases()
 
     def symbols(self) -> frozenset[Any]:
         """The symbols that exist now. Those of a region that is opened next are not among them."""
@@ -106,14 +107,8 @@ class Recording:
         node = self.tracer.create_node("call_function", aten.copy_.default, args, {})
         node.meta["val"] = operand.meta["val"]
 
-    def may_alias(self, sources: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
-        """On one path, each result is its source, where the graph has a copy of that."""
-        first: dict[Any, torch.Tensor] = {}
-        for source, result in zip(sources, results, strict=False):
-            if storage := storage_of(source):
-                self._aliases.append((self.node(result), source, result))
-                if first.setdefault(storage, result) is not result:
-                    self._aliases.append((self.node(result), first[storage], result))
+    def last_node(self) -> Node:
+        return next(iter(reversed(self.tracer.graph.nodes)))
 
     def parameters(self, layouts: Sequence[Layout]) -> list[torch.Tensor]:
         """Make tensors that stand for a loop body's inputs."""
@@ -150,9 +145,8 @@ class Recording:
         """Take the regions' nodes out of the main graph, but for sizes that it went on to use."""
         graph, tracked = self.tracer.graph, self.tracer.tensor_tracker
         returned = {self.node(tensor) for tensor in outputs if tensor in tracked}
-        for start, *pair in self._aliases:
-            if write := lost_write(start, [*map(storage_of, pair)], map(storage_of, returned)):
-                raise Unsupported(_LOST, write)
+        if write := self.aliases.lost_write(graph, returned):
+            raise Unsupported(_LOST, write)
         for node in reversed(graph.nodes):
             if node in self.retired and not node.users and node not in returned:
                 graph.erase_node(node)

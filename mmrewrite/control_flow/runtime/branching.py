@@ -10,7 +10,14 @@ import sympy
 import torch
 
 from mmrewrite.control_flow.runtime import forms
-from mmrewrite.control_flow.runtime.conditions import Truth, as_tensor, kind_of, not_, truth
+from mmrewrite.control_flow.runtime.conditions import (
+    Truth,
+    as_flag,
+    as_tensor,
+    kind_of,
+    not_,
+    truth,
+)
 from mmrewrite.control_flow.runtime.joining import Joiner
 from mmrewrite.control_flow.runtime.memory import Memory, Slot
 from mmrewrite.control_flow.runtime.sequences import kind_of_number
@@ -21,6 +28,8 @@ from mmrewrite.internals.regions import Region, layout_of_node
 from mmrewrite.internals.size_facts import Expr, expr_of
 
 Side = Callable[[], Any]
+
+_LONGEST = 150  # operations in a size's formula, which each further branch would multiply
 
 
 def _nothing() -> None:
@@ -89,6 +98,8 @@ def _emit(joiner: _BranchJoiner, common: Sequence[forms.Form], values: Sequence[
     for region, items, other in zip(regions, packed, reversed(outlines), strict=True):
         with region.opened():
             outputs.append([recording.node(t.clone()) for t in joiner.realize(items, other)])
+    for region in regions:
+        recording.aliases.place(region.nodes, regions[0], region)
     found = [r.operands(nodes, joiner.outer) for r, nodes in zip(regions, outputs, strict=True)]
     operands = list(dict.fromkeys(found[0] + found[1]))
     changed = list(dict.fromkeys(node for region in regions for node in region.changed(operands)))
@@ -107,8 +118,7 @@ def _emit(joiner: _BranchJoiner, common: Sequence[forms.Form], values: Sequence[
     results = recording.call(IF, (test, *subgraphs, operands), layouts)
     for operand, result in zip(changed, results[count:], strict=True):
         recording.write_back(operand, result)
-    for items in packed:
-        recording.may_alias(items, results)
+    recording.aliases.add(recording.last_node(), packed, results)
     session().note(kind, "It is an If.")
     return results[:count]
 
@@ -121,7 +131,7 @@ class _BranchJoiner(Joiner):
     def number_form(self, a: Any, b: Any) -> forms.Form:
         condition, number = self.condition, self.recording.number
         if isinstance(a, bool) and isinstance(b, bool):
-            return forms.Computed(lambda: condition if a else not_(condition))
+            return forms.Computed(lambda: as_flag(condition) if a else not_(condition))
         kinds, ours, theirs = {kind_of_number(a), kind_of_number(b)}, expr_of(a), expr_of(b)
         if kinds == {int} and (formula := self.size(ours, theirs)) is not None:
             return forms.Computed(lambda: number(formula))
@@ -153,7 +163,8 @@ class _BranchJoiner(Joiner):
         guess = self._guessed(test, a, b)
         if guess is not None or (weight := size_facts.indicator(test)) is None:
             return guess
-        return a * weight + b * (1 - weight)
+        blend = a * weight + b * (1 - weight)
+        return blend if sympy.count_ops(blend) <= _LONGEST else None
 
     def _proved(self, a: Expr, b: Expr) -> Expr | None:
         """A side's size serves both if the other side's condition makes them equal."""

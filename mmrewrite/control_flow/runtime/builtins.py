@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from mmrewrite.control_flow.runtime.branching import branch
-from mmrewrite.control_flow.runtime.conditions import Truth, not_, truth
+from mmrewrite.control_flow.runtime.conditions import Truth, as_flag, not_, truth
 from mmrewrite.control_flow.runtime.looping import collect
+from mmrewrite.control_flow.runtime.memory import Memory
 from mmrewrite.control_flow.runtime.sequences import (
     DTYPES,
     Rows,
@@ -70,9 +71,9 @@ def _relate(left: Any, relation: str, right: Any) -> Any:
         return not_(_relate(left, "in", right))
     if relation == "in":
         if _is_traced(right) and isinstance(right, torch.Tensor):
-            return (right == left).any()
+            return as_flag((right == left).any())
         if isinstance(right, Rows) and right.numbers:
-            return (right.as_tensor() == left).any()
+            return as_flag((right.as_tensor() == left).any())
         is_listed = type(right) in (list, tuple, set, frozenset, range, torch.Size)
         if is_listed and _is_traced(left) and all(isinstance(n, (int, float)) for n in right):
             return any_([left == item for item in right])
@@ -93,7 +94,7 @@ def _reduced(decisive: bool, items: Iterable[Any]) -> Truth:
     if _is_long(items):
         flags: Any = (items.as_tensor() if isinstance(items, Steps) else items) != 0
         count = (flags == decisive).sum()
-        return count > 0 if decisive else count == 0
+        return as_flag(count > 0 if decisive else count == 0)
     open_ones = []
     for condition in map(truth, items):
         if condition is decisive:
@@ -102,14 +103,14 @@ def _reduced(decisive: bool, items: Iterable[Any]) -> Truth:
     if any(isinstance(condition, torch.Tensor) for condition in open_ones):
         open_ones = [c if torch.is_tensor(c) else torch.tensor(c) for c in open_ones]
     combine = operator.or_ if decisive else operator.and_
-    return functools.reduce(combine, open_ones) if open_ones else not decisive
+    return as_flag(functools.reduce(combine, open_ones)) if open_ones else not decisive
 
 
 any_, all_ = functools.partial(_reduced, True), functools.partial(_reduced, False)
 
 
 def bool_(value: Any = False) -> Truth:
-    return truth(value)
+    return as_flag(truth(value))
 
 
 def len_(items: Any) -> Any:
@@ -172,6 +173,14 @@ list_, tuple_ = functools.partial(_listed, list), functools.partial(_listed, tup
 
 def _rows(items: Any) -> Any:
     return items if isinstance(items, Rows) else collect(items, lambda item: [item])
+
+
+def extend(variable: Lazy, more: Any) -> Any:
+    """`variable().extend(more)`, after which a plain list may have a dynamic length."""
+    items = variable()
+    if type(items) is list and _is_long(more) and (memory := Memory([variable])).knows(items):
+        return memory.supersede(items, items + _rows(more))
+    return items.extend(more)
 
 
 def sum_(items: Any, start: Any = 0) -> Any:

@@ -12,6 +12,7 @@ from mmrewrite.internals import size_facts
 from mmrewrite.internals.regions import known_value
 
 Truth = Any
+_FLAG = "_mmrewrite_flag"
 
 
 def truth(value: Any) -> Truth:
@@ -47,9 +48,21 @@ def kind_of(value: Any) -> str:
     return DATA if is_tensor or size_facts.follows_data(size_facts.expr_of(value)) else SIZES
 
 
+def as_flag(condition: Truth) -> Truth:
+    """Mark a tensor as standing for a Python bool, which counts as an integer in arithmetic."""
+    if isinstance(condition, torch.Tensor):
+        condition = condition.clone()
+        vars(condition)[_FLAG] = True
+    return condition
+
+
+def is_flag(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and _FLAG in vars(value)
+
+
 def not_(value: Any) -> Truth:
     condition = truth(value)
-    return ~condition if isinstance(condition, torch.Tensor) else torch.sym_not(condition)
+    return as_flag(~condition) if isinstance(condition, torch.Tensor) else torch.sym_not(condition)
 
 
 def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mmrewrite.control_flow.runtime.conditions import as_tensor
+from mmrewrite.control_flow.runtime.conditions import as_flag, as_tensor
 from mmrewrite.control_flow.runtime.memory import UNSET, attributes
 from mmrewrite.control_flow.runtime.sequences import DTYPES, Rows, gathered, lengths_of
+from mmrewrite.control_flow.runtime.session import session
 from mmrewrite.internals.export_program import assume
 
 
@@ -77,7 +78,7 @@ class Number(Form):
 
     def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
         if self.kind is bool:
-            return next(tensors)
+            return as_flag(next(tensors))
         number = next(tensors).item()
         if self.low is not None:
             assume(number >= self.low)
@@ -98,7 +99,9 @@ class Growing(Form):
         items = [] if value is UNSET else value
         if not isinstance(items, Rows) and not items:
             return [Fill(empty=0)] if self.axis is None else [Fill(empty=self.axis), Fill(empty=0)]
-        data = gathered(items, self.axis, self.dtype)
+        data, recording = gathered(items, self.axis, self.dtype), session().recording
+        held = [items.data, *items.tail] if isinstance(items, Rows) else items
+        recording.aliases.add(recording.last_node(), [[item] for item in held], [data])
         return [data] if self.axis is None else [data, lengths_of(items, self.axis)]
 
     def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:

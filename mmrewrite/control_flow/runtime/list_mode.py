@@ -1,15 +1,17 @@
-"""Let torch's functions take and return lists whose length is symbolic."""
+"""Let torch's functions take and return lists whose length is symbolic, and count with bools."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from mmrewrite.control_flow.runtime.conditions import is_flag
 from mmrewrite.control_flow.runtime.indexing import resolved
-from mmrewrite.control_flow.runtime.sequences import Rows, Steps, is_dynamic
+from mmrewrite.control_flow.runtime.sequences import Rows, Steps, is_dynamic, kind_of_number
 from mmrewrite.internals.regions import Unsupported
 from mmrewrite.internals.size_facts import expr_of
 
@@ -19,6 +21,13 @@ class ListMode(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in _MAKERS and (made := _MAKERS[func](*args, **kwargs)) is not None:
             return made
+        if (
+            name in _ARITHMETIC
+            and not kwargs
+            and any(map(is_flag, args))
+            and all(map(_is_number, args))
+        ):
+            return _ARITHMETIC[name](*(n.long().item() if is_flag(n) else n for n in args))
         if name in ("__getitem__", "__setitem__"):
             args = (*resolved(*args[:2]), *args[2:])
         elif any(isinstance(item, Steps) for item in (*args, *kwargs.values())):
@@ -26,6 +35,10 @@ class ListMode(TorchFunctionMode):
                 return func(*map(_listed, args), **{k: _listed(v) for k, v in kwargs.items()})
             return _TAKERS[name](*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _is_number(item: Any) -> bool:
+    return is_flag(item) or kind_of_number(item) is not None
 
 
 def _listed(item: Any) -> Any:
@@ -101,6 +114,13 @@ def padding_rows(origin: Callable[..., Any]) -> Callable[..., Any]:
     return pad_sequence
 
 
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("add", "add_", "__radd__"), operator.add),
+    **dict.fromkeys(("mul", "mul_", "__rmul__"), operator.mul),
+    **dict.fromkeys(("sub", "sub_"), operator.sub),
+    "__rsub__": lambda b, a: a - b,
+    "neg": operator.neg,
+}
 _MAKERS: dict[Any, Callable[..., Steps | None]] = {
     **dict.fromkeys((torch.unbind, torch.Tensor.unbind), _unbind),
     **dict.fromkeys((torch.split, torch.Tensor.split), _split),

@@ -169,12 +169,12 @@ class Memory:
             if isinstance(holder, dict):
                 holder.pop(slot.key, None) if value is UNSET else _set(holder, slot.key, value)
             elif isinstance(value, Rows) and type(holder) is list:
-                self._supersede(slot, value)
+                self.supersede(holder, value)
             else:
                 _fill(holder, vars(value) if isinstance(holder, Rows) else value)
 
-    def _supersede(self, slot: Slot, rows: Rows) -> None:
-        old = slot.holder
+    def supersede(self, old: list[Any], rows: Rows) -> None:
+        """Put a list of dynamic length wherever `old` is held."""
         for holder, _, _ in self._saved.values():
             if isinstance(holder, CellType) and _content(holder) is old:
                 holder.cell_contents = rows

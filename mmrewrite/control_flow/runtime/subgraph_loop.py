@@ -19,6 +19,7 @@ from mmrewrite.internals import size_facts
 from mmrewrite.internals.export_program import assume
 from mmrewrite.internals.flow_operators import LOOP, Fresh, Layout, Plan
 from mmrewrite.internals.regions import Region, Unsupported, layout_of, layout_of_node
+from mmrewrite.internals.writes import storage_of
 
 _TRIALS = 8
 _COUNTER = Layout(torch.int64, torch.device("cpu"), ())
@@ -73,6 +74,7 @@ class SubgraphLoop:
                 trial = self._try(previous)
             finally:
                 self.memory.restore()
+            self.recording.aliases.place(trial.region.nodes, self, trial)
             if previous and (trial.common, trial.layouts) == (previous.common, previous.layouts):
                 return self._emit(trial, going)
             previous = trial
@@ -155,17 +157,28 @@ class SubgraphLoop:
             Plan(region.facts, tuple(layouts), (*kept, *(node.meta["val"] for node in changed))),
         )
         limit = None if self.limit is None else recording.node(as_tensor(self.limit, torch.int64))
-        first = [*(recording.node(initial[i].clone()) for i in carried), *changed]
+        first = [recording.node(initial[i].clone()) for i in carried]
+        recording.aliases.place(first, self, None)  # these are made before any step
+        self._alias_parameters(trial, (initial, ends), [*operands, *changed])
         test = recording.node(as_tensor(going, torch.bool))
-        results = iter(recording.call(LOOP, (limit, test, body, first, operands), layouts))
+        results = iter(
+            recording.call(LOOP, (limit, test, body, first + changed, operands), layouts)
+        )
         finals = {i: next(results) for i in carried}
-        for sources in (initial, ends):
-            recording.may_alias([sources[i] for i in carried], list(finals.values()))
         for operand in changed:
             recording.write_back(operand, next(results))
         finals |= {i: _after(initial[i], next(results)) for i in stacked}
-        ordered = iter([finals[i] for i in range(len(initial))])
-        self.memory.write({slot: form.unpack(ordered) for slot, form in trial.common.items()})
+        ordered = [finals[i] for i in range(len(initial))]
+        recording.aliases.add(recording.last_node(), (initial, ends), ordered)
+        parts = iter(ordered)
+        self.memory.write({slot: form.unpack(parts) for slot, form in trial.common.items()})
+
+    def _alias_parameters(self, trial: _Trial, paths: Any, operands: Sequence[Any]) -> None:
+        """A step gets what the loop began with, or what the step before it ended with."""
+        aliases, (counter, *carried) = self.recording.aliases, trial.parameters
+        aliases.place(trial.region.nodes, self, trial)
+        local = {*map(storage_of, trial.region.nodes)} - {*map(storage_of, operands)}
+        aliases.add(self.recording.parameter_node(counter), paths, carried, without=local)
 
 
 def _pack(common: dict[Slot, forms.Form], values: dict[Slot, Any]) -> list[Any]:

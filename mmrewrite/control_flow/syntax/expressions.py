@@ -37,6 +37,13 @@ def repeats_one_item(node: ast.AST) -> bool:
     return isinstance(node.left, ast.List) and len(node.left.elts) == 1
 
 
+def _extends_a_variable(node: ast.Call) -> bool:
+    """Whether `node` is `items.extend(more)`."""
+    if not isinstance(node.func, ast.Attribute) or node.func.attr != "extend":
+        return False
+    return isinstance(node.func.value, ast.Name) and len(node.args) == 1 and not node.keywords
+
+
 class Expressions(ast.NodeTransformer):
     """`shadowed` are builtins that mean something else here; `lines` have stopped a capture."""
 
@@ -116,6 +123,8 @@ class Expressions(ast.NodeTransformer):
             node.func = call(f"{name}_").func
         elif isinstance(node.func, ast.Attribute) and node.func.attr == "tolist":
             return call(node.func.attr, node.func.value, *node.args)
+        elif _extends_a_variable(node):
+            return call("extend", deferred(vars(node.func)["value"]), *node.args)
         elif name_of(node.func) in TENSOR_TYPES and len(node.args) == 1 and not node.keywords:
             return call("construct", node.func, *node.args)
         return node
