@@ -15,7 +15,7 @@ from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.probing import Failure, Prober
 from mmrewrite.checking.randomness import DRAWS, distribution_problem, random_outputs
 from mmrewrite.checking.reference import Tensors
-from mmrewrite.checking.results import FAILED, NOT_RUN, NOTED, PASSED, CheckResult
+from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
 from mmrewrite.checking.size_probes import SizeProbes
 from mmrewrite.checking.steering import steer
 from mmrewrite.checking.value_probes import probe_values
@@ -91,8 +91,10 @@ class Check:
             )
         for suspect in () if prober.halted else self.isolate():
             steer(prober, suspect)
-            if not prober.halted:
-                result.notes.append(f"{suspect} No input of the model was found that shows this.")
+            if prober.halted:
+                return
+            note = f"{suspect} No input of the model was found that shows this."
+            prober.noted.setdefault(f"{suspect.piece.name} {suspect.piece.line}", note)
 
     def _probe_sizes(self) -> None:
         prober = self.prober
@@ -133,8 +135,7 @@ class Check:
     def _note_differences(self) -> None:
         """Differences that are no fault of the file's."""
         result = self.result
-        noted = [probe for probe in result.probes if probe.status == NOTED]
-        result.notes += [f"On {probe.name}, {probe.detail}." for probe in noted[:3]]
+        result.notes += self.prober.noted.values()
         excused = dict.fromkeys(name for each in self.prober.verdicts for name in each.excused)
         if excused:
             result.notes.append(

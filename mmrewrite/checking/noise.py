@@ -90,9 +90,14 @@ class Noise:
 
     def _error_of(self, call: Call, result: torch.Tensor) -> torch.Tensor:
         relative = self._relative(result)
+        if "fft" in call.name:  # the error of a transform is spread over all its bins, empty or not
+            relative = relative + 1j * self._relative(result) if result.is_complex() else relative
+            return relative * _magnitude(result).square().mean().sqrt()
         error = _magnitude(result).mul_(relative).masked_fill_(_is_round(result), 0)
         if call.name in _BOUNDED and not result.is_complex():
             error += (_BOUNDED[call.name] - result).sign_().mul_(relative.abs()).div_(4)
+        elif "upsample" in call.name and "nearest" not in call.name:  # positions are rounded too
+            error += _magnitude(result).mul_(relative).mul_(max(result.shape[2:]) / 16)
         elif call.name in _GATED:
             reach = _magnitude(call.args[0])
             error += (reach + reach.sign()).mul_(relative).div_(4)

@@ -13,7 +13,7 @@ from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import Signature, Sizes, ValueRange, is_integer, to_array
 from mmrewrite.checking.judge import Judge, Verdict
 from mmrewrite.checking.reference import Outcome, Tensors
-from mmrewrite.checking.results import DROPPED, FAILED, NOTED, PASSED, ProbeResult
+from mmrewrite.checking.results import DROPPED, FAILED, PASSED, ProbeResult
 from mmrewrite.checking.runtime import RuntimeFailed
 from mmrewrite.checking.sizes import nearest_allowed
 from mmrewrite.checking.values import other_values
@@ -61,6 +61,7 @@ class Prober:
         self.verdicts: list[Verdict] = []
         self.failures: list[Failure] = []
         self.seconds: list[tuple[float, float]] = []  # at the example's sizes: PyTorch, the file
+        self.noted: dict[str, str] = {}  # the first difference of each kind that is no failure
         self.halted = False
         self.generator = torch.Generator().manual_seed(0)
         self._rejected: list[Sizes] = []
@@ -72,7 +73,7 @@ class Prober:
         kept = (result for result in self.results if result.status != FAILED)
         other.results = [result for result in kept if signature.allows(result.sizes)]
         other.verdicts = [verdict for verdict in self.verdicts if not verdict.problem]
-        other.seconds = self.seconds
+        other.seconds, other.noted = self.seconds, self.noted
         return other
 
     def at_inputs(self, name: str, tensors: Tensors, expected: Outcome | None = None) -> None:
@@ -112,7 +113,7 @@ class Prober:
         return self._accepted.get(key, False)
 
     def probed(self, status: str | None = None) -> list[Sizes]:
-        """The sizes of the probes with that status, or of all whose comparison counted."""
+        """The sizes of the probes with that status, or of all that the model accepted."""
         wanted = (status,) if status else (PASSED, FAILED)
         return [result.sizes for result in self.results if result.status in wanted]
 
@@ -204,9 +205,9 @@ class Prober:
             self.seconds += [(expected.seconds, seconds)] if sizes == self.sizes else []
         if verdict.problem and not (excuse or is_given):
             reason = self.judge.reference.why_undefined(tensors)
-            excuse = reason and f"in the original model, {reason} there"
+            excuse = reason and f"{reason} in the original model"
         if verdict.problem and excuse:
-            self.results.append(ProbeResult(name, sizes, NOTED, {}, f"{verdict.problem}; {excuse}"))
+            self.noted.setdefault(excuse, f"On {name}, {verdict.problem}, but {excuse}.")
             return
         self.verdicts.append(verdict)
         if verdict.problem:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-PASSED, FAILED, NOT_RUN, DROPPED, NOTED = "passed", "failed", "not run", "dropped", "noted"
+PASSED, FAILED, NOT_RUN, DROPPED = "passed", "failed", "not run", "dropped"
 
 
 @dataclass
 class ProbeResult:
     """`errors` has each output's largest error, as a fraction of that output's largest value.
 
-    `status` is "passed", "failed", "dropped" if the original model rejects the input, or "noted"
-    for a difference where no one result is right.
+    `status` is "passed", "failed", or "dropped" if the original model rejects the input.
     """
 
     name: str

@@ -22,6 +22,7 @@ LONG = (8209, 4099, 2053, 1031, 521, 259, 131, 67, 33, 17, 9, 5)
 # A long probe may have this many elements in its largest tensor, and this many multiplications.
 LONG_ELEMENTS, LONG_PRODUCTS = 2**24, 8 * 10**10
 GROWTH, MOST_ELEMENTS = 9, 2**28  # or this many times the example's, as far as memory goes
+LONG_BATCH = 259
 PAIRS = 15  # of axes, which is all that six have
 
 
@@ -44,11 +45,17 @@ class SizeProbes:
         if prober.cost(start) <= SMALL:
             for sizes in choose.scattered(axes, start):
                 if prober.cost(sizes) <= 16 * SMALL:
-                    prober.at_sizes("random sizes", [sizes], True)
+                    self._probe_ties(prober.at_sizes("random sizes", [sizes], True))
 
     def run_long(self) -> None:
         for axis in self.prober.signature.axes.values():
             self._probe_long(axis)
+
+    def _probe_ties(self, sizes: Sizes | None) -> None:
+        """Long rows are sorted and searched by other means than short ones."""
+        if sizes and max(sizes.values()) > 64:
+            usual = resized(self.prober.signature, self.prober.example, sizes)
+            probe_style(self.prober, TIES, usual, range(len(usual)), apart=False)
 
     def _probe_bounds(self) -> None:
         prober, asked = self.prober, dict(self.asked)
@@ -122,17 +129,19 @@ class SizeProbes:
         short = {
             other: max(size, min(prober.sizes[other], 2)) for other, size in self._least().items()
         }
-        lengths = [n for n in dict.fromkeys(map(axis.nearest, LONG)) if n > longest]
+        steps = [n for n in LONG if n <= LONG_BATCH or not self._is_batch(name)]
+        lengths = [n for n in dict.fromkeys(map(axis.nearest, steps)) if n > longest]
         choices = (
             {**others, name: size}
             for length in lengths
             for size in (length, axis.nearest(length // 32 * 32 + 32))
             for others in (short, self._least(), prober.sizes)
         )
-        found = prober.at_sizes(f"long {name}", filter(self._is_within_reach, choices), True)
-        if found and prober.cost(found) <= 16 * SMALL:  # long rows are sorted by other means
-            usual = resized(prober.signature, prober.example, found)
-            probe_style(prober, TIES, usual, range(len(usual)), apart=False)
+        prober.at_sizes(f"long {name}", filter(self._is_within_reach, choices), True)
+
+    def _is_batch(self, name: str) -> bool:
+        shapes = (spec.shape for spec in self.prober.signature.inputs)
+        return "batch" in name.lower() or any(len(s) > 3 and s[0] == name for s in shapes)
 
     def _is_within_reach(self, sizes: Sizes) -> bool:
         prober = self.prober

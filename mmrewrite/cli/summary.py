@@ -23,7 +23,7 @@ def show_export(result: ExportResult, folder: Path, terminal: Terminal, as_json:
     report = result.report
     names = {str(file.relative_to(result.work_dir)): file for file in result.files}
     sizes = {name: file.stat().st_size for name, file in names.items() if name not in _RECORDS}
-    terminal.notes(report.notes)
+    terminal.notes([*report.notes, *_notes(report)])
     if as_json:
         terminal.json({**_as_json(report), "work_dir": str(result.work_dir), "files": sizes})
         return
@@ -33,11 +33,17 @@ def show_export(result: ExportResult, folder: Path, terminal: Terminal, as_json:
 
 
 def show_check(report: Report, target: Path, terminal: Terminal, as_json: bool) -> None:
+    terminal.notes(_notes(report))
     if as_json:
         terminal.json({**_as_json(report), "parts": report.to_dict()["parts"]})
         return
     terminal.print(f"Checked {target} against {report.model}.", "bold")
     _print(_lines(report), terminal)
+
+
+def _notes(report: Report) -> list[str]:
+    """The check's first few notes. The report has them all."""
+    return [note for part in report.parts for note in part.check.notes][:_SHOWN]
 
 
 def _as_json(report: Report) -> dict[str, Any]:

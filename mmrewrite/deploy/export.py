@@ -19,6 +19,7 @@ from mmrewrite.core.environment import Environment
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import collecting_sections
+from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.deploy.assembly import Assembly
 from mmrewrite.deploy.config import DeployConfig, parse_config
 from mmrewrite.deploy.precision import apply_precision
@@ -40,6 +41,7 @@ class ExportResult:
 
 
 @explaining_moved_names()
+@one_at_a_time()
 def export(
     model: nn.Module | Callable[..., Any],
     args: Any,
@@ -93,7 +95,7 @@ def export(
             else:
                 assembly.add(module, example, config, dynamic_axes, check_inputs)
         for text in assembly.narrowings:
-            warnings.warn(text, stacklevel=3)
+            warnings.warn(text, stacklevel=4)
         if check:
             announce_gaps(report, config)
         report_progress("Writing the work directory")
@@ -115,4 +117,4 @@ def announce_gaps(report: Report, config: DeployConfig) -> None:
     if gaps := " ".join(report.not_run):
         if Environment.of(config.raw, config.backend).strict:
             raise ExportError(f"rewrite_config.strict is on, and a check could not run. {gaps}")
-        warnings.warn(f"Part of the check could not run. {gaps}", stacklevel=4)
+        warnings.warn(f"Part of the check could not run. {gaps}", stacklevel=5)

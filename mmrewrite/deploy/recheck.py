@@ -21,6 +21,7 @@ from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.checking.runtime import Runtime
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.moved_names import explaining_moved_names
+from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.deploy.config import DeployConfig, parse_config
 from mmrewrite.deploy.evidence import failing_input
 from mmrewrite.deploy.export import announce_gaps
@@ -44,6 +45,7 @@ class _Setup(NamedTuple):
 
 
 @explaining_moved_names()
+@one_at_a_time()
 def check(
     model: Any,
     target: str | os.PathLike[str],

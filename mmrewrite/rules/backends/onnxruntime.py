@@ -1,0 +1,43 @@
+"""Avoid the kernels of ONNX Runtime that lose precision."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.rewriters.onnx_builder import Value
+from mmrewrite.rewriters.onnx_builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.rules.graph.onnx_values import attribute, scalar
+
+SHORT = 32  # up to this length, the error is that of any float32 transform
+
+
+def _length_of(node: Any, x: Value) -> int | None:
+    """The length of a DFT, or of an STFT's frames, if it is fixed."""
+    inputs = [*node.inputs, None, None, None]
+    if node.op_type == "STFT":
+        return None if (length := scalar(inputs[3])) is None else int(length)
+    if inputs[1] is not None:
+        return None if (length := scalar(inputs[1])) is None else int(length)
+    axis = attribute(node, "axis") if inputs[2] is None else scalar(inputs[2])
+    is_known = axis is not None and x.ndim and not attribute(node, "inverse")
+    return x.dims[int(axis)] if is_known else None
+
+
+def _in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
+    n = _length_of(g.replaced, x)
+    if x.dtype is not torch.float32 or (n is not None and (n <= SHORT or n.bit_count() == 1)):
+        return None
+    wide = [v.to(torch.float64) if v is not None and v.dtype is x.dtype else v for v in (x, *rest)]
+    return g.again(*wide).to(x.dtype)
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
+def transforms_in_float64(rewriter: Any, model: Any) -> int:
+    """Unless n is a power of two, it uses the angles pi k² / n, which float32 can't hold.
+
+    The error is then about n / 10⁷ of the spectrum's scale.
+    """
+    return replace_nodes(model, ("DFT", "STFT"), _in_float64)
