@@ -179,8 +179,8 @@ def integer_power(g: Builder, base: Any, exponent: Any) -> Value:
     base = constant(base, g.dtype).long()
     if isinstance(exponent, int):
         result = base if exponent else constant(1).expand_as(base)
-        for bit in f"{exponent:b}"[1:]:
-            result = result * result * base if bit == "1" else result * result
+        for digit in f"{exponent:b}"[1:]:
+            result = result * result * base if digit == "1" else result * result
         return result
     exponent = exponent.long()
     result = where(exponent >= 64, base, 1)  # of such powers, only those of 0, 1 and -1 fit

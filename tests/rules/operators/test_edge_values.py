@@ -125,3 +125,22 @@ def test_openvino_refuses_a_constant_beyond_32_bits(agrees, tmp_path):
         return x.clamp(max=2**40)[1:], x.masked_fill(x > 5, torch.iinfo(torch.int64).max).amin()
 
     agrees(limited, torch.tensor([3, 9]), torch.tensor([TOP, -TOP, 0]), backend="openvino")
+
+
+class Packed(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer = kind(3, 4, num_layers=2, bidirectional=True)
+
+    def forward(self, x, lengths):
+        rnn = torch.nn.utils.rnn
+        output, state = self.layer(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return rnn.pad_packed_sequence(output)[0], state
+
+
+@needs_openvino
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_openvino_heeds_the_lengths_of_packed_sequences(agrees, kind):
+    batches = (5, [3, 5]), (7, [7, 1, 4]), (6, [2, 4, 2, 3])
+    examples = [(torch.randn(t, len(n), 3), torch.tensor(n)) for t, n in batches]
+    agrees(Packed(kind), *examples, fires="recur_without_lengths", backend="openvino")
