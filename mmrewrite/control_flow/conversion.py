@@ -151,8 +151,10 @@ class Conversion:
             if self._converted_at(stop):
                 # What a converted branch supposes of its own condition fixes no size.
                 is_branch = any(note[:2] == stop.location for note in self.attempt.notes)
-                if not (is_test or is_branch):
-                    progress |= self._request(stop, SIZES) or self._unjoin_before(stop, SIZES)
+                if not is_test and self._request(stop, SIZES):  # such as `any` over a generator
+                    progress = True
+                elif not (is_test or is_branch):
+                    progress |= self._unjoin_before(stop, SIZES)
                 continue
             origin = stop.function()
             with contextlib.suppress(SourceError):

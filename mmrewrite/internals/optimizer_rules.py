@@ -27,7 +27,7 @@ class _Guarded(RewriteRule):  # type: ignore[misc]
     """A copy of `rule` that matches constants exactly, and only where `condition` holds."""
 
     def __init__(self, rule: RewriteRule, condition: Condition):
-        vars(self).update(vars(rule))
+        self.__dict__.update(vars(rule))
         self._also = condition
 
     def match(self, *args: Any, **kwargs: Any) -> MatchResult | None:

@@ -24,6 +24,8 @@ FOUND = {
         if k[0] > 2:
             f = True
             rows.extend(x.unbind())
+        elif all(row.sum() < 0.1 for row in x):
+            f = True
         return x * (f + any(row.sum() > 0.1 for row in x)), torch.stack(rows)
     """,
     "writes after a branch in a loop": """

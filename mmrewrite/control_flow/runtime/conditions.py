@@ -52,12 +52,12 @@ def as_flag(condition: Truth) -> Truth:
     """Mark a tensor as standing for a Python bool, which counts as an integer in arithmetic."""
     if isinstance(condition, torch.Tensor):
         condition = condition.clone()
-        vars(condition)[_FLAG] = True
+        setattr(condition, _FLAG, True)
     return condition
 
 
 def is_flag(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and _FLAG in vars(value)
+    return isinstance(value, torch.Tensor) and hasattr(value, _FLAG)
 
 
 def not_(value: Any) -> Truth:
