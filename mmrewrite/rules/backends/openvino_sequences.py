@@ -42,7 +42,9 @@ def _without_lengths(
         return None
     x, lengths, runs = x.shaped([None] * 3), lengths.long().reshape(1, -1, 1), []
     for k in range(2 if g.replaced.attributes.get_string("direction") == "bidirectional" else 1):
-        own = [v if v is None else v.take(0, [k]) for v in map(_ranked, (w, r, bias, *rest))]
+        own: list[Any] = [
+            v if v is None else v.take(0, [k]) for v in map(_ranked, (w, r, bias, *rest))
+        ]
         runs.append(_one_direction(g, k, x, lengths, *own))
     outputs, *finals = zip(*runs, strict=True)
     return [stack(outputs, 1), *map(cat, finals)]

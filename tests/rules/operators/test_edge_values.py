@@ -144,3 +144,14 @@ def test_openvino_heeds_the_lengths_of_packed_sequences(agrees, kind):
     batches = (5, [3, 5]), (7, [7, 1, 4]), (6, [2, 4, 2, 3])
     examples = [(torch.randn(t, len(n), 3), torch.tensor(n)) for t, n in batches]
     agrees(Packed(kind), *examples, fires="recur_without_lengths", backend="openvino")
+
+
+@needs_openvino
+def test_openvino_transforms_any_length(agrees):
+    def transform(x):
+        spectrum = torch.fft.rfft(x, norm="ortho")
+        cut = torch.fft.fft(x.T, 601, 0, norm="ortho")
+        return spectrum, torch.fft.irfft(spectrum, x.shape[1], norm="ortho"), cut
+
+    examples = [torch.randn(2, n) for n in (12, 2, 7, 1024, 8209, 50_001)]
+    agrees(transform, *examples, fires="transforms_by_convolution", backend="openvino", atol=1e-4)
