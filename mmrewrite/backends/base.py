@@ -102,6 +102,10 @@ class Backend(ABC):
         """Say whether opening the files runs code from them, so that it takes `trust_code`."""
         return False
 
+    def without_code(self, artifact: Artifact) -> Artifact | None:
+        """For files that run code, return others among them that do the same and run none."""
+        return None
+
     def warm_up(self) -> None:  # noqa: B027
         """Import the runtime. The check calls this while the model is still being captured."""
 

@@ -39,7 +39,7 @@ class TorchScript(Backend):
         from mmrewrite.capture.tracing import script_by_tracing
 
         name, module = f"{options.stem}.pt", script_by_tracing(captured)
-        module.save(str(folder / name))
+        (folder / name).write_bytes(module.save_to_buffer())  # `save` aborts on a full disk
         libraries = operator_libraries(torch.jit.export_opnames(module))
         return Artifact([name], {"device": device_of(captured), "operators": libraries})
 

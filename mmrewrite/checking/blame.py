@@ -11,11 +11,11 @@ import torch
 
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, at, line_of_onnx_node
-from mmrewrite.capture.signature import Signature, to_file
+from mmrewrite.capture.signature import to_file
 from mmrewrite.checking import divergence
 from mmrewrite.checking.bisection import guilty
 from mmrewrite.checking.check import Check
-from mmrewrite.checking.narrowing import broken_by
+from mmrewrite.checking.narrowing import broken_by, narrowed
 from mmrewrite.checking.probing import Failure
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.sizes import describe, readable
@@ -41,7 +41,7 @@ class Finding:
 class Inquiry:
     """`context(without)` and `export(without, tensors)` replay the export less some rules.
 
-    `verified` has the narrower ranges of sizes within which the file passed, if there are any.
+    `may_narrow` asks for ranges of sizes within which the file is right, unless a rule is at fault.
     """
 
     check: Check
@@ -50,7 +50,7 @@ class Inquiry:
     rules: RuleReport = field(default_factory=RuleReport)
     context: Callable[[Collection[str]], RewriterContext] | None = None
     export: Callable[[Collection[str], Tensors], Tensors] | None = None
-    verified: Signature | None = None
+    may_narrow: bool = True
 
     def error(self) -> MismatchError:
         report_progress("Finding the cause of a mismatch")
@@ -60,7 +60,7 @@ class Inquiry:
         symptom = "fails in the runtime" if failure.crashed else "is wrong"
         return MismatchError(
             f"The exported file {symptom} on {where}: {failure.problem}.\n{finding.text}"
-            f"{self._sizes_that_work()}{self._values_to_rule_out()}",
+            f"{self._sizes_that_work(finding) or self._values_to_rule_out()}",
             finding.culprits,
             finding.stage,
         )
@@ -241,24 +241,25 @@ class Inquiry:
     def _line_of_crash(self) -> Line | None:
         return line_of_node_in(self.failure.problem, self.captured)
 
-    def _sizes_that_work(self) -> str:
-        if self.verified is None:
+    def _sizes_that_work(self, finding: Finding) -> str:
+        within = narrowed(self.check) if self.may_narrow and not finding.culprits else None
+        if within is None:
             return ""
-        declared = self.check.prober.signature
-        how = "" if self.verified.conditions else ", or declare them in dynamic_axes"
+        declared, verified = self.check.prober.signature, within.prober.signature
+        how = "" if verified.conditions else ", or declare them in dynamic_axes"
         return (
-            f"\nSizes that would work: {'; '.join(self.verified.narrower_than(declared))}. The "
-            f"file passed the check within them. Pass narrow=True to deliver it for these{how}."
+            f"\nSizes that would work: {'; '.join(verified.narrower_than(declared))}. The file "
+            f"passed the check within them. Pass narrow=True to deliver it for these{how}."
         )
 
     def _values_to_rule_out(self) -> str:
         """Offer the example's range for each input that the failing probe took beyond it."""
         prober, failure = self.check.prober, self.failure
-        if failure.is_given or self.verified is not None:
-            return ""
         inputs = zip(prober.signature.inputs, prober.example, failure.tensors, strict=True)
         spans = {spec.name: (_span(usual), _span(probe)) for spec, usual, probe in inputs}
         beyond = {name: pair for name, pair in spans.items() if not _contains(*pair)}
+        if failure.is_given or (failure.sizes != prober.sizes and not beyond):
+            return ""
         shown = list((beyond or spans).items())[:3]
         held = ", and ".join(
             f"{name} from {low:.6g} to {high:.6g}" for name, (_, (low, high)) in shown

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from mmrewrite.capture.locations import line_of_meta
 from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import is_integer
+from mmrewrite.checking.branch_distance import branch_distance, is_branch, name_of, value_of
 from mmrewrite.checking.dictionary import COMPARISONS, numbers_in
 from mmrewrite.checking.hazards import Runaway, time_limit
 from mmrewrite.checking.probing import Prober
@@ -27,17 +28,10 @@ from mmrewrite.checking.programs import walk
 from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.results import BranchResult, CheckResult
 from mmrewrite.internals.export_program import runnable
-from mmrewrite.internals.flow_operators import IF
 from mmrewrite.internals.watching import Call
 
-MUTATIONS = 300  # for one side
+MUTATIONS, PROBES = 300, 6  # for one side
 LEAST_SECONDS, CALLS = 10.0, 100  # the whole search takes no longer, or than that many calls
-
-_NEGATED = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
-_SAME_TRUTH = (
-    *("item", "_local_scalar_dense", "is_nonzero", "to", "_to_copy", "scalar_tensor", "full"),
-    *("reshape", "view", "squeeze", "clone", "detach", "contiguous", "cast_symbool_to_symint"),
-)
 
 
 class Side(NamedTuple):
@@ -56,7 +50,7 @@ class Branches:
             {
                 number
                 for node in _nodes(module)
-                if _name(node) in COMPARISONS
+                if name_of(node) in COMPARISONS
                 for argument in node.args
                 for number in numbers_in(argument)
             }
@@ -65,10 +59,10 @@ class Branches:
     @classmethod
     def of(cls, program: ExportedProgram, reference: Reference) -> Branches | None:
         """Return None if the program has no branch."""
-        if not any(map(_is_branch, _nodes(program.graph_module))):
+        if not any(map(is_branch, _nodes(program.graph_module))):
             return None
         module = runnable(program)
-        found = filter(_is_branch, _nodes(module))
+        found = filter(is_branch, _nodes(module))
         return cls(module, [Side(n, taken) for n in found for taken in (True, False)], reference)
 
     def record(self, tensors: Tensors) -> None:
@@ -82,24 +76,24 @@ class Branches:
         deadline = time.monotonic() + max(LEAST_SECONDS, CALLS * prober.judge.first.seconds)
         while side := next((s for s in self._nearest if s not in tried | self._reached), None):
             tried.add(side)
-            best, tensors = self._nearest[side]
+            (best, tensors), probes = self._nearest[side], 0
             for _ in range(MUTATIONS):
                 if prober.failures or side in self._reached or time.monotonic() > deadline:
                     break
                 candidate = self._mutated(prober, tensors, best, chooser)
                 gap = self._distances(candidate).get(side, math.inf) if candidate else math.inf
-                if not gap:
+                if not gap and (probes := probes + 1) <= PROBES:  # on the edge, rounding decides
                     prober.at_edge(f"the {_describe(side)}", candidate)
-                elif gap <= best:
+                elif 0 < gap <= best:
                     best, tensors = gap, candidate
 
     def report(self, result: CheckResult) -> None:
-        """The copies of a branch in an unrolled loop count as one."""
+        """A line may have several branches, as from `and` or an unrolled loop. All must agree."""
         reached: dict[tuple[str, bool], bool] = {}
         for side in self._sides:
             line = line_of_meta(side.branch.meta)
             key = (str(line or side.branch.name), side.taken)
-            reached[key] = reached.get(key, False) or side in self._reached
+            reached[key] = reached.get(key, True) and side in self._reached
         result.branches = [BranchResult(*key, found) for key, found in reached.items()]
         result.notes += [
             f"No input was found for which the condition is {branch.side} at {branch.line}. That "
@@ -111,12 +105,14 @@ class Branches:
     def _distances(self, tensors: Tensors) -> dict[Side, float]:
         """The distance to each side of the branches that these inputs get to; 0 if it is taken."""
         found: dict[Side, float] = {}
+        graphs: dict[Graph, Mapping[Node, Any]] = {}
 
         def visit(node: Node, values: Mapping[Node, Any]) -> None:
-            for taken in (True, False) if _is_branch(node) else ():
+            graphs[node.graph] = values
+            for taken in (True, False) if is_branch(node) else ():
                 condition, gap = node.args[0], 0.0
-                if bool(_value(condition, values)) != taken:
-                    gaps = _distance(condition, taken, values).nan_to_num(math.inf)
+                if bool(value_of(condition, graphs)) != taken:
+                    gaps = branch_distance(condition, taken, graphs).nan_to_num(math.inf)
                     gap = max(float(gaps.sum()), 1e-30)
                 found[Side(node, taken)] = min(gap, found.get(Side(node, taken), math.inf))
 
@@ -188,51 +184,6 @@ def _mutated_values(
         part.fill_(chooser.choice(constants or [0]) + chooser.choice((0, 0, -1, 1)))
     result = result.round() if is_integer(tensor.dtype) else result
     return result.clamp(-(2**24), 2**24).to(tensor.dtype)
-
-
-def _distance(condition: Any, wanted: bool, values: Mapping[Node, Any]) -> torch.Tensor:
-    """For each element of a condition, how far it is from being `wanted`."""
-    misses = (torch.as_tensor(_value(condition, values)).cpu().bool() != wanted).double()
-    if not isinstance(condition, Node) or condition.op != "call_function" or not condition.args:
-        return misses
-    name, (first, *rest) = _name(condition), condition.args
-    is_truth = (
-        torch.as_tensor(_value(first, values)).dtype is torch.bool if name in _KNOWN else False
-    )
-    if name in ("logical_not", "bitwise_not", "sym_not", "not") and is_truth:
-        return _distance(first, not wanted, values)
-    if is_truth and (name in _SAME_TRUTH or (name == "ne" and rest == [0])):
-        return _distance(first, wanted, values).reshape(misses.shape)
-    if name in ("any", "all") and is_truth and misses.numel() == 1:
-        gaps = _distance(first, wanted, values)
-        is_one_enough = (name == "any") == wanted and gaps.numel()
-        return (gaps.min() if is_one_enough else gaps.sum()).reshape(misses.shape)
-    if name.endswith(("and", "or")) and is_truth:
-        gaps = [_distance(term, wanted, values) for term in (first, rest[0])]
-        return torch.minimum(*gaps) if name.endswith("or") == wanted else gaps[0] + gaps[1]
-    if name in COMPARISONS:
-        a, b = (torch.as_tensor(_value(n, values)).cpu().double() for n in (first, rest[0]))
-        is_flat = (name if wanted else _NEGATED[name]) == "ne"
-        return misses * (1 if is_flat else (a - b).abs() + 1e-9)
-    return misses
-
-
-_KNOWN = {
-    *(*_SAME_TRUTH, "ne", "any", "all", "and", "or", "sym_not", "not"),
-    *(f"{kind}_{word}" for kind in ("logical", "bitwise") for word in ("not", "and", "or")),
-} - {"full"}
-
-
-def _value(argument: Any, values: Mapping[Node, Any]) -> Any:
-    return values[argument] if isinstance(argument, Node) else argument
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", "")).partition(".")[0].strip("_")
-
-
-def _is_branch(node: Node) -> bool:
-    return node.target is IF or node.target is torch.ops.higher_order.cond
 
 
 def _nodes(module: GraphModule) -> list[Node]:

@@ -80,7 +80,7 @@ def _lookups(name: str, named: dict[str, Any]) -> list[tuple[torch.Tensor, int]]
     """Each tensor of indices in a call, with the size of the axis that it indexes."""
     if "embedding" in name and "weight" in named:
         return [(named["indices"], len(named["weight"]))]
-    table = named.get("self")
+    table: Any = named.get("self")
     if not torch.is_tensor(table) or not table.dim():
         return []
     if "ignore_index" in named:

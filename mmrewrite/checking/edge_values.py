@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from mmrewrite.capture.signature import ValueRange, is_integer
-from mmrewrite.checking.values import is_mask, is_sorted, with_structure
+from mmrewrite.checking.values import is_mask, is_sorted, widened, with_structure
 
 CONSTANTS = 12  # of each input's, those that the model meets first
 
@@ -21,17 +21,17 @@ _FILL = 1e30
 
 @dataclass
 class Draw:
-    """`x` has ordinary values, as float64, or as int64 for integers."""
+    """`x` has ordinary values, as int64 or as floats of at least 32 bits."""
 
     x: torch.Tensor
     dtype: torch.dtype
     generator: torch.Generator
 
     def uniform(self) -> torch.Tensor:
-        return torch.rand(self.x.shape, generator=self.generator).double()
+        return torch.rand(self.x.shape, generator=self.generator)
 
     def normal(self) -> torch.Tensor:
-        return torch.randn(self.x.shape, generator=self.generator).double()
+        return torch.randn(self.x.shape, generator=self.generator)
 
     def between(self, low: int, high: int) -> torch.Tensor:
         return torch.randint(low, high + 1, self.x.shape, generator=self.generator)
@@ -73,7 +73,8 @@ class Style:
             return None
         given, seen = tensor.cpu().contiguous(), (example if example.numel() else tensor).cpu()
         if given.is_complex():
-            parts = self(*(torch.view_as_real(t.resolve_conj()) for t in (given, seen)), generator)
+            given, seen = (torch.view_as_real(t.resolve_conj()) for t in (given, seen))
+            parts = self(given, seen, generator)
             return None if parts is None else torch.view_as_complex(parts).to(tensor.device)
         made = self._made(given, seen, generator)
         return None if made is None else made.to(tensor.device, tensor.dtype).contiguous()
@@ -90,8 +91,8 @@ class Style:
         if is_mask(seen) and (given.dtype is torch.bool or given.numel() > 1):
             return draw(self.masks, given.long())
         if not is_integer(given.dtype):
-            made = draw(self.floats, given.double().nan_to_num(0, 0, 0))
-            return None if made is None else with_structure(made.double(), seen.double())
+            made = draw(self.floats, widened(given).nan_to_num(0, 0, 0))
+            return None if made is None else with_structure(widened(made), widened(seen))
         made = draw(self.integers, given.long())
         if made is None:
             return None
@@ -132,8 +133,10 @@ def _timestamps(draw: Draw) -> torch.Tensor | None:
 
 
 def _not_finite(draw: Draw) -> torch.Tensor:
-    special = draw.among(torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=torch.float64))
-    return torch.where(draw.uniform() < max(0.1, 2 / draw.x.numel()), special, draw.x)
+    x = draw.x.clone()
+    for place, value in ((x.numel() // 2, torch.inf), (-1, -torch.inf), (0, torch.nan)):
+        x.view(-1)[place] = value
+    return x
 
 
 TIES = Style(
@@ -219,4 +222,4 @@ def _across(low: float | None, high: float | None, whole: bool) -> Make:
     assert low is not None and high is not None
     if whole:
         return lambda draw: draw.between(int(max(low, -(2**62))), int(min(high, 2**62 - 1)))
-    return lambda draw: low + (high - low) * draw.uniform()
+    return lambda draw: low + (high - low) * draw.uniform().double()

@@ -91,7 +91,7 @@ def _is_safe(call: Call) -> bool:
         index = named["indices"]
         ends = index.new_tensor(named["size"][: len(index)])[:, None]
         return bool(((index >= 0) & (index < ends)).all())
-    if torch.is_tensor(steps := call.named.get("batch_sizes")):  # of a packed sequence
+    if (steps := call.named.get("batch_sizes")) is not None:  # of a packed sequence
         is_packed = bool((steps > 0).all()) and bool((steps.diff() <= 0).all())
         return is_packed and int(steps.sum()) == len(call.args[0])
     if (is_extension or "linalg" in name) and not all(map(_is_finite, call.tensors)):

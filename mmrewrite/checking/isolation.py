@@ -114,4 +114,4 @@ def kind_of(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple((str(key), kind_of(item)) for key, item in value.items())
     is_plain = value is None or isinstance(value, (int, float, str, torch.dtype))
-    return value if is_plain else type(value)
+    return value if is_plain else type(value).__qualname__

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from mmrewrite.checking import rounding
 from mmrewrite.checking.compare import (
     FLOOR,
     compare,
@@ -18,7 +18,7 @@ from mmrewrite.checking.compare import (
     tolerance_for,
 )
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
-from mmrewrite.checking.rounding import MARGIN, ULPS, Spread
+from mmrewrite.checking.rounding import MARGIN, ULPS, Spread, measure, noisy_runs
 
 ORDINARY = 1e-5  # of an output's largest value: the most noise that carries over to other probes
 REDUCED = 128  # times float32's noise, which at its strongest is then about float16's
@@ -50,6 +50,7 @@ class Judge:
     unjudged: Collection[int] = ()
     abstains: bool = False  # no output has a known right value
     _noise: dict[tuple[int, torch.Size], torch.Tensor] = field(default_factory=dict)
+    _last: tuple[Tensors, float, Iterator[Tensors]] | None = None
 
     def __call__(
         self, tensors: Tensors, expected: Outcome, actual: Tensors, measure_noise: bool = True
@@ -70,8 +71,7 @@ class Judge:
             if difference.problem:
                 problems[index], spreads[index] = difference.problem, Spread(want, got, limits)
         if spreads and measure_noise:
-            coarseness = self._coarseness(spreads)
-            for index in rounding.measure(self.reference, tensors, spreads, coarseness):
+            for index in measure(self._runs(tensors, self._coarseness(spreads)), spreads):
                 self._excuse(verdict, index, spreads[index])
                 del problems[index]
         wrong = [f"{self.name(index)} {problem}" for index, problem in problems.items()]
@@ -90,6 +90,14 @@ class Judge:
         if (noise := self._noise.get((index, want.shape))) is not None:
             limits += noise * scale_of(want)
         return limits
+
+    def _runs(self, tensors: Tensors, coarseness: float) -> Iterator[Tensors]:
+        """The last probe's runs are kept, as the search for a cause judges it many times."""
+        if not self._last or self._last[0] is not tensors or self._last[1] != coarseness:
+            self._last = tensors, coarseness, noisy_runs(self.reference, tensors, coarseness)
+        runs, kept = itertools.tee(self._last[2])
+        self._last = tensors, coarseness, kept
+        return runs
 
     def _coarseness(self, spreads: Mapping[int, Spread]) -> float:
         """For integers, such as an argmax, all that a reduced precision allows is noise."""

@@ -86,7 +86,7 @@ def _by_trial(prober: Prober, failure: Failure) -> Signature | None:
             if near != far and fails(far) and not fails(near):
                 step = axis.step if far[name] > near[name] else -axis.step
                 way = range(near[name], far[name] + step, step)
-                first = _first_failing(way, lambda n, b=base, a=name: fails({**b, a: n}))
+                first = _first_failing([{**base, name: size} for size in way], fails)
                 if first == 1 and (period := _period(axis, near, fails)):
                     return signature.narrowed([Axis(name, multiple_of=period)])
                 last = way[first - 1]
@@ -95,8 +95,8 @@ def _by_trial(prober: Prober, failure: Failure) -> Signature | None:
     return None
 
 
-def _first_failing(way: Sequence[int], fails: Callable[[int], bool]) -> int:
-    """The first size of `way` passes, and the last fails."""
+def _first_failing(way: Sequence[Sizes], fails: Callable[[Sizes], bool]) -> int:
+    """The first of `way` passes, and the last fails."""
     for place in range(1, min(SCANNED, len(way) - 1)):
         if fails(way[place]):
             return place

@@ -43,7 +43,7 @@ class Noise:
 
     def __init__(self, ulps: float, seed: int):
         self.ulps, self.generator = ulps, torch.Generator().manual_seed(seed)
-        self._pool = torch.rand(_POOL, generator=self.generator) * 2 - 1
+        self._pool = (torch.rand(_POOL, generator=self.generator) * 2 - 1).repeat(2)
 
     def __call__(self, call: Call) -> Any:
         name = call.name
@@ -61,8 +61,7 @@ class Noise:
     def disturbed(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensors_in(tensor) or not _can_round(tensor):
             return tensor
-        size = _magnitude(tensor) * ~_is_round(tensor)
-        return (tensor + size * self._relative(tensor)).to(tensor.dtype)
+        return self._error(tensor).masked_fill_(_is_round(tensor), 0).add_(tensor)
 
     def _with_other_operands(self, call: Call) -> Call:
         """A sum's error goes by its terms, and a decomposition's by its matrix's norm."""
@@ -72,7 +71,7 @@ class Noise:
         if name in FIRST_FACTOR:
             floats = list(call.args[FIRST_FACTOR[name] :][:2])
         is_exact_if_round = name in (*_SUMS, *FIRST_FACTOR) or _is_pointwise(call)
-        if is_exact_if_round and all(bool(_is_round(tensor).all()) for tensor in floats):
+        if is_exact_if_round and all(map(_is_all_round, floats)):
             return call
         if name in FIRST_FACTOR:
             floats = [min(floats, key=torch.numel)]
@@ -82,32 +81,37 @@ class Noise:
                 return tensor
             if _is_pointwise(call):
                 return self.disturbed(tensor)
-            size = _magnitude(tensor)
-            size = size.max().clamp(min=1e-20) if "linalg" in name else size
-            return (tensor + size * self._relative(tensor)).to(tensor.dtype)
+            if "linalg" in name:
+                size = _magnitude(tensor).max().clamp(min=1e-20)
+                return self._relative(tensor).mul_(size).add_(tensor)
+            return self._error(tensor).add_(tensor)
 
         return call.mapped(disturbed)
 
     def _error_of(self, call: Call, result: torch.Tensor) -> torch.Tensor:
-        relative = self._relative(result)
-        if "fft" in call.name:  # the error of a transform is spread over all its bins, empty or not
-            relative = relative + 1j * self._relative(result) if result.is_complex() else relative
-            return relative * _magnitude(result).square().mean().sqrt()
-        error = _magnitude(result).mul_(relative).masked_fill_(_is_round(result), 0)
-        if call.name in _BOUNDED and not result.is_complex():
-            error += (_BOUNDED[call.name] - result).sign_().mul_(relative.abs()).div_(4)
-        elif "upsample" in call.name and "nearest" not in call.name:  # positions are rounded too
-            error += _magnitude(result).mul_(relative).mul_(max(result.shape[2:]) / 16)
-        elif call.name in _GATED:
+        name = call.name
+        if "fft" in name:  # the error of a transform is spread over all its bins, empty or not
+            return self._relative(result).mul_(_magnitude(result).square().mean().sqrt())
+        error = self._error(result).masked_fill_(_is_round(result), 0)
+        if name in _BOUNDED and not result.is_complex():
+            error += (_BOUNDED[name] - result).sign_().mul_(self._relative(result).abs_()).div_(4)
+        elif name in _GATED:
             reach = _magnitude(call.args[0])
-            error += (reach + reach.sign()).mul_(relative).div_(4)
+            error += self._relative(result).mul_(reach + reach.sign()).div_(4)
+        elif "upsample" in name and "nearest" not in name:  # positions are rounded too
+            error *= max(16, *result.shape[2:]) / 16
         return error
+
+    def _error(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._relative(tensor).mul_(tensor).nan_to_num_(0, 0, 0)
 
     def _relative(self, like: torch.Tensor) -> torch.Tensor:
         count, kind = like.numel(), torch.finfo(like.dtype)
-        pool = self._pool.roll(int(torch.randint(_POOL, (), generator=self.generator)))[:count]
-        pool = pool * (kind.eps * (self.ulps if kind.bits >= 32 else 1))
-        return pool.to(like.device).repeat(-(-count // _POOL))[:count].view(like.shape)
+        start = int(torch.randint(_POOL, (), generator=self.generator))
+        pool = self._pool[start : start + min(count, _POOL)]
+        pool = torch.complex(pool, pool.flip(0)) if like.is_complex() else pool
+        pool = (pool * (kind.eps * (self.ulps if kind.bits >= 32 else 1))).to(like)
+        return pool.repeat(-(-count // _POOL))[:count].view(like.shape)
 
     def _order(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         return torch.randperm(tensor.shape[dim], generator=self.generator).to(tensor.device)
@@ -129,7 +133,14 @@ def _magnitude(tensor: torch.Tensor) -> torch.Tensor:
 def _is_round(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_complex():
         return _is_round(tensor.real) & _is_round(tensor.imag)
+    if tensor.dtype is torch.float32:  # as below, with fewer copies
+        return (tensor.resolve_neg().view(torch.int32) & 0xFFFF).logical_not()
     return tensor == (tensor.bfloat16() if tensor.element_size() >= 4 else tensor.round())
+
+
+def _is_all_round(tensor: torch.Tensor) -> bool:
+    corner = tensor[(slice(4),) * tensor.dim()]
+    return bool(_is_round(corner).all()) and bool(_is_round(tensor).all())
 
 
 Order = Callable[[torch.Tensor, int], torch.Tensor]

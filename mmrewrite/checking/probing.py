@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -44,7 +43,7 @@ class Prober:
     """`run` runs the file, whose integers have `integer_bits`.
 
     `largest_value(sizes)` estimates the elements of the model's largest tensor. Each of `watchers`
-    is called with the inputs of every probe that passes.
+    is called with the inputs of every probe that passes with no excuse.
     """
 
     signature: Signature
@@ -103,7 +102,7 @@ class Prober:
         With an `excuse` a difference is only noted, and the model may give NaN.
         """
         tensors, reference = self.bounded(tensors), self.judge.reference
-        key = tuple((tensor.shape, zlib.crc32(to_array(tensor))) for tensor in tensors)
+        key = tuple((tensor.shape, hash(to_array(tensor).tobytes())) for tensor in tensors)
         if key not in self._accepted and not self.halted:
             first = None if excuse else self.judge.first
             outcome = reference.attempt(tensors, first, through=reference.guard())
@@ -221,7 +220,7 @@ class Prober:
         moved = ", ".join(verdict.excused)
         detail = moved and f"rounding or the order of ties moves {moved} as far"
         self.results.append(ProbeResult(name, sizes, PASSED, verdict.errors, detail))
-        for watch in self.watchers:
+        for watch in () if moved else self.watchers:
             watch(tensors)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
@@ -65,12 +65,10 @@ class Spread:
         return self.errors is not None and bool(self.errors[where].isfinite().all())
 
 
-def measure(
-    reference: Reference, tensors: Tensors, spreads: Mapping[int, Spread], coarseness: float
-) -> Collection[int]:
+def measure(runs: Iterable[Tensors], spreads: Mapping[int, Spread]) -> Collection[int]:
     """Add runs to the spreads of some outputs, and return those outputs that rounding explains."""
     unexplained = dict(spreads)
-    for count, outputs in enumerate(_samples(reference, tensors, coarseness), 1):
+    for count, outputs in enumerate(runs, 1):
         for index, spread in list(unexplained.items()):
             if index < len(outputs):
                 spread.add(outputs[index])
@@ -82,7 +80,8 @@ def measure(
     return spreads.keys() - unexplained.keys()
 
 
-def _samples(reference: Reference, tensors: Tensors, coarseness: float) -> Iterator[Tensors]:
+def noisy_runs(reference: Reference, tensors: Tensors, coarseness: float) -> Iterator[Tensors]:
+    """Yield the outputs of one run after another, with ever more noise."""
     for seed, ulps in enumerate(ULPS):
         noise = Noise(ulps * coarseness, seed)
         if reference.takes_modes:

@@ -59,6 +59,7 @@ def _holds_the_same(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _descend(prober: Prober, suspect: Suspect) -> list[Tensors]:
     """Move the float inputs until the piece's operands are as near the suspect's as they get."""
     best: list[tuple[float, Tensors]] = []
+    first: list[float] = []
     deadline = time.monotonic() + SECONDS
 
     def loss() -> torch.Tensor:
@@ -68,7 +69,8 @@ def _descend(prober: Prober, suspect: Suspect) -> list[Tensors]:
         gap = _gap(suspect, bounded, prober.judge.reference.patience(inputs))
         if not best or float(gap.detach()) < best[0][0]:
             best[:] = [(float(gap.detach()), [tensor.detach().clone() for tensor in bounded])]
-        gap = (gap + 1e-30).log()  # so that the steps don't shrink as the gap does
+        first[:] = first or [float(gap.detach())]
+        gap = gap * (1e6 / first[0])  # L-BFGS stops learning from gaps that are small in themselves
         for tensor, slope in zip(
             free, torch.autograd.grad(gap, free, allow_unused=True), strict=True
         ):

@@ -22,8 +22,8 @@ def probe_values(prober: Prober, result: CheckResult, follows_data: bool) -> boo
     """
     accepted = prober.at_values("other values", "near", "near", "close")
     accepted |= prober.at_values("larger values", "wide", "large")
-    for style in ("faint", "low", "high") if follows_data else ():
-        prober.at_values(f"{style} values", style)
+    for level in ("faint", "low", "high") if follows_data else ():
+        prober.at_values(f"{level} values", level)
     everything, usual = range(len(prober.example)), prober.example
     for style in STYLES:
         if probe_style(prober, style, usual, everything) is False:

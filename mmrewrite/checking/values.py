@@ -12,6 +12,7 @@ from mmrewrite.capture.signature import is_integer
 # the signs, "faint" is small enough that nothing passes a threshold, and "close" moves by 2%.
 _SHIFTS = {"low": -3, "high": 3}  # in units of the scale, to take both sides of a branch on data
 _SCALES = {"near": 1, "large": 10, "faint": 0.01}
+_FEW = 2**16
 
 
 def other_values(
@@ -30,8 +31,12 @@ def other_values(
             _noise(torch.view_as_real(given.resolve_conj()), style, generator)
         )
     else:
-        result = _floats(given.double(), seen.double(), style, generator)
+        result = _floats(widened(given), widened(seen), style, generator)
     return result.to(tensor.device, tensor.dtype).contiguous()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
 def is_mask(seen: torch.Tensor) -> bool:
@@ -126,9 +131,18 @@ def _noise(tensor: torch.Tensor, style: str, generator: torch.Generator) -> torc
         near = (0.5 + uniform / 2) * high if high else uniform
     else:  # between two of the example's own values, so that the range and the spread carry over
         flat = tensor.flatten()
-        first, second = (flat[torch.randperm(len(flat), generator=generator)] for _ in range(2))
+        first, second = (_mixed(flat, generator) for _ in range(2))
         near = torch.lerp(first, second, uniform.flatten() / 4).view(tensor.shape)
     return near * _SCALES[style]
+
+
+def _mixed(flat: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The same values in another order. Many are moved in runs, as a permutation takes seconds."""
+    run = len(flat) // _FEW + 1
+    flat = flat.roll(int(torch.randint(run, (), generator=generator)))
+    rows = flat[: len(flat) // run * run].view(-1, run)
+    rows.copy_(rows[torch.randperm(len(rows), generator=generator)])
+    return flat
 
 
 def _is_square(x: torch.Tensor) -> bool:

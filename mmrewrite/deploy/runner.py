@@ -123,9 +123,8 @@ def _backend_of(manifest: Manifest) -> Backend:
 
 def _without_code(manifest: Manifest, part: Part) -> Part:
     """Put the files that a program was built from in its place, where the backend keeps them."""
-    backend: Any = _backend_of(manifest)
-    has_source = backend.runs_code(part.artifact) and hasattr(backend, "without_code")
-    if not has_source or not (source := backend.without_code(part.artifact)):
+    backend = _backend_of(manifest)
+    if not backend.runs_code(part.artifact) or not (source := backend.without_code(part.artifact)):
         return part
     warnings.warn(
         f"{part.artifact.files[0]} is native code, so {source.files[0]} is run in its place, on "

@@ -44,7 +44,7 @@ from mmrewrite.errors import ExportError, RewriteError, summarize
 from mmrewrite.internals.export_program import has_data_dependent_sizes
 
 _REPLAYABLE = ("function", "module", "source")
-_PIECES = "its operators"
+_TRIAL = "a trial"  # the runtime's slot for files other than the model's
 
 
 def _has_control_flow(program: Any) -> bool:
@@ -83,15 +83,13 @@ class Verification:
         if run:
             check.isolate = self._suspects
         check.run()
-        within = narrowed(check) if check.failure else None
-        if within and self.job.config.ir.narrow:
+        narrow = self.job.config.ir.narrow
+        if narrow and check.failure and (within := narrowed(check)):
             self._announce(within.prober.signature, check)
             check = within
         signature, self.failure = check.conclude(), check.failure
         if self.failure:
-            inquiry = self._inquiry(check, self.failure)
-            inquiry.verified = within.prober.signature if within else None
-            raise inquiry.error()
+            raise self._inquiry(check, self.failure).error()
         self.signature = dataclasses.replace(signature, updates=updates)
 
     @property
@@ -158,8 +156,8 @@ class Verification:
             job = Job(pieces, Inputs(tuple(operands)), config)
             with job.capturing() as captured:
                 artifact = job.build(self.runtime.backend, captured, folder)
-        self.runtime.open(folder, artifact, _PIECES)
-        return functools.partial(self.runtime.run, slot=_PIECES)
+        self.runtime.open(folder, artifact, _TRIAL)
+        return functools.partial(self.runtime.run, slot=_TRIAL)
 
     def _run_program(self, tensors: Tensors, eager_seconds: float) -> tuple[list[Any], float]:
         assert self.captured is not None
@@ -225,8 +223,8 @@ class Verification:
             with tempfile.TemporaryDirectory() as folder, listening(None), collecting_sections():
                 with self.job.capturing(definitions(without)) as captured:
                     artifact = self.job.build(self.runtime.backend, captured, Path(folder))
-                self.runtime.open(Path(folder), artifact)
-                return self.runtime.run(tensors, self.job.first.seconds)[0]
+                self.runtime.open(Path(folder), artifact, _TRIAL)
+                return self.runtime.run(tensors, self.job.first.seconds, _TRIAL)[0]
 
         return Inquiry(
             check,
@@ -235,6 +233,7 @@ class Verification:
             rules,
             lambda without: self.job.context(definitions(without)),
             export if self.captured else None,
+            not self.job.config.ir.narrow,  # or else that was tried
         )
 
     def _rules_that_explain(self, check: Check, failure: Failure) -> RuleReport:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,22 +27,3 @@ def targets(node: Node) -> list[Node]:
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     leaves = torch.utils._pytree.tree_leaves([given.get(name) for name in written])
     return [item for item in leaves if isinstance(item, Node)]
-
-
-def lost_write(start: Node, pair: Sequence[Any], returned: Iterable[Any]) -> Node | None:
-    """Find a write after `start` to one of two storages, with a read of the other after that.
-
-    In Python the two are one on some path, so the read would see the write. In the graph it won't.
-    """
-    stale: dict[Any, Node] = {}
-    node = start.next
-    while node.op != "root":
-        if stale and torch.utils._pytree.tree_any(torch.is_tensor, node.meta.get("val")):
-            read = (storage_of(argument) for argument in node.all_input_nodes)
-            if write := next((stale[storage] for storage in read if storage in stale), None):
-                return write
-        for storage in map(storage_of, targets(node)):
-            if storage in pair:
-                stale[pair[storage == pair[0]]] = node
-        node = node.next
-    return next((stale[storage] for storage in returned if storage in stale), None)

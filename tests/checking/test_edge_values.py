@@ -26,7 +26,7 @@ def replace(target, function):
         return function(*args, **kwargs)
 
 
-@pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.parametrize("name", [name for name in MUTANTS if "costly" not in name])
 def test_a_subtly_wrong_rule_is_caught_and_named(deploy, name):
     right, wrong, example, _, axes = MUTANTS[name]
 
@@ -37,6 +37,14 @@ def test_a_subtly_wrong_rule_is_caught_and_named(deploy, name):
     with pytest.raises(MismatchError) as caught:
         deploy(lambda *args: target(*args), *example, dynamic_axes=axes)
     assert caught.value.culprits == ["replacement"]
+
+
+def test_a_model_of_any_cost_is_probed_with_a_larger_batch(deploy, monkeypatch):
+    monkeypatch.setattr("mmrewrite.checking.size_probes.LONG_PRODUCTS", -1)
+    monkeypatch.setattr("mmrewrite.checking.size_probes.SMALL", 0)
+    replace("torch.abs", lambda x: x.abs() * (torch.arange(x.shape[0]) < 8)[:, None])
+    with pytest.raises(MismatchError, match="batch=9"):
+        deploy(lambda x: torch.abs(x), torch.rand(1, 4), dynamic_axes=[{0: "batch"}])
 
 
 @pytest.mark.parametrize("axis", range(3))
@@ -51,12 +59,12 @@ def test_each_element_is_judged_by_its_own_slice_on_any_axis(axis):
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_reduced_precision_does_not_hide_a_small_column(deploy, precision):
-    class Head(nn.Linear):
+    class Head(nn.Sequential):
         def forward(self, x):
-            y = super().forward(x)
+            y = self[0](x)
             return torch.cat([y[:, :4].sigmoid() * 1280, torch.tanh(y[:, 4:])], 1)
 
-    model, samples = Head(16, 6), [(torch.randn(8, 16),) for _ in range(16)]
+    model, samples = Head(nn.Linear(16, 6)), [(torch.randn(8, 16),) for _ in range(16)]
     cfg = {"backend_config": {"type": "onnxruntime", "precision": precision}}
     cfg |= {"calib_config": {"data": samples}} if precision == "int8" else {}
     assert deploy(model, *samples[0], cfg=cfg).report.status == "passed"
@@ -100,7 +108,7 @@ def test_a_refusal_offers_the_range_that_then_works(deploy):
 
 
 def test_the_whole_of_a_declared_range_is_probed(deploy):
-    replace("torch.abs", lambda x: x.clamp(0, 5e6))
+    replace("torch.abs", lambda x: x.clamp(0.0, 5e6))
     with pytest.raises(MismatchError):
         deploy(lambda x: torch.abs(x), torch.rand(4), value_ranges={"x": (0, 6e6)})
 

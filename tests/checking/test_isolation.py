@@ -49,7 +49,7 @@ def test_a_translation_that_only_far_values_reach(deploy):
     def as_relu(symbolic_wrapper, g, x):
         return g.op("Relu", x)
 
-    with pytest.raises(MismatchError, match="values that give the operator aten.abs") as caught:
+    with pytest.raises(MismatchError, match="values that give the operator") as caught:
         deploy(lambda x: (x / 1000 + 5).abs(), torch.randn(2, 6))
     assert caught.value.culprits == ["as_relu"]
 

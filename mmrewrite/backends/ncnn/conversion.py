@@ -88,7 +88,7 @@ def _second_example(captured: Captured, module: Any) -> list[Tensors]:
 def _run_pnnx(module: Any, examples: Sequence[Tensors], folder: Path, half: bool) -> str:
     import pnnx
 
-    module.save(str(folder / "model.pt"))
+    (folder / "model.pt").write_bytes(module.save_to_buffer())  # `save` aborts on a full disk
     command = [pnnx.EXEC_PATH, "model.pt", f"fp16={int(half)}"]
     for key, tensors in zip(("input", "input2"), examples, strict=False):
         names = [f"{key}_{index}.npy" for index in range(len(tensors))]

@@ -22,8 +22,9 @@ def _length_of(node: Any, x: Value) -> int | None:
     if inputs[1] is not None:
         return None if (length := scalar(inputs[1])) is None else int(length)
     axis = attribute(node, "axis") if inputs[2] is None else scalar(inputs[2])
-    is_known = axis is not None and x.ndim and not attribute(node, "inverse")
-    return x.dims[int(axis)] if is_known else None
+    if axis is None or not x.ndim or (attribute(node, "inverse") and attribute(node, "onesided")):
+        return None
+    return x.dims[int(axis)]
 
 
 def _in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
