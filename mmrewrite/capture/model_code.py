@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import gc
 import itertools
 import linecache
 import sys
@@ -60,10 +61,16 @@ def source_of(frame: FrameType) -> str:
 @functools.lru_cache(maxsize=16)
 def parsed(source: str) -> dict[ast.AST, Any]:
     """Map each node of a file's syntax tree to its parent. It is empty without valid source."""
+    # A collection runs finalizers, and a parse in one of those corrupts this one (CPython 3.11).
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return {}
+    finally:
+        if was_collecting:
+            gc.enable()
     return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
 
 

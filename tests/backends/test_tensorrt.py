@@ -81,6 +81,18 @@ def test_integer_and_boolean_operators_are_cast_to_documented_dtypes(tmp_path):
     torch.testing.assert_close(mmrewrite.load(tmp_path)(ids), model(ids))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_running_sums_of_large_integers_are_exact(tmp_path, dtype):
+    def model(ids):
+        return ids.cumsum(0, dtype=dtype)
+
+    result = export(model, (torch.arange(6, dtype=dtype),), tmp_path)
+    assert_fired(result, "integer_sums_by_digits")
+    top = torch.iinfo(dtype).max
+    ids = torch.tensor([top, -top, 0, -257, 2**24 + 1, 255], dtype=dtype)
+    assert torch.equal(mmrewrite.load(tmp_path)(ids), model(ids))
+
+
 def test_int8_is_symmetric(tmp_path):
     torch.manual_seed(0)
     data = [(torch.rand(4, 16),) for _ in range(4)]

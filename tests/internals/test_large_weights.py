@@ -14,8 +14,9 @@ from torch import nn
 
 import mmrewrite
 from mmrewrite.backends import onnx_files
+from mmrewrite.checking.reference import Workload
 from mmrewrite.internals import fast_stages, streaming
-from mmrewrite.internals.watching import CountProducts
+from mmrewrite.internals.watching import Intercept
 
 
 @settings(max_examples=80, deadline=None, derandomize=True)
@@ -93,6 +94,6 @@ def test_the_translations_are_those_that_onnxscript_lists():
     ],
 )
 def test_products_are_counted(mode, layer, shape, products):
-    with mode(), CountProducts() as count:
+    with mode(), Intercept(count := Workload()):
         layer(torch.ones(shape))
-    assert count.total == products
+    assert count.products == products

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 
 from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.rewriters.onnx_builder import Value, constant
+from mmrewrite.rewriters.onnx_builder.replacement import NodeBuilder, replace_nodes
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
+from mmrewrite.rules.graph.onnx_values import made_by
 
 LARGEST_K = 3840
 _PIECE = LARGEST_K - 1  # one of its documents puts the limit itself out of range
@@ -57,6 +60,31 @@ def sorted_topk(rewriter: Any, model: Any) -> int:
     for node in unsorted:
         del node.attributes["sorted"]
     return len(unsorted)
+
+
+def _sums_of_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
+    flags = made_by(x.onnx, "Cast")
+    if x.dtype not in (torch.int32, torch.int64) or (flags and _is_bool(flags.inputs[0])):
+        return None
+    total = constant(0, x.dtype)
+    for place in range(x.dtype.itemsize):
+        rest = x / 256  # of integers, this truncates
+        sums = g.again((x - rest * 256).to(torch.float32), axis).to(x.dtype)
+        total, x = total + sums * 256**place, rest
+    return total
+
+
+def _is_bool(value: Any) -> bool:
+    return value.dtype is not None and value.dtype.name == "BOOL"
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=890)
+def integer_sums_by_digits(rewriter: Any, model: Any) -> int:
+    """cumsum(x) = sum of 256**k cumsum(digit k of x). Its CumSum takes floats only.
+
+    This is exact for any integers up to a length of 65,536.
+    """
+    return replace_nodes(model, ("CumSum",), _sums_of_digits)
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=900)

@@ -242,6 +242,16 @@ def promote_alias(call: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return getattr(torch, _ALIASES[call.op.overloadpacket.__name__])(*args, **kwargs)
 
 
+def _has_mixed_bounds(call: Any) -> bool:
+    return {type(call.min), type(call.max)} == {int, float}
+
+
+@decomposition("clamp.default", when=_has_mixed_bounds, numbers="real")
+def clamp_between_floats(call: Any, x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    """The exporter promotes the 0 of `clamp(0, 0.5)` to a tensor, and then finds no overload."""
+    return x.clamp(float(low), float(high))
+
+
 def _is_one_sided(call: Any) -> bool:
     bounds = [call.arguments.get(name) for name in ("min", "max")]
     return bool(call.input.is_floating_point() and sum(bound is None for bound in bounds) == 1)

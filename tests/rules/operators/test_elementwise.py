@@ -153,3 +153,9 @@ def test_orthogonal_polynomials(agrees):
 
     examples = [(torch.rand(k).double() * 3 - 1.5, torch.randint(-1, 12, (k,))) for k in (3, 60)]
     agrees(functions, *examples, fires="orthogonal_polynomial", rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_clamp_between_an_integer_and_a_float(agrees, dtype):
+    examples = [torch.tensor(values).to(dtype) for values in ([1, 5], [-3, 0, 2.5, 9e6])]
+    agrees(lambda x: (x.clamp(0, 2.5), x.clamp(-0.5, 3)), *examples, fires="clamp_between_floats")
