@@ -185,6 +185,7 @@ def styles_for(
     # What a mask meets as a float is a threshold on the values that it masks.
     only_exact = is_mask(example) and example.numel() > 1
     found = [c for c, met_integer in constants.items() if met_integer or not only_exact]
+    found.sort(key=lambda constant: constants[constant] != whole)  # its own kind first
     found = list(dict.fromkeys(int(c) if whole else float(c) for c in found))[:CONSTANTS]
     values = [*found, *(bound for bound in bounds if bound is not None)]
     if whole and example.numel() == 1:

@@ -99,7 +99,7 @@ class Noise:
             reach = _magnitude(call.args[0])
             error += self._relative(result).mul_(reach + reach.sign()).div_(4)
         elif "upsample" in name and "nearest" not in name:  # positions are rounded too
-            error *= max(16, *result.shape[2:]) / 16
+            error *= max(16, *result.shape[2:], *call.args[0].shape[2:]) / 16
         return error
 
     def _error(self, tensor: torch.Tensor) -> torch.Tensor:
