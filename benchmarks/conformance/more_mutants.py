@@ -60,7 +60,8 @@ MUTANTS = {
     "weak_mask_fill": (
         lambda q, keep: attention(q, keep, -1e9), lambda q, keep: attention(q, keep, -1e4),
         (randn(2, 4, 8), tensor([[True] * 4, [True, True, False, False]])),
-        (randn(1, 4, 8) * 100, tensor([[True, True, False, False]])), None,
+        (tensor([99.0, 99, -99, -99])[None, :, None].expand(1, 4, 8), tensor([[1, 1, 0, 0]]) > 0),
+        None,
     ),
     "repeats_not_summed": (
         lambda x, i: torch.zeros(9).index_add(0, i, x),
@@ -129,8 +130,8 @@ MUTANTS = {
         lambda x: x + (torch.arange(len(x)) % 2), lambda x: x + torch.arange(len(x)).half() % 2,
         (randn(16),), (randn(3000),), ROWS,
     ),
-    "batch_of_one_squeezed": (
-        lambda x: x - x.mean(0), lambda x: x - x.squeeze(0).mean(0),
+    "batch_of_one": (
+        lambda x: x.mean(0), lambda x: x.sum(0) / torch.sym_max(x.shape[0], 2),
         (randn(3, 4),), (randn(1, 4),), ROWS,
     ),
     "rare_step_ignored": (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,17 +23,37 @@ _THRESHOLDS = (
     *("hardtanh", "histc", "huber_loss", "isin", "maximum", "minimum", "remainder"),
     *("searchsorted", "smooth_l1_loss", "softplus", "softshrink", "threshold"),
 )
+# These take order, symmetry or the like for granted, without testing it.
+_TRUSTING = (
+    "searchsorted",
+    "bucketize",
+    "histogram",
+    "_bag",
+    "linalg",
+    "cholesky",
+    "sparse",
+    "pack",
+)
 _SPECIAL_INDICES = ("ignore_index", "padding_idx")
 
 
-class Dictionary:
-    """Runs operator calls, and notes each constant under the inputs whose values meet it.
+@dataclass
+class Uses:
+    """What a model does with the values of one input.
 
-    `found[i]` maps each constant of input `i`, in the order met, to whether it met an integer.
+    `constants` maps each that they meet, in order, to whether it met them as integers.
+    `is_trusted` says that they reach an operator that relies on their structure.
     """
 
+    constants: dict[float, bool] = field(default_factory=dict)
+    is_trusted: bool = False
+
+
+class Dictionary:
+    """Runs operator calls, and follows each input's values through them to fill in `uses`."""
+
     def __init__(self, inputs: Sequence[torch.Tensor]):
-        self.found: dict[int, dict[float, bool]] = defaultdict(dict)
+        self.uses = [Uses() for _ in inputs]
         self._sources: Any = WeakTensorKeyDictionary()
         for number, tensor in enumerate(inputs):
             self._sources[tensor] = frozenset([number])
@@ -45,9 +65,14 @@ class Dictionary:
         for operand, constant in self._constants(call, reached):
             if abs(constant) < 1e30 and operand.dtype is not torch.bool:
                 for number in self._sources.get(operand, ()):
-                    self.found[number].setdefault(constant, not operand.is_floating_point())
+                    self.uses[number].constants.setdefault(
+                        constant, not operand.is_floating_point()
+                    )
         result = call.run()
         sources = frozenset().union(*(self._sources[tensor] for tensor in reached))
+        if call.operator.namespace != "aten" or any(word in call.name for word in _TRUSTING):
+            for number in sources:
+                self.uses[number].is_trusted = True
         for tensor in tensors_in(result):
             self._sources[tensor] = sources
         return result

@@ -1,18 +1,20 @@
 """The values that real data holds and an example rarely does: zeros, ties, padding, extremes.
 
 Unlike those of values.py they leave the example's range. They keep only what an operator may
-take for granted without testing it: order, symmetry, triangles and the corners of boxes.
+take for granted without testing it: order, symmetry, triangles and the corners of boxes. One style
+drops those too, for inputs that reach no such operator.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from mmrewrite.capture.signature import ValueRange, is_integer
-from mmrewrite.checking.values import is_mask, is_sorted, widened, with_structure
+from mmrewrite.checking.dictionary import Uses
+from mmrewrite.checking.values import has_structure, is_mask, is_sorted, widened, with_structure
 
 CONSTANTS = 12  # of each input's, those that the model meets first
 
@@ -64,6 +66,7 @@ class Style:
     floats: Make | None = None
     integers: Make | None = None
     masks: Make | None = None
+    keeps_structure: bool = True
 
     def __call__(
         self, tensor: torch.Tensor, example: torch.Tensor, generator: torch.Generator
@@ -92,11 +95,13 @@ class Style:
             return draw(self.masks, given.long())
         if not is_integer(given.dtype):
             made = draw(self.floats, widened(given).nan_to_num(0, 0, 0))
-            return None if made is None else with_structure(widened(made), widened(seen))
+            if made is None or not self.keeps_structure:
+                return made
+            return with_structure(widened(made), widened(seen))
         made = draw(self.integers, given.long())
         if made is None:
             return None
-        if seen.dim() and seen.shape[-1] > 2 and is_sorted(seen.long()):
+        if self.keeps_structure and seen.dim() and seen.shape[-1] > 2 and is_sorted(seen.long()):
             made = made.sort(-1).values
         kind = torch.iinfo(given.dtype)
         return made.clamp(kind.min, min(kind.max, 2**63 - 1))
@@ -113,6 +118,13 @@ def _everywhere(make: Make) -> dict[str, Make]:
 
 def _constant_rows(draw: Draw) -> torch.Tensor:
     return draw.x[..., :1].expand(draw.x.shape) if draw.x.dim() else draw.x
+
+
+def _unordered(draw: Draw) -> torch.Tensor:
+    """The example's own values, some twice, with the last of them at both ends."""
+    x = draw.among(draw.x.flatten())
+    x.view(-1)[[0, -1]] = draw.x.flatten()[-1]
+    return x
 
 
 def _negative_integers(draw: Draw) -> torch.Tensor:
@@ -169,19 +181,19 @@ EXTREMES = (
     Style("very negative values", lambda d: -200 - 100 * d.uniform()),
     Style("values far from zero", lambda d: d.normal() + 3000),
 )
+_UNORDERED = Style("values in no order", _unordered, _unordered, keeps_structure=False)
 NOT_FINITE = Style("NaN and infinities", _not_finite)
 
 
 def styles_for(
-    example: torch.Tensor, constants: Mapping[float, bool], bounds: ValueRange = (None, None)
+    example: torch.Tensor, uses: Uses, bounds: ValueRange = (None, None)
 ) -> Iterator[Style]:
-    """The styles for one input alone: its constants, its declared bounds, other single numbers.
-
-    `constants` maps each to whether the model held it against an integer.
-    """
-    whole = is_integer(example.dtype)
+    """The styles for one input alone: its constants, its declared bounds, other single numbers."""
+    whole, constants = is_integer(example.dtype), uses.constants
     if example.dtype is torch.bool or not example.numel():
         return
+    if not uses.is_trusted and has_structure(example):
+        yield _UNORDERED
     # What a mask meets as a float is a threshold on the values that it masks.
     only_exact = is_mask(example) and example.numel() > 1
     found = [c for c, met_integer in constants.items() if met_integer or not only_exact]

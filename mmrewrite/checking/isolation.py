@@ -7,6 +7,7 @@ directly, at the shapes that it saw, and costs little however large the model is
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,18 +56,24 @@ class Suspect:
         return f"Tested alone on {self.style.name}, {self.piece.name}{where} {self.problem}."
 
 
+_Candidate = tuple[Style, Sequence[int], Tensors]  # and which operands it changed
 # Runs each piece on its operands, or skips it for None. Text stands for an error.
 RunPieces = Callable[[Sequence[Tensors | None]], Sequence[Tensors | str | None]]
 
 
 def suspects_among(
-    pieces: Sequence[Piece], run: RunPieces, styles: Sequence[Style] = (), integer_bits: int = 64
+    pieces: Sequence[Piece],
+    run: RunPieces,
+    styles: Sequence[Style] = STYLES,
+    integer_bits: int = 64,
+    mixtures: int = 0,
 ) -> list[Suspect]:
-    """Try the usual edge values, and further `styles`."""
+    """Try `styles`, each operand's constants, `mixtures` of the styles, and large integers."""
     found: list[list[Suspect]] = [[] for _ in pieces]
     large = [style for bits, style in LARGE_INTEGERS.items() if bits < integer_bits]
     trials = [
-        _trials(p, [*STYLES, *styles], large, seen) for p, seen in zip(pieces, found, strict=True)
+        _accepted(piece, _candidates(piece, styles, mixtures, large), large, seen)
+        for piece, seen in zip(pieces, found, strict=True)
     ]
     for turn in itertools.zip_longest(*trials):
         results = run([trial and trial[2] for trial in turn])
@@ -84,25 +91,43 @@ def suspects_among(
     return [suspect for seen in found for suspect in seen]
 
 
-def _trials(
-    piece: Piece, styles: Sequence[Style], large: Sequence[Style], found: list[Suspect]
+def _candidates(
+    piece: Piece, styles: Sequence[Style], mixtures: int, large: Sequence[Style]
+) -> Iterator[_Candidate]:
+    usual, generator = piece.operands, torch.Generator().manual_seed(0)
+    everything, chooser = range(len(usual)), random.Random(0)
+
+    def made(style: Style, places: Sequence[int]) -> Iterator[_Candidate]:
+        return ((style, *each) for each in styled(style, usual, usual, places, generator))
+
+    for style in styles:
+        yield from made(style, everything)
+    for place, uses in enumerate(piece.judge.reference.uses):
+        for style in styles_for(usual[place], uses):
+            yield from made(style, [place])
+    for _ in range(mixtures):
+        chosen = [chooser.choice(styles) for _ in usual]
+        drawn = [style(x, x, generator) for style, x in zip(chosen, usual, strict=True)]
+        if changed := [place for place in everything if drawn[place] is not None]:
+            mixed = [drawn[place] if place in changed else usual[place] for place in everything]
+            yield chosen[changed[0]], changed, mixed
+    for style in large:
+        yield from made(style, everything)
+
+
+def _accepted(
+    piece: Piece, candidates: Iterator[_Candidate], large: Sequence[Style], found: list[Suspect]
 ) -> Iterator[tuple[Style, Sequence[int], Tensors, Outcome]]:
-    """Yield the operands that the original accepts, until enough of them were found wrong."""
-    reference, usual = piece.judge.reference, piece.operands
-    generator, everything = torch.Generator().manual_seed(0), range(len(usual))
-    plan = [(style, everything) for style in styles]
-    for number, operand in enumerate(usual):
-        own = styles_for(operand, reference.constants.get(number, {}))
-        plan += [(style, range(number, number + 1)) for style in own]
-    for style, inputs in [*plan, *((style, everything) for style in large)]:
-        for changed, operands in styled(style, usual, usual, inputs, generator):
-            if len(found) >= SUSPECTS:
-                return
-            outcome = reference.attempt(operands, piece.judge.first, through=reference.guard())
-            if isinstance(outcome, Outcome):
-                yield style, changed, operands, outcome
-            elif style in large and outcome.startswith("it was stopped"):
-                return
+    """Yield the candidates that the original accepts, until enough of them were found wrong."""
+    reference = piece.judge.reference
+    for style, changed, operands in candidates:
+        if len(found) >= SUSPECTS:
+            return
+        outcome = reference.attempt(operands, piece.judge.first, through=reference.guard())
+        if isinstance(outcome, Outcome):
+            yield style, changed, operands, outcome
+        elif style in large and len(changed) == 1:  # a larger one might not be stopped in time
+            return
 
 
 def kind_of(value: Any) -> Hashable:

@@ -98,6 +98,8 @@ class Noise:
         elif name in _GATED:
             reach = _magnitude(call.args[0])
             error += self._relative(result).mul_(reach + reach.sign()).div_(4)
+        elif name == "glu" or "rnn" in name or "lstm" in name:  # gates inside one operator
+            error += self._relative(result).mul_(_magnitude(call.args[0]).max().clamp(min=1) / 4)
         elif "upsample" in name and "nearest" not in name:  # positions are rounded too
             error *= max(16, *result.shape[2:], *call.args[0].shape[2:]) / 16
         return error

@@ -64,7 +64,7 @@ def wrong_operators(
         return [each(*(next(rest) for _ in range(sum(each.varies)))) for each in operations]
 
     run = export(Function(together), [tensor for piece in pieces for tensor in piece.operands])
-    return suspects_among(pieces, functools.partial(_run, pieces, run), (), integer_bits)
+    return suspects_among(pieces, functools.partial(_run, pieces, run), integer_bits=integer_bits)
 
 
 def _run(
@@ -131,6 +131,8 @@ def _computes(node: Node) -> bool:
     if not is_operator(node.target) or node.target.namespace not in ("aten", "torchvision"):
         return False
     name = Call(node.target, (), {}).name
+    if name.startswith("_unsafe") or "backward" in name:  # they crash on an index out of range
+        return False
     if name in _COPIES or name.startswith("new_") or name.endswith("_like"):
         return False
     results = node.meta.get("val")

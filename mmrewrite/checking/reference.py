@@ -7,7 +7,7 @@ import copy
 import random
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.locations import Line, at, current_line, line_of_error
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.capture.structure import Layout
-from mmrewrite.checking.dictionary import Dictionary
+from mmrewrite.checking.dictionary import Dictionary, Uses
 from mmrewrite.checking.hazards import LEAST_SECONDS, Guard, Overflows, Runaway, time_limit
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.noise import FIRST_FACTOR
@@ -81,7 +81,7 @@ class Reference:
         self.state = ModelState(model)
         self.write_lines: dict[torch.Tensor, Line | None] = {}
         self.workload = Workload()  # of one call on the example
-        self.constants: Mapping[int, Mapping[float, bool]] = {}  # see `Dictionary`
+        self.uses: list[Uses] = []  # of each input
         self.takes_modes = False  # some models can't run under a dispatch mode
         self._piece: Callable[[nn.Module], Callable[..., Any]] = lambda model: model
         self._seconds, self._elements = 0.0, 0
@@ -96,6 +96,7 @@ class Reference:
 
     def first_run(self, tensors: Tensors) -> Outcome:
         """Run the example, and save any weight that the model writes to before it does."""
+        self.uses = [Uses(is_trusted=True) for _ in tensors]  # unless the run can be watched
         first = self._watched_run(tensors)
         self._seconds, self._elements = first.seconds, sum(map(torch.numel, tensors))
         return first
@@ -120,7 +121,7 @@ class Reference:
                 Intercept(dictionary),
             ):
                 yield
-            self.workload, self.constants, self.takes_modes = workload, dictionary.found, True
+            self.workload, self.uses, self.takes_modes = workload, dictionary.uses, True
 
         with contextlib.suppress(Exception):
             return self.run(copies, under=watching(), clone=False)

@@ -15,7 +15,7 @@ from torch import nn
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.locations import Line, current_line
 from mmrewrite.capture.structure import Flattener
-from mmrewrite.checking.edge_values import EXTREMES
+from mmrewrite.checking.edge_values import EXTREMES, STYLES
 from mmrewrite.checking.isolation import Piece, Reached, Suspect, kind_of, suspects_among
 from mmrewrite.checking.judge import Judge
 from mmrewrite.checking.reference import Reference, Tensors
@@ -27,6 +27,7 @@ from mmrewrite.rewriters.interception import TABLE, Once, redirect
 from mmrewrite.rewriters.sites import Site
 
 KINDS = 6  # of call, for one rule
+MIXTURES, SMALL = 60, 2**12  # a call on so few elements shows a fault only by luck, so it gets more
 
 Function = Callable[..., Any]
 
@@ -61,7 +62,8 @@ def wrong_rules(
             piece = _piece(name, reference, call)
             run = functools.partial(_run, piece, ruled)
             if _is_repeatable(piece, run([piece.operands])[0]):
-                suspects += suspects_among([piece], run, EXTREMES)
+                mixtures = MIXTURES if piece.judge.reference.workload.elements <= SMALL else 0
+                suspects += suspects_among([piece], run, [*STYLES, *EXTREMES], mixtures=mixtures)
     return suspects
 
 

@@ -29,8 +29,8 @@ def probe_values(prober: Prober, result: CheckResult, follows_data: bool) -> boo
         if probe_style(prober, style, usual, everything) is False:
             result.rejected.append(style.name)
     for number, spec in enumerate(prober.signature.inputs):
-        constants = prober.judge.reference.constants.get(number, {})
-        for style in styles_for(usual[number], constants, prober.signature.bounds(spec)):
+        uses = prober.judge.reference.uses[number]
+        for style in styles_for(usual[number], uses, prober.signature.bounds(spec)):
             probe_style(prober, style, usual, [number])
     large = [style for bits, style in LARGE_INTEGERS.items() if bits < prober.integer_bits]
     for group in _groups([n for n in everything if not usual[n].is_floating_point()]):

@@ -106,6 +106,13 @@ def _floats(
     return torch.where(ordinary, values, tensor)
 
 
+def has_structure(example: torch.Tensor) -> bool:
+    if example.is_complex() or example.layout is not torch.strided:
+        return False
+    tests = (_is_ascending, _is_symmetric, _is_triangular, _are_boxes)
+    return any(test(widened(example)) for test in tests)
+
+
 def with_structure(values: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
     """Give any values the order, symmetry, triangle or box corners that the example has."""
     if _is_ascending(seen):

@@ -160,6 +160,19 @@ def test_the_order_of_a_stable_sort_is_not_open(deploy):
         deploy(lambda x: torch.argsort(x, stable=True), torch.randn(4, 9))
 
 
+@pytest.mark.parametrize(
+    "target, right, wrong, example",
+    [
+        ("torch.amax", lambda x: torch.amax(x), lambda x: x[-1], torch.tensor([1, 4, 6, 9])),
+        ("torch.t", lambda x: torch.t(x), lambda x: x, torch.tensor([[3.0, 2], [2, 1]])),
+    ],
+)
+def test_the_examples_order_or_symmetry_may_be_chance(deploy, target, right, wrong, example):
+    replace(target, wrong)
+    with pytest.raises(MismatchError, match="values in no order"):
+        deploy(right, example)
+
+
 def test_a_number_that_python_compares_is_tried(deploy):
     def model(x, step):
         return x * 2 if not torch.compiler.is_exporting() and step.item() == 4321 else x + 0 * step
