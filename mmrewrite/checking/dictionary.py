@@ -24,16 +24,7 @@ _THRESHOLDS = (
     *("searchsorted", "smooth_l1_loss", "softplus", "softshrink", "threshold"),
 )
 # These take order, symmetry or the like for granted, without testing it.
-_TRUSTING = (
-    "searchsorted",
-    "bucketize",
-    "histogram",
-    "_bag",
-    "linalg",
-    "cholesky",
-    "sparse",
-    "pack",
-)
+_TRUSTING = ("searchsorted", "bucketize", "histogram", "_bag", "linalg", "cholesky", "sparse")
 _SPECIAL_INDICES = ("ignore_index", "padding_idx")
 
 

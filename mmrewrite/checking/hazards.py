@@ -91,9 +91,9 @@ def _is_safe(call: Call) -> bool:
         index = named["indices"]
         ends = index.new_tensor(named["size"][: len(index)])[:, None]
         return bool(((index >= 0) & (index < ends)).all())
-    if (steps := call.named.get("batch_sizes")) is not None:  # of a packed sequence
-        is_packed = bool((steps > 0).all()) and bool((steps.diff() <= 0).all())
-        return is_packed and int(steps.sum()) == len(call.args[0])
+    if name == "_pack_padded_sequence":
+        padded, lengths, batch_first = call.args
+        return bool((lengths <= padded.shape[int(batch_first)]).all())
     if (is_extension or "linalg" in name) and not all(map(_is_finite, call.tensors)):
         return False
     if is_extension and "roi_" in name:

@@ -130,9 +130,10 @@ def _is_number(node: Node) -> bool:
 def _computes(node: Node) -> bool:
     if not is_operator(node.target) or node.target.namespace not in ("aten", "torchvision"):
         return False
-    name = Call(node.target, (), {}).name
-    if name.startswith("_unsafe") or "backward" in name:  # they crash on an index out of range
-        return False
+    call = Call(node.target, node.args, node.kwargs)
+    name = call.name
+    if name.startswith("_unsafe") or "backward" in name or "batch_sizes" in call.named:
+        return False  # they trust integers that another operator made, and crash on others
     if name in _COPIES or name.startswith("new_") or name.endswith("_like"):
         return False
     results = node.meta.get("val")

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.locations import Line, current_line
@@ -96,8 +97,10 @@ def _distinct_calls(
     def keep(call: _Call) -> None:
         rule, arguments = id(call.binding.rule), call.arguments
         key = rule, kind_of((arguments.args, arguments.kwargs))
-        if key not in found and kinds[rule] >= KINDS:
-            return
+        given = (*arguments.args, *arguments.kwargs.values())
+        is_packed = any(isinstance(value, PackedSequence) for value in given)
+        if is_packed or (key not in found and kinds[rule] >= KINDS):
+            return  # made-up batch sizes would crash a recurrent layer
         if size(arguments) and (key not in found or size(arguments) < size(found[key].arguments)):
             kinds[rule] += key not in found
             copies = [tensor.clone() for tensor in _operands(reference, arguments)]

@@ -118,8 +118,9 @@ def incomplete_gamma(g: Builder, a: Value, x: Value) -> Value:
     a, x = a.double().expand_as(x), x.double().expand_as(a)
     near = x < a + 1
     scale = (a * x.log() - x - log_gamma(a)).exp()
-    lower = scale * _lower_series(a, where(near, x, 0))
-    upper = scale * _upper_fraction(where(near, 1, a), where(near, 9, x))
+    valid = (a > 0) & (x > 0)  # for any other pair, the loops would never settle
+    lower = scale * _lower_series(where(valid, a, 1), where(valid & near, x, 0))
+    upper = scale * _upper_fraction(where(valid & ~near, a, 1), where(valid & ~near, x, 9))
     full, empty = (a == 0) | (x == INF), (x == 0) | (a == INF)
     lower, upper = where(near, lower, 1 - upper), where(near, 1 - lower, upper)
     if g.call.op is aten.igamma.default:
