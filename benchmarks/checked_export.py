@@ -60,6 +60,7 @@ def export(name: str, exporter: str, threads: str) -> None:
         else:
             result = mmrewrite.export(model, args, work_dir=folder, dynamic_axes=axes)
             assert result.report.status == "passed", result.report
+            print(name, len(result.report.check.probes), "probes", file=sys.stderr)
         print(time.perf_counter() - start, sum(p.nbytes for p in model.parameters()), flush=True)
     os._exit(0)  # unloading torch's libraries touches more memory than a small export does
 

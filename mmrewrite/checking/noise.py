@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,7 @@ class Noise:
 
     def __init__(self, ulps: float, seed: int):
         self.ulps, self.generator = ulps, torch.Generator().manual_seed(seed)
+        self._is_precise = seed % 4 == 2  # a runtime may also be more precise than PyTorch
         self._pool = (torch.rand(_POOL, generator=self.generator) * 2 - 1).repeat(2)
 
     def __call__(self, call: Call) -> Any:
@@ -52,10 +54,15 @@ class Noise:
         if name in _EXACT or call.operator.is_view or "empty" in name:
             return call.run()
         result = (call if call.writes else self._with_other_operands(call)).run()
+        if self._is_precise and _is_pointwise(call) and name not in _ROUND_ONCE and not call.writes:
+            with contextlib.suppress(RuntimeError, AttributeError):  # it has several results
+                result.copy_(call.mapped(_in_float64).run())
         given = set() if call.writes else set(map(storage_of, call.tensors))
         for tensor in tensors_in(result):
             if storage_of(tensor) not in given and _can_round(tensor):  # it may alias a weight
                 tensor.add_(self._error_of(call, tensor))
+        if name in ("linalg_cholesky_ex", "linalg_inv_ex"):  # what a failure leaves is undefined
+            result[0].masked_fill_(result[1][..., None, None] != 0, torch.nan)
         return result
 
     def disturbed(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -122,6 +129,10 @@ class Noise:
 def _can_round(tensor: torch.Tensor) -> bool:
     is_inexact = tensor.is_floating_point() or tensor.is_complex()
     return is_inexact and tensor.numel() > 0 and tensor.element_size() > 1
+
+
+def _in_float64(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() if tensor.dtype is torch.float32 else tensor
 
 
 def _is_pointwise(call: Call) -> bool:
