@@ -28,8 +28,8 @@ def open_onnx(
     options.intra_op_num_threads = threads or 0
     if settings.get("optimize") is False:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if has_lean_malloc() and Path(f"{path}.data").exists():  # the check of a large model
-        options.enable_cpu_mem_arena = False
+    if has_lean_malloc():  # the check's process, whose threads must not spin on PyTorch's turn
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if library:
         options.register_custom_ops_library(library)
     providers = settings.get("providers") or {CPU: {}}

@@ -7,6 +7,7 @@ drops those too, for inputs that reach no such operator.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from mmrewrite.checking.values import has_structure, is_mask, is_sorted, widened
 CONSTANTS = 12  # of each input's, those that the model meets first
 
 _FILL = 1e30
+_PERIOD = 2**16 + 1  # random numbers repeat after this many, a prime, as drawing them is slow
 
 
 @dataclass
@@ -30,13 +32,18 @@ class Draw:
     generator: torch.Generator
 
     def uniform(self) -> torch.Tensor:
-        return torch.rand(self.x.shape, generator=self.generator)
+        return self._drawn(torch.rand)
 
     def normal(self) -> torch.Tensor:
-        return torch.randn(self.x.shape, generator=self.generator)
+        return self._drawn(torch.randn)
 
     def between(self, low: int, high: int) -> torch.Tensor:
-        return torch.randint(low, high + 1, self.x.shape, generator=self.generator)
+        return self._drawn(functools.partial(torch.randint, low, high + 1))
+
+    def _drawn(self, draw: Callable[..., torch.Tensor]) -> torch.Tensor:
+        count = self.x.numel()
+        numbers = draw((min(count, _PERIOD),), generator=self.generator)
+        return numbers.repeat(-(-count // _PERIOD))[:count].view(self.x.shape)
 
     def among(self, values: torch.Tensor) -> torch.Tensor:
         return values[self.between(0, len(values) - 1)]
@@ -94,6 +101,8 @@ class Style:
         if is_mask(seen) and (given.dtype is torch.bool or given.numel() > 1):
             return draw(self.masks, given.long())
         if not is_integer(given.dtype):
+            if self.floats is None:
+                return None
             made = draw(self.floats, widened(given).nan_to_num(0, 0, 0))
             if made is None or not self.keeps_structure:
                 return made
@@ -108,8 +117,7 @@ class Style:
 
 
 def _is_additive_mask(seen: torch.Tensor) -> bool:
-    hidden = seen.double() < -_FILL
-    return bool(hidden.any()) and not bool(seen[~hidden].any())
+    return float(widened(seen).min()) < -_FILL and not bool(seen[widened(seen) >= -_FILL].any())
 
 
 def _everywhere(make: Make) -> dict[str, Make]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -63,6 +64,9 @@ class Judge:
         for index, (want, got) in enumerate(zip(expected.outputs, actual, strict=True)):
             if index in self.unjudged:
                 continue
+            if want.dtype is got.dtype and torch.equal(want, got):
+                verdict.errors[self.name(index)] = 0.0
+                continue
             limits = self._limits(index, want, expected.dtypes[index])
             if not measure_noise:
                 limits += tolerance_for(expected.dtypes[index], self.tolerance) * scale_of(want)
@@ -82,10 +86,14 @@ class Judge:
     def name(self, index: int) -> str:
         return self.names[index] if index < len(self.names) else f"output {index}"
 
+    @functools.cached_property
+    def _usual(self) -> list[float]:
+        return [scale_of(output) for output in self.first.outputs]
+
     def _limits(self, index: int, want: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """An output that is tiny by nature has a floor to match."""
         tolerance = tolerance_for(dtype, self.tolerance)
-        usual = scale_of(self.first.outputs[index]) if index < len(self.first.outputs) else 0
+        usual = self._usual[index] if index < len(self._usual) else 0
         limits = limits_for(want, tolerance, min(FLOOR, tolerance * usual) or FLOOR)
         if (noise := self._noise.get((index, want.shape))) is not None:
             limits += noise * scale_of(want)

@@ -25,6 +25,7 @@ from mmrewrite.errors import ConfigError, ExportError
 
 TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
 LOAD_SECONDS, RUN_SECONDS = 600.0, 60.0
+_PIPE_BYTES = 2**20  # with the usual 64 KiB, passing tensors takes longer than running them
 MAIN = "the model"
 
 # Replies get the real stdout, and whatever a runtime prints goes to stderr.
@@ -99,6 +100,11 @@ class Runtime:
             command, stdin=pipe, stdout=pipe, stderr=self._log, env=with_lean_malloc()
         )
         self._unread = 0
+        with contextlib.suppress(ImportError, AttributeError, OSError):  # Linux, within its quota
+            import fcntl
+
+            for end in filter(None, (self._process.stdin, self._process.stdout)):
+                fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._send(self._process, "warm_up", (self.backend,))
         return self._process
 

@@ -41,9 +41,15 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_mask(seen: torch.Tensor) -> bool:
     """Floats that are all 0 or all 1 are more often a lazy example than a mask."""
-    if seen.is_complex() or not bool(((seen == 0) | (seen == 1)).all()):
+    if seen.is_complex() or not _everywhere(lambda x: (x == 0) | (x == 1), seen):
         return False
     return not seen.is_floating_point() or 0 < int(seen.sum()) < seen.numel()
+
+
+def _everywhere(test: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> bool:
+    """Most tensors fail on their first matrix already, which spares a pass over the rest."""
+    first = x[(slice(1),) * (x.dim() - 2)]
+    return bool(test(first).all()) and bool(test(x).all())
 
 
 def _mask(
@@ -76,7 +82,7 @@ def _integers(
 
 
 def is_sorted(tensor: torch.Tensor) -> bool:
-    return bool((tensor.diff(dim=-1) >= 0).all())
+    return _everywhere(lambda x: x.diff(dim=-1) >= 0, tensor)
 
 
 def _is_distinct(tensor: torch.Tensor, dim: int) -> bool:
@@ -153,11 +159,15 @@ def _mixed(flat: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 def _is_square(x: torch.Tensor) -> bool:
-    return x.dim() >= 2 and x.shape[-1] == x.shape[-2] > 1 and bool(x.min() < x.max())
+    return (
+        x.dim() >= 2
+        and x.shape[-1] == x.shape[-2] > 1
+        and not _everywhere(lambda y: y == y.max(), x)
+    )
 
 
 def _is_symmetric(x: torch.Tensor) -> bool:
-    return _is_square(x) and torch.allclose(x, x.mT, atol=1e-5)
+    return _is_square(x) and _everywhere(lambda y: y.isclose(y.mT, atol=1e-5), x)
 
 
 def _symmetric(values: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
@@ -169,7 +179,8 @@ def _symmetric(values: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
 
 
 def _is_triangular(x: torch.Tensor) -> bool:
-    return _is_square(x) and not (bool(x.triu(1).any()) and bool(x.tril(-1).any()))
+    halves = (lambda y: y.triu(1) == 0, lambda y: y.tril(-1) == 0)
+    return _is_square(x) and any(_everywhere(is_empty, x) for is_empty in halves)
 
 
 def _triangular(values: torch.Tensor, given: torch.Tensor) -> torch.Tensor:

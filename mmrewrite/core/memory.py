@@ -26,5 +26,5 @@ def with_lean_malloc() -> dict[str, str]:
 
 
 def has_lean_malloc() -> bool:
-    """Whether this process was started so. A pool on top of malloc would only hold memory back."""
+    """Whether this process was started so, as the one that runs files for the check is."""
     return os.environ.get("GLIBC_TUNABLES", "").startswith(_LEAN)
