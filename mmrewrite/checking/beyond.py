@@ -62,14 +62,17 @@ class Beyond:
         return self._found[key]
 
     def _probed_beyond(self, assumption: Assumption, start: Sizes) -> Sequence[Sizes]:
-        """The sizes of the probes beyond it, of which a branch gets two, as one may be luck."""
+        """The sizes of the probes beyond it. One may pass by luck, so some get more."""
         prober, name = self.prober, f"beyond {choose.readable(assumption):.60}"
         past = [sizes for sizes in prober.probed() if not choose.holds(assumption, sizes)]
-        for _ in range(1 + assumption.is_branch - len({describe(sizes) for sizes in past})):
+        telling = {describe(sizes) for sizes in past if choose.is_telling(assumption, sizes)}
+        wanted = 2 if assumption.is_branch or len(assumption.axes) > 1 else 1
+        for _ in range(wanted - len(telling)):
             choices = () if prober.halted else self._choices(assumption, start)
-            untried = [
-                sizes for sizes in filter(prober.is_affordable, choices) if sizes not in past
-            ]
+            untried = [s for s in filter(prober.is_affordable, choices) if s not in past]
+            middle = len(untried) // 2 if past else 0  # the boundary has had its probe
+            untried = untried[middle:] + untried[:middle]
+            untried.sort(key=lambda sizes: not choose.is_telling(assumption, sizes))
             past += filter(None, [prober.at_sizes(name, untried[:TRIES], True)])
         return past
 

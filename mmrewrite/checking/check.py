@@ -61,7 +61,7 @@ class Check:
     def within(self, signature: Signature) -> Check:
         """Probe the sizes again, within narrower ranges."""
         other = replace(self, prober=self.prober.within(signature))
-        other._probe_sizes()
+        other._probe_sizes(throughout=True)
         return other
 
     def conclude(self) -> Signature:
@@ -96,13 +96,15 @@ class Check:
             note = f"{suspect} No input of the model was found that shows this."
             prober.noted.setdefault(f"{suspect.piece.name} {suspect.piece.line}", note)
 
-    def _probe_sizes(self) -> None:
+    def _probe_sizes(self, throughout: bool = False) -> None:
         prober = self.prober
         if prober.sizes and not prober.halted:
             probes = SizeProbes(prober, self.sizes, self._of_sizes, self._limits)
             probes.run()
             Beyond(prober, self.assumptions, self.explore, self._of_sizes, self._limits).run()
             probes.run_long()  # after the assumptions behind harmless branches are known
+            if throughout and not prober.failures:
+                probes.run_throughout()
         if self.branches and not prober.failures:
             self.branches.search(prober)
 

@@ -13,9 +13,10 @@ from mmrewrite.capture.signature import Signature, Sizes
 from mmrewrite.checking.check import Check
 from mmrewrite.checking.probing import Failure, Prober
 from mmrewrite.checking.results import PASSED
-from mmrewrite.checking.sizes import holds, readable, working_range
+from mmrewrite.checking.sizes import describe, holds, is_telling, readable, working_range
 
-ROUNDS = 12
+ROUNDS = 16
+LUCKY = 4  # probes that may pass beyond an assumption which is not harmless
 SCANNED = 8  # sizes next to the example's that are tried one by one, before halving
 
 
@@ -36,23 +37,26 @@ def narrowed(check: Check) -> Check | None:
 
 
 def broken_by(check: Check, failure: Failure) -> tuple[list[Assumption], bool]:
-    """The assumptions that may be behind a failure, branches first, and whether that is likely.
+    """The assumptions that may be behind a failure, and whether that is likely.
 
-    It is likely unless the file was right beyond each of them in some other probe.
+    It is likely if no probe beyond them passed. A few may pass by luck, as next to the boundary.
     """
-    violated = [each for each in check.assumptions if not holds(each, failure.sizes)]
-    passed = check.prober.probed(PASSED)
-    unproven = [each for each in violated if all(holds(each, sizes) for sizes in passed)]
-    broken = unproven or [each for each in violated if each.is_branch]
-    return sorted(broken, key=lambda each: not each.is_branch), bool(unproven)
+    passed = {describe(sizes): sizes for sizes in check.prober.probed(PASSED)}.values()
+    passes = {
+        each: sum(is_telling(each, sizes) for sizes in passed)
+        for each in check.assumptions
+        if not holds(each, failure.sizes)
+    }
+    unproven = [each for each, count in passes.items() if not count]
+    broken = unproven or [each for each in passes if each.is_branch or passes[each] <= LUCKY]
+    return sorted(broken, key=lambda each: (not each.is_branch, passes[each])), bool(unproven)
 
 
 def _by_assumptions(check: Check, failure: Failure) -> Signature | None:
     """Hold the sizes to what capture assumed: as a range if that is one, or else as a condition."""
     signature, example = check.prober.signature, check.prober.sizes
-    broken = [each for each in broken_by(check, failure)[0] if holds(each, example)]
-    for assumption in [each for each in broken if each.is_branch] or broken:
-        if signature.allows(failure.sizes):
+    for assumption in broken_by(check, failure)[0]:
+        if signature.allows(failure.sizes) and holds(assumption, example):
             signature = _keeping_to(signature, assumption, example)
     return signature if not signature.allows(failure.sizes) else None
 

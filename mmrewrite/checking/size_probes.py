@@ -23,6 +23,7 @@ LONG = (8209, 4099, 2053, 1031, 521, 259, 131, 67, 33, 17, 9, 5)
 LONG_ELEMENTS, LONG_PRODUCTS = 2**24, 8 * 10**10
 GROWTH, MOST_ELEMENTS = 9, 2**28  # or this many times the example's, as far as memory goes
 LONG_BATCH = 259
+THROUGHOUT = 20  # probes for each axis, once the file is known to be wrong at some sizes
 PAIRS = 15  # of axes, which is all that six have
 
 
@@ -46,6 +47,13 @@ class SizeProbes:
             for sizes in choose.scattered(axes, start):
                 if prober.cost(sizes) <= 16 * SMALL:
                     self._probe_ties(prober.at_sizes("random sizes", [sizes], True))
+
+    def run_throughout(self) -> None:
+        """Probe the corners of the ranges, and sizes all over them."""
+        prober, axes = self.prober, self.prober.signature.axes
+        moves = choose.joint_moves(list(axes), axes, prober.sizes)
+        for sizes in itertools.islice(filter(self._is_within_reach, moves), THROUGHOUT * len(axes)):
+            prober.at_sizes("sizes throughout the narrowed ranges", [sizes], True)
 
     def run_long(self) -> None:
         for axis in self.prober.signature.axes.values():

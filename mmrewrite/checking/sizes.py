@@ -105,6 +105,13 @@ def holds(assumption: Assumption, sizes: Sizes) -> bool:
         return False
 
 
+def is_telling(assumption: Assumption, sizes: Sizes) -> bool:
+    """Whether `sizes` put it to the test. Between axes, a size of 1 broadcasts and hides much."""
+    ones = {name for name, size in sizes.items() if size <= 1}
+    is_clear = ones.isdisjoint(assumption.axes) or len(assumption.axes) == 1
+    return is_clear and not holds(assumption, sizes)
+
+
 def beyond(assumption: Assumption, axes: Axes, start: Sizes) -> list[Sizes]:
     """List allowed sizes at which `assumption` fails, those nearest to `start` first."""
     numbers = [int(text) for text in re.findall(r"(?<![\w.])\d+", assumption.text)]
@@ -113,13 +120,13 @@ def beyond(assumption: Assumption, axes: Axes, start: Sizes) -> list[Sizes]:
         sizes = _failing_sizes(assumption, axes[name], start, numbers)
         found += [{**start, name: size} for size in sizes]
     if len(assumption.axes) > 1:
-        moved = ({**start, **sizes} for sizes in _joint_moves(assumption.axes, axes, start))
+        moved = ({**start, **sizes} for sizes in joint_moves(assumption.axes, axes, start))
         failing = (sizes for sizes in moved if not holds(assumption, sizes))
         found += [sizes for sizes in itertools.islice(failing, 32) if sizes not in found]
     return sorted(found, key=lambda sizes: _distance(sizes, start))
 
 
-def _joint_moves(names: Sequence[str], axes: Axes, start: Sizes) -> Iterator[Sizes]:
+def joint_moves(names: Sequence[str], axes: Axes, start: Sizes) -> Iterator[Sizes]:
     """A condition may fail only where several axes move: in step, to corners, or at random."""
     for factor in (0, 2, 4, 16, 64, 256):
         yield {name: axes[name].nearest(max(start[name] * factor, 1)) for name in names}

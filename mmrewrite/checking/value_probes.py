@@ -36,7 +36,7 @@ def probe_values(prober: Prober, result: CheckResult, follows_data: bool) -> boo
     for group in _groups([n for n in everything if not usual[n].is_floating_point()]):
         all(probe_style(prober, style, usual, group, apart=False) for style in large)
     unbounded = [n for n in everything if _bounds(prober, n) == (None, None)]
-    excuse = "the check is about finite inputs"
+    excuse = "only finite inputs count"
     probe_style(prober, NOT_FINITE, usual, unbounded, apart=False, excuse=excuse)
     return accepted
 

@@ -89,3 +89,21 @@ def test_a_condition_takes_any_axis_name_and_runs_no_code():
     for text in ("print(h)", "h.real", "other > 1", "h >"):
         with pytest.raises(ValueError):
             satisfied(text, {"h": 1})
+
+
+def padding_mask(a, b):
+    size = [max(sizes) for sizes in zip(a.shape, b.shape, strict=True)]
+    batch, mask = a.new_zeros([2, *size]), a.new_ones([2, *size])
+    for image, slot, hole in zip((a, b), batch, mask, strict=True):
+        slot[: image.shape[0], : image.shape[1]].copy_(image)
+        hole[: image.shape[0], : image.shape[1]] = 0
+    return batch.sum(), mask[:, ::2, ::2]
+
+
+def test_a_lucky_pass_does_not_clear_an_assumption(tmp_path):
+    axes = [{0: "h0", 1: "w0"}, {0: "h1", 1: "w1"}]
+    example = torch.rand(4, 6), torch.rand(5, 3)
+    with pytest.warns(UserWarning, match="these sizes only"):
+        mmrewrite.export(padding_mask, example, work_dir=tmp_path, dynamic_axes=axes, narrow=True)
+    sizes = itertools.product(itertools.product(range(1, 8), repeat=2), repeat=2)
+    assert len(accepted(tmp_path, padding_mask, sizes)) > 100

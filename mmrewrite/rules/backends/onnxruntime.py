@@ -9,7 +9,7 @@ import torch
 from mmrewrite.graph import GRAPH_REWRITERS
 from mmrewrite.rewriters.onnx_builder import Value
 from mmrewrite.rewriters.onnx_builder.replacement import NodeBuilder, replace_nodes
-from mmrewrite.rules.graph.onnx_values import attribute, scalar
+from mmrewrite.rules.graph.onnx_values import attribute, holds_flags, scalar
 
 SHORT = 32  # up to this length, the error is that of any float32 transform
 
@@ -42,3 +42,17 @@ def transforms_in_float64(rewriter: Any, model: Any) -> int:
     The error is then about n / 10⁷ of the spectrum's scale.
     """
     return replace_nodes(model, ("DFT", "STFT"), _in_float64)
+
+
+def _sum_in_halves(g: NodeBuilder, x: Value, axes: Value | None = None) -> Value | None:
+    if x.dtype is not torch.int64 or holds_flags(x.onnx):
+        return None
+    high = x / 2**26  # of integers, this truncates
+    return g.again(high, axes) * 2**26 + g.again(x - high * 2**26, axes)
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
+@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=950)
+def exact_integer_sums(rewriter: Any, model: Any) -> int:
+    """sum(x) = 2**26 sum(high) + sum(low). It adds int64 in float64, which ends at 2**53."""
+    return replace_nodes(model, ("ReduceSum",), _sum_in_halves)

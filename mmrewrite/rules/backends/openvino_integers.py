@@ -62,10 +62,7 @@ def _modulo(g: NodeBuilder, a: Value, b: Value) -> Value:
 
 
 def _counts_few_flags(x: Value) -> bool:
-    cast = onnx_values.made_by(x.onnx, "Cast")
-    if cast is None or cast.inputs[0].dtype is None or cast.inputs[0].dtype.name != "BOOL":
-        return False
-    return not static(*x.dims) or x.numel() <= EXACT_IN_FLOAT
+    return onnx_values.holds_flags(x.onnx) and (not static(*x.dims) or x.numel() <= EXACT_IN_FLOAT)
 
 
 def _reduce(g: NodeBuilder, x: Value, axes: Value | None = None) -> Value | None:

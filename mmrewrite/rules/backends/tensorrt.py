@@ -10,7 +10,7 @@ from mmrewrite.graph import GRAPH_REWRITERS
 from mmrewrite.rewriters.onnx_builder import Value, constant
 from mmrewrite.rewriters.onnx_builder.replacement import NodeBuilder, replace_nodes
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
-from mmrewrite.rules.graph.onnx_values import made_by
+from mmrewrite.rules.graph.onnx_values import holds_flags
 
 LARGEST_K = 3840
 _PIECE = LARGEST_K - 1  # one of its documents puts the limit itself out of range
@@ -63,8 +63,7 @@ def sorted_topk(rewriter: Any, model: Any) -> int:
 
 
 def _sums_of_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
-    flags = made_by(x.onnx, "Cast")
-    if x.dtype not in (torch.int32, torch.int64) or (flags and _is_bool(flags.inputs[0])):
+    if x.dtype not in (torch.int32, torch.int64) or holds_flags(x.onnx):
         return None
     total = constant(0, x.dtype)
     for place in range(x.dtype.itemsize):
@@ -72,10 +71,6 @@ def _sums_of_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
         sums = g.again((x - rest * 256).to(torch.float32), axis).to(x.dtype)
         total, x = total + sums * 256**place, rest
     return total
-
-
-def _is_bool(value: Any) -> bool:
-    return value.dtype is not None and value.dtype.name == "BOOL"
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=890)

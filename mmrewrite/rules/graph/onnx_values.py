@@ -40,6 +40,12 @@ def is_float32(value: Any) -> bool:
     return value.dtype is not None and value.dtype.name == "FLOAT"
 
 
+def holds_flags(value: Any) -> bool:
+    """Whether a value was cast from booleans, and so is 0 or 1."""
+    cast = made_by(value, "Cast")
+    return cast is not None and getattr(cast.inputs[0].dtype, "name", None) == "BOOL"
+
+
 def constant(value: Any, limit: int = 8) -> Any:
     """Return a constant of up to `limit` elements as an array. An input's default is not one."""
     import onnx_ir as ir

@@ -1,3 +1,5 @@
+"""Rules round kernels of a runtime that lose precision."""
+
 import pytest
 import torch
 
@@ -22,3 +24,9 @@ def test_frames_whose_length_is_no_power_of_two(agrees):
 def test_a_power_of_two_is_left_alone(agrees):
     result = agrees(torch.fft.rfft, torch.randn(2, 256), torch.randn(3, 256))
     assert result.report.rules["transforms_in_float64"].status != "fired"
+
+
+def test_sums_of_large_integers_are_exact(agrees):
+    large = torch.tensor([[2**60 + 1, 3, -(2**54) - 1], [-(2**62), 2**53 + 1, 0]])
+    examples = torch.arange(4).view(2, 2), large, large[:, :0]
+    agrees(lambda k: (k.sum(1), k.sum()), *examples, fires="exact_integer_sums")
