@@ -14,12 +14,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import mmrewrite  # first, as it switches ONNX Runtime's telemetry off
+
+# isort: split
 import numpy as np
 import onnxruntime
 import torch
 from onnxruntime.transformers import optimizer
-
-import mmrewrite
 
 
 def resnet50(layers):

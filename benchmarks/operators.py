@@ -16,12 +16,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import mmrewrite  # first, as it switches ONNX Runtime's telemetry off
+
+# isort: split
 import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import linalg, rand, randint, randn
-
-import mmrewrite
 
 
 def rows(k):

@@ -16,13 +16,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import mmrewrite  # first, as it switches ONNX Runtime's telemetry off
+
+# isort: split
 import numpy as np
 import onnx
 import onnxruntime
 import torch
 from onnxruntime import quantization as peer
-
-import mmrewrite
 
 CALIBRATION_PHOTOS = [
     *("skimage/data/astronaut.png", "skimage/data/coffee.png", "skimage/data/rocket.jpg"),

@@ -4,11 +4,12 @@ import logging
 import warnings
 from pathlib import Path
 
+import mmrewrite  # first, as it switches ONNX Runtime's telemetry off
+
+# isort: split
 import onnxruntime
 import torch
 from torch import nn
-
-import mmrewrite
 
 logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")

@@ -120,8 +120,8 @@ def _is_additive_mask(seen: torch.Tensor) -> bool:
     return float(widened(seen).min()) < -_FILL and not bool(seen[widened(seen) >= -_FILL].any())
 
 
-def _everywhere(make: Make) -> dict[str, Make]:
-    return dict.fromkeys(("floats", "integers", "masks"), make)
+def _alike(name: str, make: Make, masks: bool = True) -> Style:
+    return Style(name, make, make, make if masks else None)
 
 
 def _constant_rows(draw: Draw) -> torch.Tensor:
@@ -166,10 +166,10 @@ TIES = Style(
     lambda d: d.between(0, 1),
 )
 STYLES = (
-    Style("zeros", **_everywhere(lambda d: d.x * 0)),
-    Style("zero padding", **_everywhere(lambda d: d.padded(0))),
-    Style("ones", **_everywhere(lambda d: d.x * 0 + 1)),
-    Style("constant rows", **_everywhere(_constant_rows)),
+    _alike("zeros", lambda d: d.x * 0),
+    _alike("zero padding", lambda d: d.padded(0)),
+    _alike("ones", lambda d: d.x * 0 + 1),
+    _alike("constant rows", _constant_rows),
     TIES,
     Style("negative values", lambda d: -d.x.abs() - d.uniform(), _negative_integers),
     Style("tiny values", lambda d: d.normal() * 1e-4),
@@ -223,13 +223,13 @@ def styles_for(
         if abs(value) < 2**62:
             yield _style_holding(value)
     if found and not only_exact:
-        yield Style("values beside the model's constants", *[_beside(found, whole)] * 2)
+        yield _alike("values beside the model's constants", _beside(found, whole), masks=False)
     if None not in bounds:
-        yield Style("values across the declared range", *[_across(*bounds, whole)] * 2)
+        yield _alike("values across the declared range", _across(*bounds, whole), masks=False)
 
 
 def _style_holding(value: float) -> Style:
-    return Style(f"the value {value}", **_everywhere(lambda draw: draw.holding(value)))
+    return _alike(f"the value {value}", lambda draw: draw.holding(value))
 
 
 def _beside(constants: list[float], whole: bool) -> Make:

@@ -49,8 +49,10 @@ class Noise:
 
     def __call__(self, call: Call) -> Any:
         name = call.name
-        if name in _OPEN_ORDER and (result := _OPEN_ORDER[name](call, self._order)) is not None:
-            return result
+        if name in _OPEN_ORDER:
+            with contextlib.suppress(RuntimeError, IndexError):  # an unusual form runs as it is
+                if (result := _OPEN_ORDER[name](call, self._order)) is not None:
+                    return result
         if name in _EXACT or call.operator.is_view or "empty" in name:
             return call.run()
         result = (call if call.writes else self._with_other_operands(call)).run()
@@ -60,7 +62,8 @@ class Noise:
         given = set() if call.writes else set(map(storage_of, call.tensors))
         for tensor in tensors_in(result):
             if storage_of(tensor) not in given and _can_round(tensor):  # it may alias a weight
-                tensor.add_(self._error_of(call, tensor))
+                with contextlib.suppress(RuntimeError):  # its elements may share memory
+                    tensor.add_(self._error_of(call, tensor))
         if name in ("linalg_cholesky_ex", "linalg_inv_ex"):  # what a failure leaves is undefined
             result[0].masked_fill_(result[1][..., None, None] != 0, torch.nan)
         return result
