@@ -111,7 +111,9 @@ def _distinct_operations(module: GraphModule, example: Tensors) -> list[_Operati
         key = node.target, kind_of(options), *operation.varies
         if 0 < _size(call) < (_size(found[key].call) if key in found else float("inf")):
             flags = iter(operation.varies)
-            operation.call = call.mapped(lambda t: t.clone() if next(flags) else t.detach())
+            operation.call = call.mapped(
+                lambda t: t.detach().clone() if next(flags) else t.detach()
+            )
             found[key] = operation
 
     with contextlib.suppress(Exception), torch.no_grad():  # the calls up to there still count

@@ -103,7 +103,7 @@ def _distinct_calls(
             return  # made-up batch sizes would crash a recurrent layer
         if size(arguments) and (key not in found or size(arguments) < size(found[key].arguments)):
             kinds[rule] += key not in found
-            copies = [tensor.clone() for tensor in _operands(reference, arguments)]
+            copies = [tensor.detach().clone() for tensor in _operands(reference, arguments)]
             call.arguments, call.line = _with_operands(reference, arguments, copies), current_line()
             found[key] = call
 
