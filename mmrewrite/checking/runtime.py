@@ -68,7 +68,8 @@ class Runtime:
 
     def open(self, folder: Path, artifact: Artifact, slot: str = MAIN) -> None:
         """Load files, in the place of those that `slot` had."""
-        release_freed_memory()
+        if slot == MAIN:
+            release_freed_memory()
         self._files[slot] = folder, artifact
         self._loaded.discard(slot)
         request = slot, self.backend, folder.absolute(), artifact, torch.get_num_threads()

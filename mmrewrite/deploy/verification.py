@@ -35,6 +35,7 @@ from mmrewrite.checking.rule_pieces import wrong_rules
 from mmrewrite.checking.runtime import Runtime, RuntimeFailed
 from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.statefulness import check_state
+from mmrewrite.core.memory import reusing_freed_memory
 from mmrewrite.core.progress import listening, report_progress
 from mmrewrite.core.report import RuleReport
 from mmrewrite.core.sections import collecting_sections
@@ -82,7 +83,8 @@ class Verification:
             return
         if run:
             check.isolate = self._suspects
-        check.run()
+        with reusing_freed_memory():
+            check.run()
         narrow = self.job.config.ir.narrow
         if narrow and check.failure and (within := narrowed(check)):
             self._announce(within.prober.signature, check)
