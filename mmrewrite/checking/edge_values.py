@@ -129,9 +129,9 @@ def _constant_rows(draw: Draw) -> torch.Tensor:
 
 
 def _unordered(draw: Draw) -> torch.Tensor:
-    """The example's own values, some twice, with the last of them at both ends."""
+    """The example's own values, some twice, and with its two ends swapped."""
     x = draw.among(draw.x.flatten())
-    x.view(-1)[[0, -1]] = draw.x.flatten()[-1]
+    x.view(-1)[[0, -1]] = draw.x.flatten()[[-1, 0]]
     return x
 
 
