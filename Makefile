@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
-OLDEST_TORCH := $(shell sed -n 's/^ *torch>=//p' setup.cfg)
+OLDEST_TORCH := $(shell sed -n 's/^ *torch>=\(.*\),.*/\1/p' setup.cfg)
 CORE_TESTS := $(addprefix tests/,acceptance core rewriters compat)
 
 .PHONY: help demo test test-slow test-all test-oldest test-newest lint clean

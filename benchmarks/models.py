@@ -27,7 +27,7 @@ import judge  # noqa: E402
 
 PRELOADED = (
     "torch.onnx._internal.exporter._compat onnxscript.optimizer onnxruntime torchvision timm "
-    "transformers.modeling_utils mmrewrite.deploy.export mmrewrite.rules"
+    "transformers.modeling_utils mmrewrite.deploy.export mmrewrite.builtin"
 )
 
 

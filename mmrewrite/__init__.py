@@ -8,7 +8,6 @@ from mmrewrite.core.telemetry import disable_telemetry
 from mmrewrite.errors import ConfigError, ExportError, MismatchError, RewriteError, RuleError
 
 if TYPE_CHECKING:
-    from mmrewrite.capture.axes import Axis
     from mmrewrite.capture.inputs import Inputs
     from mmrewrite.core.conditions import LibVersionChecker
     from mmrewrite.deploy.export import export
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from mmrewrite.rewriters.onnx_export import register_extra_symbolics
     from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
     from mmrewrite.rewriters.symbolics import SYMBOLICS_REGISTER
+    from mmrewrite.runtime.axes import Axis
     from mmrewrite.source.registry import SOURCE_REWRITERS
 
 __version__ = "0.1.0"
@@ -56,7 +56,7 @@ __all__ = [
 
 # Each name loads on first use, so that importing mmrewrite costs nothing.
 _HOMES = {
-    "Axis": "capture.axes",
+    "Axis": "runtime.axes",
     "FUNCTION_REWRITERS": "rewriters.functions",
     "GRAPH_REWRITERS": "graph.registry",
     "Inputs": "capture.inputs",

@@ -23,7 +23,7 @@ from torch import nn
 import mmrewrite
 from mmrewrite.backends.base import get_backend
 from mmrewrite.core.plugins import load_plugins
-from mmrewrite.deploy.manifest import read_manifest
+from mmrewrite.runtime.manifest import read_manifest
 from mmrewrite.testing import isolated_rules
 
 __all__ = ["BackendContract"]

@@ -46,7 +46,7 @@ class AotInductor(Backend):
         if not isinstance(given, Mapping):
             raise ConfigError(f"backend_config.inductor_configs must be a dict, not {given!r}.")
         if given:
-            from mmrewrite.internals.aot_inductor import option_names
+            from mmrewrite.torch_compat.aot_inductor import option_names
 
             known = option_names()
             for name in (name for name in given if name not in known):
@@ -60,8 +60,8 @@ class AotInductor(Backend):
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.capture.refusals import explaining
-        from mmrewrite.internals.aot_inductor import compile_package
         from mmrewrite.rewriters.interception import suspended
+        from mmrewrite.torch_compat.aot_inductor import compile_package
 
         name, program = f"{options.stem}.pt2", lowered(captured)
         configs = {**_DEFAULTS, **(options.settings.get("inductor_configs") or {})}
@@ -73,7 +73,7 @@ class AotInductor(Backend):
         return Artifact([name], {"device": device_of(captured), "operators": libraries})
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
-        from mmrewrite.internals.aot_inductor import load_package
+        from mmrewrite.torch_compat.aot_inductor import load_package
 
         import_operators(artifact)
         device = usable_device(artifact.settings.get("device", "cpu"))

@@ -22,7 +22,7 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     import onnx_ir as ir
 
     from mmrewrite.capture.locations import keep_sources_out_of
-    from mmrewrite.internals.streaming import stream_tables, stream_transposed
+    from mmrewrite.onnx.streaming import stream_tables, stream_transposed
 
     keep_sources_out_of(model)
     weights = [value for graph in model.graphs() for value in graph.initializers.values()]
@@ -51,7 +51,7 @@ def onnx_at(captured: Captured, precision: str) -> ir.Model:
     """The model with its arithmetic at `precision`. INT8 is in the captured model already."""
     model = captured.onnx()
     if precision == "fp16":
-        from mmrewrite.quantization.onnx_passes.half import convert_to_half
+        from mmrewrite.onnx.passes.half import convert_to_half
 
         convert_to_half(model)
     return model

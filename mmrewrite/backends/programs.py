@@ -92,7 +92,7 @@ def torch_session(
     """torch's thread count belongs to the process, so it is changed only for the call."""
     import torch
 
-    from mmrewrite.internals.precision import in_full_precision
+    from mmrewrite.torch_compat.precision import in_full_precision
 
     precision: Any = in_full_precision if device.type == "cuda" else contextlib.nullcontext
 

@@ -36,7 +36,7 @@ class TorchScript(Backend):
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         import torch
 
-        from mmrewrite.capture.tracing import script_by_tracing
+        from mmrewrite.capture.torchscript.tracing import script_by_tracing
 
         name, module = f"{options.stem}.pt", script_by_tracing(captured)
         (folder / name).write_bytes(module.save_to_buffer())  # `save` aborts on a full disk

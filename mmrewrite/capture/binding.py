@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmrewrite.capture.conditions import satisfied
 from mmrewrite.capture.inputs import Inputs, as_inputs
 from mmrewrite.capture.signature import Signature, TensorSpec, ValueRange, to_array
 from mmrewrite.capture.structure import Layout, children, constant, parts, value_of
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
+from mmrewrite.runtime.conditions import satisfied
 
 
 def bind(

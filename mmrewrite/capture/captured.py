@@ -13,27 +13,28 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from mmrewrite.capture.assumptions import Assumption
-from mmrewrite.capture.catching import capture_with_handlers
-from mmrewrite.capture.coincidences import sizes_beyond
 from mmrewrite.capture.flat_model import FlatModel, Interface
-from mmrewrite.capture.handlers import Handlers
 from mmrewrite.capture.locations import current_line
-from mmrewrite.capture.python_watch import watching_export
+from mmrewrite.capture.python.catching import capture_with_handlers
+from mmrewrite.capture.python.handlers import Handlers
+from mmrewrite.capture.python.python_watch import watching_export
 from mmrewrite.capture.refusals import explaining, unsupported
-from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.retry import capture_with_retries, translate_with_retries
-from mmrewrite.capture.shortcuts import shortcuts
 from mmrewrite.capture.signature import Signature, Sizes, to_file
-from mmrewrite.capture.tracing import onnx_by_tracing
+from mmrewrite.capture.sizes.assumptions import Assumption
+from mmrewrite.capture.sizes.resizing import resized
+from mmrewrite.capture.sizes.specialization import sizes_beyond
+from mmrewrite.capture.speedups.fast_sizes import FastSizes
+from mmrewrite.capture.speedups.switch import shortcuts
+from mmrewrite.capture.torchscript.tracing import onnx_by_tracing
 from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.threads import one_at_a_time
-from mmrewrite.internals import export_program, onnx_exporter
-from mmrewrite.internals.fast_sizes import FastSizes
+from mmrewrite.onnx import exporter as onnx_exporter
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.torch_compat import export_program
 
 
 class Captured:

@@ -11,9 +11,9 @@ from torch import nn
 
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.signature import Signature, flatten_result, from_file, to_file
+from mmrewrite.capture.speedups.fast_sizes import declare_ranges
 from mmrewrite.errors import ExportError
-from mmrewrite.internals.export_program import assume
-from mmrewrite.internals.fast_sizes import declare_ranges
+from mmrewrite.torch_compat.export_program import assume
 
 
 def call_model(model: Callable[..., Any], example: Inputs, tensors: Sequence[torch.Tensor]) -> Any:

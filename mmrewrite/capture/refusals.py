@@ -12,7 +12,7 @@ import torch
 from mmrewrite.capture.locations import Line, at, causes, line_of_error, line_of_meta
 from mmrewrite.core.disk_space import lack_of_space
 from mmrewrite.errors import ExportError, RewriteError, summarize
-from mmrewrite.internals.operators import argument_names
+from mmrewrite.torch_compat.operators import argument_names
 
 _ADVICE = {
     "data-dependent": "The code needs a value that only the data can give. Compute both sides and "

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch.export import ExportedProgram
 
+from mmrewrite.capture.control_flow.conversion import Conversion
+from mmrewrite.capture.control_flow.registry import CONTROL_FLOW
+from mmrewrite.capture.control_flow.runtime.session import SIZES
+from mmrewrite.capture.control_flow.subgraphs import flow_onnx, flow_operators
+from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
+from mmrewrite.capture.control_flow.subgraphs.size_facts import needs_data
 from mmrewrite.capture.locations import at, line_of_error, line_of_meta
-from mmrewrite.control_flow.conversion import Conversion
-from mmrewrite.control_flow.registry import CONTROL_FLOW
-from mmrewrite.control_flow.runtime.session import SIZES
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.errors import ExportError, summarize
-from mmrewrite.internals import flow_onnx, flow_operators
-from mmrewrite.internals.regions import Unsupported
-from mmrewrite.internals.size_facts import needs_data
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.sites import site_of
 

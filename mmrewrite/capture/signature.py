@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmrewrite.capture.axes import Axis, read_axes
-from mmrewrite.capture.conditions import satisfied
 from mmrewrite.capture.inputs import Inputs, parameters_of, positional_names
 from mmrewrite.capture.structure import Flattener, Layout, Path, constant
 from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.runtime.axes import Axis, read_axes
+from mmrewrite.runtime.conditions import satisfied
 
 Sizes = Mapping[str, int]
 ValueRange = tuple[float | None, float | None]  # the least and the greatest; None for no bound

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from mmrewrite.capture.control_flow.subgraphs.flow_operators import IF
 from mmrewrite.checking.dictionary import COMPARISONS
-from mmrewrite.internals.flow_operators import IF
 
 # The values of each graph's nodes, as it last ran.
 Values = Mapping[Graph, Mapping[Node, Any]]

@@ -18,8 +18,8 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from mmrewrite.capture.locations import line_of_meta
-from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import is_integer
+from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.branch_distance import branch_distance, is_branch, name_of, value_of
 from mmrewrite.checking.dictionary import COMPARISONS, numbers_in
 from mmrewrite.checking.hazards import Runaway, time_limit
@@ -27,8 +27,8 @@ from mmrewrite.checking.probing import Prober
 from mmrewrite.checking.programs import walk
 from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.results import BranchResult, CheckResult
-from mmrewrite.internals.export_program import runnable
-from mmrewrite.internals.watching import Call
+from mmrewrite.torch_compat.export_program import runnable
+from mmrewrite.torch_compat.watching import Call
 
 MUTATIONS, PROBES = 300, 6  # for one side
 LEAST_SECONDS, CALLS = 10.0, 100  # the whole search takes no longer, or than that many calls

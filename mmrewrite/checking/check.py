@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mmrewrite.capture.assumptions import Assumption
-from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.signature import Signature, Sizes
-from mmrewrite.checking.beyond import Beyond
+from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.compare import tolerance_for
+from mmrewrite.checking.guard_probes import Beyond
 from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.probing import Failure, Prober
 from mmrewrite.checking.randomness import DRAWS, distribution_problem, random_outputs
@@ -19,6 +18,7 @@ from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
 from mmrewrite.checking.size_probes import SizeProbes
 from mmrewrite.checking.steering import steer
 from mmrewrite.checking.value_probes import probe_values
+from mmrewrite.runtime.axes import Axis
 
 
 @dataclass

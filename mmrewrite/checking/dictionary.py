@@ -12,7 +12,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from mmrewrite.capture.locations import current_line
-from mmrewrite.internals.watching import Call, tensors_in
+from mmrewrite.torch_compat.watching import Call, tensors_in
 
 FEW = 16  # elements in a tensor of thresholds
 

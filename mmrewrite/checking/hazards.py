@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.watching import Call, tensors_in
+from mmrewrite.torch_compat.watching import Call, tensors_in
 
 LARGEST = 2**26  # elements that values may ask for, unless the example needs as many
 LEAST_CALLS = 5000

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from mmrewrite.internals.gpus import gpus_in_use
 from mmrewrite.rewriters.module_state import Snapshot
+from mmrewrite.torch_compat.gpus import gpus_in_use
 
 
 class ModelState:

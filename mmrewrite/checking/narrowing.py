@@ -6,14 +6,14 @@ import bisect
 import contextlib
 from collections.abc import Callable, Sequence
 
-from mmrewrite.capture.assumptions import Assumption
-from mmrewrite.capture.axes import Axis
-from mmrewrite.capture.conditions import satisfied
 from mmrewrite.capture.signature import Signature, Sizes
+from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.checking.check import Check
 from mmrewrite.checking.probing import Failure, Prober
 from mmrewrite.checking.results import PASSED
 from mmrewrite.checking.sizes import describe, holds, is_telling, readable, working_range
+from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.conditions import satisfied
 
 ROUNDS = 16
 LUCKY = 4  # probes that may pass beyond an assumption which is not harmless

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.watching import Call, storage_of, tensors_in
+from mmrewrite.torch_compat.watching import Call, storage_of, tensors_in
 
 # Operators that only move, select or compare values, and so never round.
 _EXACT = {

@@ -19,10 +19,10 @@ from mmrewrite.checking.judge import Judge
 from mmrewrite.checking.probing import Run
 from mmrewrite.checking.programs import call_of, walk
 from mmrewrite.checking.reference import Reference, Tensors
-from mmrewrite.checking.runtime import RuntimeFailed
+from mmrewrite.checking.runtime_process import RuntimeFailed
 from mmrewrite.errors import RewriteError
-from mmrewrite.internals.export_program import runnable
-from mmrewrite.internals.watching import Call, is_operator, tensors_in
+from mmrewrite.torch_compat.export_program import runnable
+from mmrewrite.torch_compat.watching import Call, is_operator, tensors_in
 
 # Values pass through these as they are, like those of a view.
 _COPIES = ("alias", "cat", "clone", "copy", "dropout", "lift_fresh_copy", "repeat", "stack")

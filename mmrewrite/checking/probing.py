@@ -8,16 +8,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import Signature, Sizes, ValueRange, is_integer, to_array
+from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.judge import Judge, Verdict
 from mmrewrite.checking.reference import Outcome, Tensors
 from mmrewrite.checking.results import DROPPED, FAILED, PASSED, ProbeResult
-from mmrewrite.checking.runtime import RuntimeFailed
+from mmrewrite.checking.runtime_process import RuntimeFailed
 from mmrewrite.checking.sizes import nearest_allowed
 from mmrewrite.checking.values import other_values
 from mmrewrite.core.progress import report_progress
-from mmrewrite.internals.gpus import gpus_in_use
+from mmrewrite.torch_compat.gpus import gpus_in_use
 
 # A probe's largest tensor may have this many elements, or four times as many as the example's.
 AFFORDABLE = 2**25

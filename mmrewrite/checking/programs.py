@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from mmrewrite.capture.signature import to_file
 from mmrewrite.checking.reference import Tensors
-from mmrewrite.internals.gpus import raising_on_bad_indices
-from mmrewrite.internals.watching import Call, is_operator
+from mmrewrite.torch_compat.gpus import raising_on_bad_indices
+from mmrewrite.torch_compat.watching import Call, is_operator
 
 # Called before a node runs, with the values of the nodes before it in its own graph.
 Visit = Callable[[Node, Mapping[Node, Any]], None]

@@ -26,9 +26,9 @@ from mmrewrite.checking.hazards import LEAST_SECONDS, Guard, Overflows, Runaway,
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.noise import FIRST_FACTOR
 from mmrewrite.errors import ExportError, summarize
-from mmrewrite.internals.gpus import gpus_in_use, raising_on_bad_indices, wait_for_gpu
-from mmrewrite.internals.watching import Call, Intercept, WatchWrites, tensors_in
 from mmrewrite.rewriters.context import RewriterContext
+from mmrewrite.torch_compat.gpus import gpus_in_use, raising_on_bad_indices, wait_for_gpu
+from mmrewrite.torch_compat.watching import Call, Intercept, WatchWrites, tensors_in
 
 Tensors = Sequence[torch.Tensor]
 

@@ -8,10 +8,10 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from mmrewrite.config import DeployConfig, parse_config, read_config
+from mmrewrite.config.values import literal
 from mmrewrite.core.progress import report_progress
-from mmrewrite.deploy.config import DeployConfig, parse_config, read_config
-from mmrewrite.deploy.config.values import literal
-from mmrewrite.deploy.subject import Subject, example_of, model_of
+from mmrewrite.deploy.model_spec import Subject, example_of, model_of
 from mmrewrite.errors import MismatchError
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 
 from mmrewrite.compat.constants import Backend, Codebase, Task
 from mmrewrite.compat.running import running_backend
-from mmrewrite.deploy.config import read_config
-from mmrewrite.deploy.config.backend import precision_of
+from mmrewrite.config import read_config
+from mmrewrite.config.backend import precision_of
 from mmrewrite.errors import ConfigError
 
 

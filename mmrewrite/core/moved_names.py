@@ -9,13 +9,13 @@ from types import ModuleType
 
 from mmrewrite.errors import ExportError, summarize
 
-_INTERNALS = "mmrewrite.internals."
+_INTERNALS = ("mmrewrite.torch_compat.", "mmrewrite.onnx.", "mmrewrite.capture.")
 _LIBRARIES = ("torch", "onnxscript")
 
 
 @contextlib.contextmanager
 def explaining_moved_names() -> Iterator[None]:
-    """Each file in internals/ serves one feature, which the first line of its docstring states."""
+    """Name the feature that is lost: the first line of the docstring of the file that failed."""
     try:
         yield
     except Exception as raised:

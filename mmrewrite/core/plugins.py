@@ -54,7 +54,7 @@ class Plugin:
 def installed_plugins() -> tuple[Plugin, ...]:
     built_in = [
         Plugin(name, "mmrewrite", f"mmrewrite.{name}", Tier.BUILTIN)
-        for name in ("backends", "rules")
+        for name in ("backends", "builtin")
     ]
     points = sorted(metadata.entry_points(group=GROUP), key=lambda point: point.name)
     return (*built_in, *map(_declared_by, points))

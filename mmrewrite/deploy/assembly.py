@@ -18,16 +18,16 @@ from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import to_file
 from mmrewrite.checking.results import FAILED, PASSED
-from mmrewrite.checking.runtime import Runtime
+from mmrewrite.checking.runtime_process import Runtime
+from mmrewrite.config import DeployConfig
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport
-from mmrewrite.deploy.config import DeployConfig
-from mmrewrite.deploy.evidence import keep_evidence
 from mmrewrite.deploy.job import Job
-from mmrewrite.deploy.manifest import MANIFEST, RECIPE, Manifest, Part, sha256_of, write_manifest
 from mmrewrite.deploy.report import REPORT_FILES, PartReport, Report
+from mmrewrite.deploy.repro_bundle import keep_evidence
 from mmrewrite.deploy.verification import Verification
 from mmrewrite.errors import MismatchError
+from mmrewrite.runtime.manifest import MANIFEST, RECIPE, Manifest, Part, sha256_of, write_manifest
 
 
 @dataclass

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mmrewrite.deploy.config import DeployConfig
+from mmrewrite.config import DeployConfig
 from mmrewrite.deploy.sources import describe
 from mmrewrite.deploy.sources.images import IMAGE_SUFFIXES
 from mmrewrite.deploy.sources.inputs import prepare

@@ -14,21 +14,21 @@ from torch import nn
 from mmrewrite.backends.base import Backend, get_backend
 from mmrewrite.capture.inputs import as_inputs, as_module
 from mmrewrite.checking.model_state import in_eval_mode
-from mmrewrite.checking.runtime import Runtime
+from mmrewrite.checking.runtime_process import Runtime
+from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.environment import Environment
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.deploy.assembly import Assembly
-from mmrewrite.deploy.config import DeployConfig, parse_config
 from mmrewrite.deploy.precision import apply_precision
 from mmrewrite.deploy.report import Report
 from mmrewrite.deploy.workdir import publish, staging_for
 from mmrewrite.errors import ExportError
 from mmrewrite.graph.frozen import report_frozen_globals
-from mmrewrite.internals.noise import quiet_libraries
-from mmrewrite.internals.precision import in_full_precision
+from mmrewrite.torch_compat.precision import in_full_precision
+from mmrewrite.torch_compat.quiet import quiet_libraries
 
 
 @dataclass(frozen=True)

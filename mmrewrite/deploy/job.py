@@ -11,28 +11,28 @@ from typing import Any
 from torch import nn
 
 from mmrewrite.backends.base import Artifact, Backend, get_backend
-from mmrewrite.capture.assumptions import Assumption
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.flat_model import Interface
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.refusals import explaining
-from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import Signature, Sizes, describe_inputs, from_file
+from mmrewrite.capture.sizes.assumptions import Assumption
+from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.capture.structure import rebuild
+from mmrewrite.checking.lazy_initialization import settle
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
-from mmrewrite.checking.settling import settle
+from mmrewrite.config import DeployConfig
 from mmrewrite.core.activation import Lowering, plan_for
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.registry import all_rules
 from mmrewrite.core.sections import collecting_sections
-from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
 from mmrewrite.errors import ConfigError, RewriteError
-from mmrewrite.internals.node_stacks import FRAME_FILTER, keeping_helpers
-from mmrewrite.internals.onnx_exporter import DEFAULT_OPSET, LOWEST_OPSET
+from mmrewrite.onnx.exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.torch_compat.node_stacks import FRAME_FILTER, keeping_helpers
 
 Definition = tuple[str, str]
 

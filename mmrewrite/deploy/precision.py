@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from mmrewrite.backends.base import get_backend
+from mmrewrite.config import values
 from mmrewrite.core.sections import Section, add_section
-from mmrewrite.deploy.config import values
-from mmrewrite.deploy.manifest import RECIPE, Manifest, Part
 from mmrewrite.errors import ConfigError
+from mmrewrite.runtime.manifest import RECIPE, Manifest, Part
 
 if TYPE_CHECKING:
     from mmrewrite.capture.inputs import Inputs
-    from mmrewrite.deploy.config import DeployConfig
+    from mmrewrite.config import DeployConfig
     from mmrewrite.quantization.samples import Sample
 
 _NUMBERS = ("max_error", "max_float", "percentile")

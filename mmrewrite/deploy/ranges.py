@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.binding import check_values
 from mmrewrite.capture.signature import Signature, Sizes, TensorSpec, ValueRange
-from mmrewrite.deploy.config import ShapeRange
+from mmrewrite.config import ShapeRange
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
+from mmrewrite.runtime.axes import Axis
 
 
 def apply_ranges(

@@ -18,24 +18,24 @@ from mmrewrite.capture.inputs import Inputs, as_inputs, as_module
 from mmrewrite.capture.signature import Signature, from_file
 from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.model_state import in_eval_mode
-from mmrewrite.checking.runtime import Runtime
+from mmrewrite.checking.runtime_process import Runtime
+from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.core.threads import one_at_a_time
-from mmrewrite.deploy.config import DeployConfig, parse_config
-from mmrewrite.deploy.evidence import failing_input
 from mmrewrite.deploy.export import announce_gaps
 from mmrewrite.deploy.foreign_file import read_foreign_file
 from mmrewrite.deploy.job import Job
-from mmrewrite.deploy.manifest import Manifest, Part, read_manifest, sha256_of
 from mmrewrite.deploy.precision import apply_precision, reference_for
 from mmrewrite.deploy.report import PartReport, Report
+from mmrewrite.deploy.repro_bundle import failing_input
 from mmrewrite.deploy.runner import backend_for
 from mmrewrite.deploy.verification import Verification
 from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, ExportError, MismatchError
-from mmrewrite.internals.noise import quiet_libraries
-from mmrewrite.internals.precision import in_full_precision
+from mmrewrite.runtime.manifest import Manifest, Part, read_manifest, sha256_of
+from mmrewrite.torch_compat.precision import in_full_precision
+from mmrewrite.torch_compat.quiet import quiet_libraries
 
 
 class _Setup(NamedTuple):

@@ -19,7 +19,7 @@ from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
 from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.report import RuleRecord
 from mmrewrite.core.sections import Section
-from mmrewrite.internals.onnx_graph_context import RULE_KEY
+from mmrewrite.onnx.graph_context import RULE_KEY
 
 REPORT_FILES = ("report.json", "report.html")
 FORMAT_VERSION = 1

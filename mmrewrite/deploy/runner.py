@@ -18,9 +18,9 @@ from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.results import FAILED
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.plugins import load_plugins
-from mmrewrite.deploy.manifest import Manifest, Part, read_manifest, sha256_of
 from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
+from mmrewrite.runtime.manifest import Manifest, Part, read_manifest, sha256_of
 
 
 class Runner:

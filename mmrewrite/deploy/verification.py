@@ -32,17 +32,17 @@ from mmrewrite.checking.probing import Failure, Prober, Run
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import CheckResult
 from mmrewrite.checking.rule_pieces import wrong_rules
-from mmrewrite.checking.runtime import Runtime, RuntimeFailed
+from mmrewrite.checking.runtime_process import Runtime, RuntimeFailed
 from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.statefulness import check_state
+from mmrewrite.config import IrConfig
 from mmrewrite.core.memory import reusing_freed_memory
 from mmrewrite.core.progress import listening, report_progress
 from mmrewrite.core.report import RuleReport
 from mmrewrite.core.sections import collecting_sections
-from mmrewrite.deploy.config import IrConfig
 from mmrewrite.deploy.job import Definition, Job
 from mmrewrite.errors import ExportError, RewriteError, summarize
-from mmrewrite.internals.export_program import has_data_dependent_sizes
+from mmrewrite.torch_compat.export_program import has_data_dependent_sizes
 
 _REPLAYABLE = ("function", "module", "source")
 _TRIAL = "a trial"  # the runtime's slot for files other than the model's

@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mmrewrite.core.disk_space import DiskFullError, explaining_full_disk, is_full
-from mmrewrite.deploy.manifest import MANIFEST, read_manifest
 from mmrewrite.errors import ConfigError, ExportError, summarize
+from mmrewrite.runtime.manifest import MANIFEST, read_manifest
 
 PREVIOUS = ".mmrewrite-previous"
 _STAGING = ".mmrewrite-staging-"

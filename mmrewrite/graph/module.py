@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from mmrewrite.core.targets import label_of
 from mmrewrite.graph.routine import Routine
-from mmrewrite.internals.tracing import members_of
+from mmrewrite.torch_compat.tracing import members_of
 
 if TYPE_CHECKING:
     from mmrewrite.graph.graph import Graph

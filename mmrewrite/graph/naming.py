@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.torch_function import is_operator
+from mmrewrite.torch_compat.torch_function import is_operator
 
 _HOMES = ("torch", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
 _BUILTIN_HOMES = ("operator", "math", "builtins")

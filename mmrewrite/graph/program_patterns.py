@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher
 
 from mmrewrite.errors import summarize
-from mmrewrite.internals.aten_graphs import is_in_place, is_view, trace_to_aten
+from mmrewrite.torch_compat.aten_graphs import is_in_place, is_view, trace_to_aten
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "torch_fn")
 

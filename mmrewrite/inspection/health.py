@@ -19,8 +19,8 @@ from mmrewrite.core.rule import Rule
 from mmrewrite.core.targets import LibraryAbsent, TargetMissing, find
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.inspection.signatures import misfit
-from mmrewrite.internals.operators import operator_names
 from mmrewrite.rules.conditions import CodeLooksLike
+from mmrewrite.torch_compat.operators import operator_names
 
 _LIBRARIES = ("torch", "torchvision", "onnx", "onnxscript", "onnx-ir", "mmengine", "numpy")
 _MODEL_LIBRARIES = ("timm", "transformers")

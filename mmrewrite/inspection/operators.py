@@ -11,11 +11,11 @@ from typing import Any
 
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.rule import Rule
-from mmrewrite.internals.onnx_exporter import stock_support
-from mmrewrite.internals.overloads import public_operators
+from mmrewrite.onnx.exporter import stock_support
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS, overloads_of_rule
 from mmrewrite.rules.conditions import CodeLooksLike
+from mmrewrite.torch_compat.overloads import public_operators
 
 _HEADER = """\
 # Operator support

@@ -16,11 +16,11 @@ from typing import Any
 
 import mmrewrite
 from mmrewrite.backends.base import get_backend
+from mmrewrite.config import parse_config, read_config, values
 from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.plugins import installed_plugins
-from mmrewrite.deploy.config import parse_config, read_config, values
+from mmrewrite.deploy.model_spec import written_inputs
 from mmrewrite.deploy.sources.checkpoints import checkpoint_files
-from mmrewrite.deploy.subject import written_inputs
 from mmrewrite.errors import ConfigError, did_you_mean
 
 DEFAULT_TIMEOUT = 900.0

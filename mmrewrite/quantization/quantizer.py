@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from mmrewrite.errors import ConfigError
-from mmrewrite.internals.fake_quantize import supply_shape_kernels
 from mmrewrite.quantization.state import Switched
+from mmrewrite.torch_compat.fake_quantize import supply_shape_kernels
 
 SMALLEST_SCALE = 1e-12
 

@@ -11,9 +11,9 @@ from mmrewrite.core.activation import Activation
 from mmrewrite.core.registry import Body, Registry, Target
 from mmrewrite.core.rule import DEFAULT, Rule
 from mmrewrite.core.selection import Binding
-from mmrewrite.internals.dynamo import run_when_traced
 from mmrewrite.rewriters.interception import TABLE, Function, Once, redirect
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.torch_compat.dynamo import run_when_traced
 
 
 class Rewriter:

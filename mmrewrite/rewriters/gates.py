@@ -14,8 +14,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from mmrewrite.internals.dynamo import forget_signature
-from mmrewrite.internals.torch_function import copy_function
+from mmrewrite.torch_compat.dynamo import forget_signature
+from mmrewrite.torch_compat.torch_function import copy_function
 
 Function = Callable[..., Any]
 Undo = Callable[[], None]

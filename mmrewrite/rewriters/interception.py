@@ -19,11 +19,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mmrewrite.errors import RuleError, summarize
-from mmrewrite.internals import capture_hooks, torch_function
-from mmrewrite.internals.dynamo import build_lazy_tables, traceable_getter
-from mmrewrite.internals.torch_function import mode_key
 from mmrewrite.rewriters import gates
 from mmrewrite.rewriters.sites import Site, site_of
+from mmrewrite.torch_compat import capture_hooks, torch_function
+from mmrewrite.torch_compat.dynamo import build_lazy_tables, traceable_getter
+from mmrewrite.torch_compat.torch_function import mode_key
 
 Function = Callable[..., Any]
 

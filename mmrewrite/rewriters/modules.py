@@ -14,9 +14,9 @@ from mmrewrite.core.rule import DEFAULT, Rule
 from mmrewrite.core.selection import Binding
 from mmrewrite.core.targets import TargetMissing, find
 from mmrewrite.errors import RuleError, summarize
-from mmrewrite.internals.modules import children_of
 from mmrewrite.rewriters.interception import suspended
 from mmrewrite.rewriters.module_state import Changes, Snapshot, copy_sharing_tensors
+from mmrewrite.torch_compat.modules import children_of
 
 _in_force: dict[int, Changes] = {}  # by the id of the model that a context has changed
 

@@ -38,7 +38,7 @@ def _with_rules(activation: Activation, origin: Function) -> Function:
         dynamo = kwargs.get("dynamo", True) or is_program
         with Lowering(activation, "dynamo" if dynamo else "torchscript", opset) as lowering:
             if dynamo:
-                from mmrewrite.internals.onnx_exporter import stage_wrappers
+                from mmrewrite.onnx.exporter import stage_wrappers
 
                 for stage, make in stage_wrappers(lowering).items():
                     redirect(lowering, site_of(stage), make)

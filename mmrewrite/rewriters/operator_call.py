@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.overloads import parameters_of
+from mmrewrite.torch_compat.overloads import parameters_of
 
 
 class OperatorCall:

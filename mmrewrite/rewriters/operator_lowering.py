@@ -11,11 +11,11 @@ from torch.fx.node import map_arg
 from mmrewrite.core.activation import Activation
 from mmrewrite.core.selection import Binding
 from mmrewrite.errors import RuleError
-from mmrewrite.internals.overloads import KEEP, TRANSLATION, Translator
-from mmrewrite.internals.stand_ins import is_recording
-from mmrewrite.rewriters.onnx_builder import Builder, Value, full
-from mmrewrite.rewriters.onnx_builder.builder import dtype_of
+from mmrewrite.onnx.builder import Builder, Value, full
+from mmrewrite.onnx.builder.builder import dtype_of
 from mmrewrite.rewriters.operator_call import OperatorCall, any_complex, bind
+from mmrewrite.torch_compat.fake_kernels import is_recording
+from mmrewrite.torch_compat.overloads import KEEP, TRANSLATION, Translator
 
 
 class Chain(Translator):

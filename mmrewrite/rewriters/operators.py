@@ -18,11 +18,11 @@ from mmrewrite.core.rule import Rule
 from mmrewrite.core.selection import Binding, tier_of
 from mmrewrite.core.targets import TargetMissing
 from mmrewrite.errors import RuleError, did_you_mean
-from mmrewrite.internals.overloads import overload_names, overloads_of, split_name
-from mmrewrite.internals.stand_ins import standing_in
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operator_capture import intercept_during_capture
 from mmrewrite.rewriters.operator_lowering import Chain
+from mmrewrite.torch_compat.fake_kernels import standing_in
+from mmrewrite.torch_compat.overloads import overload_names, overloads_of, split_name
 
 Condition = Callable[[OperatorCall], object]
 Numbers = Literal["real", "complex", "both"]

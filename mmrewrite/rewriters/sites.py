@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from mmrewrite.core.targets import Attribute, TargetMissing, find, label_of
-from mmrewrite.internals.torch_function import method_of, mode_key, reaches_mode
 from mmrewrite.rewriters.gates import behind, function_of
+from mmrewrite.torch_compat.torch_function import method_of, mode_key, reaches_mode
 
 _WRAPPERS = (staticmethod, classmethod, property, types.DynamicClassAttribute)
 

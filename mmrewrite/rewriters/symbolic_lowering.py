@@ -11,14 +11,15 @@ import torch
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.selection import Binding
 from mmrewrite.errors import RuleError
-from mmrewrite.internals import onnx_exporter, opaque_call, torchscript_exporter
-from mmrewrite.internals.onnx_graph_context import GraphContext, as_given
-from mmrewrite.internals.operators import all_arguments, functional_overloads, split_arguments
+from mmrewrite.onnx import exporter as onnx_exporter
+from mmrewrite.onnx.graph_context import GraphContext, as_given
 from mmrewrite.rewriters.functions import Rewriter
 from mmrewrite.rewriters.gates import set_class_attribute
 from mmrewrite.rewriters.interception import Function, redirect, suspended
 from mmrewrite.rewriters.sites import attribute_site, site_of
 from mmrewrite.rewriters.symbolics import Operator
+from mmrewrite.torch_compat import opaque_call, torchscript_exporter
+from mmrewrite.torch_compat.operators import all_arguments, functional_overloads, split_arguments
 
 
 def _symbolic(binding: Binding, lowering: Lowering, origin: Function | None) -> Function:

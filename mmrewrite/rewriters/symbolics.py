@@ -13,8 +13,8 @@ from mmrewrite.core.rule import DEFAULT, Rule
 from mmrewrite.core.selection import Binding
 from mmrewrite.core.targets import LibraryAbsent, TargetMissing, find
 from mmrewrite.errors import RuleError, did_you_mean
-from mmrewrite.internals.operators import operator_names, qualified_name
-from mmrewrite.internals.torch_function import is_operator
+from mmrewrite.torch_compat.operators import operator_names, qualified_name
+from mmrewrite.torch_compat.torch_function import is_operator
 
 DESCRIPTORS = ("v", "i", "is", "f", "fs", "b", "s", "t", "none")
 

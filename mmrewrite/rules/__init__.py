@@ -1,7 +1,1 @@
-"""The built-in rules. Every module below this package is imported, which declares its rules."""
-
-import importlib
-import pkgutil
-
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+"""The built-in rules that serve every model and backend."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from mmrewrite.control_flow.registry import CONTROL_FLOW
+from mmrewrite.capture.control_flow.registry import CONTROL_FLOW
 from mmrewrite.rules.operators.common import capture
 
 
@@ -22,7 +22,7 @@ def control_flow_on_sizes(tree: ast.FunctionDef, request: Any) -> None:
 
 
 def _convert(tree: ast.FunctionDef, request: Any) -> None:
-    from mmrewrite.control_flow.syntax.statements import convert
+    from mmrewrite.capture.control_flow.syntax.statements import convert
 
     convert(tree, request)
 

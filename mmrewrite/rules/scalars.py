@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 
 from mmrewrite.graph import GRAPH_REWRITERS
-from mmrewrite.rewriters.onnx_builder import Value, constant, maximum, minimum, where
-from mmrewrite.rewriters.onnx_builder.value import broadcast
+from mmrewrite.onnx.builder import Value, constant, maximum, minimum, where
+from mmrewrite.onnx.builder.value import broadcast
 from mmrewrite.rewriters.operator_lowering import translate_by
 from mmrewrite.rules.operators.common import aten
 
@@ -57,7 +57,7 @@ def _is_float(item: Any) -> bool:
 
 
 def _in_float64(function: Callable[..., Value], *operands: Any) -> Value:
-    from mmrewrite.internals.python_floats import mark_rounding
+    from mmrewrite.onnx.python_floats import mark_rounding
 
     result = function(*(constant(operand, torch.float64) for operand in operands))
     if result.dtype is torch.float64:

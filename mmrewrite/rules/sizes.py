@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from mmrewrite.graph import GRAPH_REWRITERS
-from mmrewrite.rewriters.onnx_builder import Value, constant
+from mmrewrite.onnx.builder import Value, constant
 from mmrewrite.rewriters.operator_lowering import translate_by
 from mmrewrite.rules.operators.common import decomposition, known
 

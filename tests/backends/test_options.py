@@ -118,7 +118,7 @@ def test_openvino_is_imported_without_its_telemetry(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('it was imported')")
     code = (
         f"import sys; sys.path[:] = {[str(tmp_path), *sys.path]!r}\n"
-        "from mmrewrite.backends.openvino import OpenVino; OpenVino('openvino').warm_up()\n"
+        "from mmrewrite.backends.openvino.backend import OpenVino; OpenVino('openvino').warm_up()\n"
         "assert 'openvino' in sys.modules and 'openvino_telemetry' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,7 +1,7 @@
 import ast
 import gc
 
-from mmrewrite.capture.model_code import parsed
+from mmrewrite.capture.python.model_code import parsed
 
 
 def test_source_is_parsed_while_a_finalizer_that_parses_is_due():

@@ -12,7 +12,7 @@ from mmrewrite.backends import onnx_files
 from mmrewrite.backends.base import register_backend
 from mmrewrite.checking.bisection import guilty
 from mmrewrite.core.catalog import BACKENDS
-from mmrewrite.internals import onnx_exporter
+from mmrewrite.onnx import exporter as onnx_exporter
 
 pytestmark = pytest.mark.usefixtures("no_rules")
 
@@ -136,7 +136,7 @@ def test_a_branch_on_data_is_refused_with_its_line_and_no_noise(deploy, capfd):
 
 FAULTY = """
 import os, time
-from mmrewrite.backends.onnxruntime import OnnxRuntime
+from mmrewrite.backends.onnxruntime.backend import OnnxRuntime
 
 class Crashes(OnnxRuntime):
     def open(self, *args):
@@ -160,7 +160,7 @@ class Miscalculates(OnnxRuntime):
 def test_a_faulty_runtime(deploy, tmp_path, monkeypatch, kind, message):
     (tmp_path / "faulty_runtimes.py").write_text(FAULTY)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("mmrewrite.checking.runtime.RUN_SECONDS", 1.0)
+    monkeypatch.setattr("mmrewrite.checking.runtime_process.RUN_SECONDS", 1.0)
     monkeypatch.setitem(BACKENDS, "faulty", None)
     register_backend("faulty", "onnx", f"faulty_runtimes.{kind}")
     with pytest.raises(MismatchError, match=message) as caught:

@@ -8,7 +8,7 @@ import torch
 
 import mmrewrite
 from mmrewrite import FUNCTION_REWRITERS, Axis, ExportError, MismatchError
-from mmrewrite.capture.conditions import satisfied
+from mmrewrite.runtime.conditions import satisfied
 
 pytestmark = pytest.mark.usefixtures("no_rules")
 

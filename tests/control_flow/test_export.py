@@ -13,7 +13,7 @@ from torch import nn, randn, tensor
 
 import mmrewrite
 from mmrewrite.checking.divergence import run_program
-from mmrewrite.deploy.config import parse_config
+from mmrewrite.config import parse_config
 from mmrewrite.deploy.job import Job
 
 CASES = {}

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from mmrewrite.control_flow.runtime import api
-from mmrewrite.control_flow.syntax.nodes import RUNTIME
-from mmrewrite.control_flow.syntax.statements import Request, convert
+from mmrewrite.capture.control_flow.runtime import api
+from mmrewrite.capture.control_flow.syntax.nodes import RUNTIME
+from mmrewrite.capture.control_flow.syntax.statements import Request, convert
 from mmrewrite.source import SourceError, compile_function, function_tree
 
 

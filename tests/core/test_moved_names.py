@@ -22,11 +22,11 @@ def run(code, module):
 )
 def test_a_moved_name_is_reported_with_its_feature(code):
     with pytest.raises(ExportError, match=r"version of torch .*_gone.*Keep a cache true"):
-        run(code, "mmrewrite.internals.cache")
+        run(code, "mmrewrite.torch_compat.cache")
 
 
 @pytest.mark.parametrize(
-    ("code", "module"), [("torch._gone", "user"), ("[].gone", "mmrewrite.internals.cache")]
+    ("code", "module"), [("torch._gone", "user"), ("[].gone", "mmrewrite.torch_compat.cache")]
 )
 def test_other_errors_are_left_alone(code, module):
     with pytest.raises(AttributeError):

@@ -18,7 +18,7 @@ RUNTIME = f"import os; print(*(os.environ.get(name) for name in {VARIABLES}))"
     "route",
     [
         "import mmrewrite, onnxruntime",
-        "from mmrewrite.backends.onnxruntime import OnnxRuntime; OnnxRuntime('').warm_up()",
+        "from mmrewrite.backends.onnxruntime.backend import OnnxRuntime; OnnxRuntime('').warm_up()",
         "import mmrewrite, subprocess; subprocess.run([sys.executable, '-m', 'onnxruntime'])",
     ],
 )

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import mmrewrite
-from mmrewrite.internals.noise import quiet_libraries
-from mmrewrite.internals.precision import in_full_precision
+from mmrewrite.torch_compat.precision import in_full_precision
+from mmrewrite.torch_compat.quiet import quiet_libraries
 
 
 def process_state():

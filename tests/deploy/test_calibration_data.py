@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+from mmrewrite.config import parse_config
 from mmrewrite.deploy import calibration_data
 from mmrewrite.deploy.calibration_data import read_samples
-from mmrewrite.deploy.config import parse_config
 from mmrewrite.deploy.sources import Example, SourcedModel
 from mmrewrite.quantization import CalibrationError
 from mmrewrite.quantization.samples import Sample

@@ -16,7 +16,7 @@ from torch import nn
 
 import mmrewrite
 from mmrewrite.backends.converters import run_converter
-from mmrewrite.backends.onnxruntime import OnnxRuntime
+from mmrewrite.backends.onnxruntime.backend import OnnxRuntime
 from mmrewrite.cli.main import main
 from mmrewrite.core.disk_space import lack_of_space
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from mmrewrite import ConfigError, ExportError, MismatchError, export, load
 from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.onnx.passes.sharing import share_quantizers
 from mmrewrite.quantization import QuantLinear, calibrate, quantize
-from mmrewrite.quantization.onnx_passes.sharing import share_quantizers
 
 
 def kernels(folder):

@@ -172,6 +172,7 @@ def test_a_translation_must_return_values(tmp_path):
 
 def test_every_built_in_target_exists():
     from mmrewrite.internals.overloads import overloads_of
+
     from mmrewrite.rewriters.sites import site_of
 
     for rule in registry.all_rules():

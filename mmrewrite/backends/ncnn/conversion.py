@@ -17,8 +17,8 @@ from mmrewrite.backends.ncnn.simplification import Simplified
 from mmrewrite.backends.programs import lowered, nodes_of
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, line_of_meta
-from mmrewrite.capture.resizing import resized
-from mmrewrite.capture.tracing import lines_of_operator, script_by_tracing
+from mmrewrite.capture.sizes.resizing import resized
+from mmrewrite.capture.torchscript.tracing import lines_of_operator, script_by_tracing
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.rewriters.interception import suspended

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from mmrewrite.backends.ncnn.layers import LAYERS, MOST_AXES, keep_shape, name_of, shape_of
-from mmrewrite.internals.export_program import runnable
+from mmrewrite.torch_compat.export_program import runnable
 
 _READ_ONLY_A_SHAPE = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
 

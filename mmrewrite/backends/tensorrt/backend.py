@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmrewrite.backends import libraries
+from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
 from mmrewrite.backends.converters import call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, onnx_at, save_onnx
@@ -25,12 +25,12 @@ class TensorRt(Backend):
     requires = ("onnxruntime",)
     extra = "tensorrt"
     precisions = ("fp32", "fp16", "int8")
-    setting_names = ("max_workspace_size", "model_inputs", "build_engine", libraries.LIBRARY)
+    setting_names = ("max_workspace_size", "model_inputs", "build_engine", custom_ops.LIBRARY)
     symmetric_int8 = True
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)
-        libraries.given_library(options)
+        custom_ops.given_library(options)
         size = options.settings.get("max_workspace_size")
         if size is not None and (type(size) is not int or size < 0):
             raise ConfigError(f"max_workspace_size must be a number of bytes, not {size!r}.")
@@ -42,7 +42,7 @@ class TensorRt(Backend):
 
     def runs_code(self, artifact: Artifact) -> bool:
         """An engine is native code."""
-        return _is_engine(artifact) or libraries.LIBRARY in artifact.settings
+        return _is_engine(artifact) or custom_ops.LIBRARY in artifact.settings
 
     def without_code(self, artifact: Artifact) -> Artifact | None:
         """Return the ONNX file beside the engine, unless that needs a library of plugins."""
@@ -59,9 +59,9 @@ class TensorRt(Backend):
         if no_engine and (found := [(what, n and line_of(n)) for what, n in objections(model)]):
             raise refusal("TensorRT documents no support for these:", found, self.name)
         files = save_onnx(model, folder, options.stem)
-        settings: dict[str, Any] = libraries.copy_library(options, folder)
+        settings: dict[str, Any] = custom_ops.copy_library(options, folder)
         files += settings.values()
-        pair, library = (files[0], f"{options.stem}.engine"), settings.get(libraries.LIBRARY)
+        pair, library = (files[0], f"{options.stem}.engine"), settings.get(custom_ops.LIBRARY)
         sizes, workspace = signature.sizes_of(captured.example), given.get("max_workspace_size")
         profile = profile_of(signature, sizes, given.get("model_inputs"))
         settings["trtexec"] = trtexec_line(pair, profile, workspace, library)
@@ -85,7 +85,7 @@ class TensorRt(Backend):
             raise NotRunnable(f"This deployment is a TensorRT engine, and {reason}.")
         from mmrewrite.backends.tensorrt.engine import Engine
 
-        library = libraries.stored_library(folder, artifact)
+        library = custom_ops.stored_library(folder, artifact)
         return Engine(path, settings["inputs"], settings["outputs"], library)
 
 

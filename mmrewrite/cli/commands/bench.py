@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     with terminal.working():
         from mmrewrite import Inputs
-        from mmrewrite.deploy.subject import example_of
+        from mmrewrite.deploy.model_spec import example_of
         from mmrewrite.inspection.timing import compare_deployments
 
         module = inputs = None

@@ -13,7 +13,7 @@ from pathlib import Path
 import mmrewrite
 from mmrewrite.cli import options, summary
 from mmrewrite.cli.terminal import Terminal
-from mmrewrite.deploy.subject import example_of
+from mmrewrite.deploy.model_spec import example_of
 from mmrewrite.errors import ConfigError
 
 

@@ -15,8 +15,8 @@ import mmrewrite
 from mmrewrite.backends.base import get_backend
 from mmrewrite.cli import mmdeploy, options, summary
 from mmrewrite.cli.terminal import Terminal
-from mmrewrite.deploy.config import DeployConfig
-from mmrewrite.deploy.subject import Subject, example_of
+from mmrewrite.config import DeployConfig
+from mmrewrite.deploy.model_spec import Subject, example_of
 from mmrewrite.errors import ConfigError
 
 

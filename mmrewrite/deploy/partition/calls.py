@@ -14,7 +14,7 @@ from torch import nn
 from mmrewrite.graph.layout import split
 from mmrewrite.graph.marks import Mark, listening_to_marks
 from mmrewrite.graph.sources import LocalSource
-from mmrewrite.internals.tracing import announcing_capture
+from mmrewrite.torch_compat.tracing import announcing_capture
 
 _RECEIVERS = ("self", "cls", "ctx", "rewriter")
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mmrewrite.deploy.config import values
-from mmrewrite.deploy.config.ir import parse_dynamic_axes, stem_of
+from mmrewrite.config import values
+from mmrewrite.config.ir import parse_dynamic_axes, stem_of
 from mmrewrite.errors import ConfigError
 
 _KEYS = ("save_file", "start", "end", "dynamic_axes", "input_names", "output_names")

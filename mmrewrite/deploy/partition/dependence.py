@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mmrewrite.deploy.partition.calls import leaves
 from mmrewrite.graph.tracing.callers import current_location
-from mmrewrite.internals.tracing import base_of, unobserved
+from mmrewrite.torch_compat.tracing import base_of, unobserved
 
 # These take only the size or the type of their first, or of their other, argument.
 _LIKE_FIRST = ("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")

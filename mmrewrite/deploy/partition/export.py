@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from mmrewrite.capture.axes import Axis
 from mmrewrite.capture.binding import check_shapes
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import describe_inputs
+from mmrewrite.config import DeployConfig
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
-from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.partition.axes import axes_at_cut
 from mmrewrite.deploy.partition.calls import leaves
 from mmrewrite.deploy.partition.config import PartConfig, parse_partition
@@ -28,6 +27,7 @@ from mmrewrite.deploy.partition.route import Route, Sample
 from mmrewrite.deploy.ranges import apply_value_ranges, inputs_named
 from mmrewrite.errors import ConfigError, ExportError, summarize
 from mmrewrite.graph.tracing.callers import location_of
+from mmrewrite.runtime.axes import Axis
 
 if TYPE_CHECKING:
     from mmrewrite.deploy.assembly import Assembly

@@ -11,13 +11,13 @@ from torch import nn
 
 from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.inputs import Inputs, replace_tensors
-from mmrewrite.capture.resizing import resized
 from mmrewrite.capture.signature import Sizes, describe_inputs
+from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.values import other_values
+from mmrewrite.config import DeployConfig
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.registry import all_rules
-from mmrewrite.deploy.config import DeployConfig
 from mmrewrite.deploy.partition.axes import trials
 from mmrewrite.deploy.partition.calls import leaves, named_leaves
 from mmrewrite.deploy.partition.config import PartConfig

@@ -17,7 +17,7 @@ from mmrewrite.deploy.partition.calls import Invocation, Site, copied, intercept
 from mmrewrite.deploy.partition.survey import Call, Point
 from mmrewrite.errors import ExportError
 from mmrewrite.graph.layout import Layout, split
-from mmrewrite.internals.tracing import allowing_early_exit, version_of
+from mmrewrite.torch_compat.tracing import allowing_early_exit, version_of
 
 Values = dict[str, Any]  # what is at one point: arguments by name, or the result as "output"
 

@@ -25,7 +25,7 @@ from mmrewrite.deploy.partition.dependence import Dependence
 from mmrewrite.errors import ConfigError, summarize
 from mmrewrite.graph.marks import Mark
 from mmrewrite.graph.tracing.callers import model_frames
-from mmrewrite.internals.tracing import unobserved
+from mmrewrite.torch_compat.tracing import unobserved
 
 
 @dataclass(eq=False)

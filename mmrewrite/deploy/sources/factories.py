@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mmrewrite.deploy.config.parse import importable_from
+from mmrewrite.config.parse import importable_from
 from mmrewrite.deploy.sources.base import Example, ModelRequest, SourcedModel
 from mmrewrite.deploy.sources.recognition import describe
 from mmrewrite.errors import ConfigError, did_you_mean

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mmrewrite.config.files import SUFFIXES
 from mmrewrite.core.plugins import load_plugins
 from mmrewrite.core.progress import report_progress
-from mmrewrite.deploy.config.files import SUFFIXES
 from mmrewrite.deploy.sources import huggingface, openmmlab, vision
 from mmrewrite.deploy.sources.base import SOURCES, ModelRequest, ModelSource, SourcedModel
 from mmrewrite.deploy.sources.checkpoints import read_checkpoint

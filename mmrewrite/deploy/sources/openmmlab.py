@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmrewrite.deploy.config.files import read_config
-from mmrewrite.deploy.config.parse import import_modules
+from mmrewrite.config.files import read_config
+from mmrewrite.config.parse import import_modules
 from mmrewrite.deploy.sources.base import Example, ModelRequest, Size, SourcedModel, require
 from mmrewrite.deploy.sources.images import open_image, pixels_of
 from mmrewrite.errors import ConfigError

@@ -14,7 +14,7 @@ from mmrewrite.graph.examples import Unknown, real_values, refresh_shapes, stand
 from mmrewrite.graph.layout import Layout
 from mmrewrite.graph.module import TracedModule, join
 from mmrewrite.graph.tracing.tracer import trace
-from mmrewrite.internals.tracing import members_of
+from mmrewrite.torch_compat.tracing import members_of
 
 
 class _Call(nn.Module):

@@ -12,7 +12,7 @@ from mmrewrite.graph.module import Holder, TracedModule, class_names, member_nam
 from mmrewrite.graph.sources import ConstantSource
 from mmrewrite.graph.tracing.calls import Calls
 from mmrewrite.graph.tracing.values import Captured, tensors_of
-from mmrewrite.internals.tracing import is_saved_buffer, members_of
+from mmrewrite.torch_compat.tracing import is_saved_buffer, members_of
 
 
 def assemble(calls: Calls, weights: dict[int, Any], share_weights: bool) -> TracedModule:

@@ -11,7 +11,7 @@ from types import FrameType
 from mmrewrite.source import original_location
 
 _NOT_THE_MODEL = (
-    "torch.", "contextlib.", "mmrewrite.graph.", "mmrewrite.rewriters.", "mmrewrite.internals.",
+    "torch.", "contextlib.", "mmrewrite.graph.", "mmrewrite.rewriters.", "mmrewrite.torch_compat.",
     "mmrewrite.deploy.",
 )  # fmt: skip
 _PASSES_ON = ("LOAD_", "CACHE", "KW_NAMES", "PRECALL", "PUSH_NULL", "EXTENDED_ARG")

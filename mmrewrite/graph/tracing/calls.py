@@ -22,10 +22,10 @@ from mmrewrite.graph.tracing.recorder import Recorder
 from mmrewrite.graph.tracing.scope import Scope
 from mmrewrite.graph.tracing.symbols import plain
 from mmrewrite.graph.tracing.values import tensors_of
-from mmrewrite.internals.tracing import has_forward_hooks, members_of, unobserved
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.interception import open_scope, redirect
 from mmrewrite.rewriters.sites import attribute_site, site_of
+from mmrewrite.torch_compat.tracing import has_forward_hooks, members_of, unobserved
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)

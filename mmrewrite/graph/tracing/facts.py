@@ -19,7 +19,7 @@ from mmrewrite.graph.runtime import assume
 from mmrewrite.graph.tracing.callers import current_location
 from mmrewrite.graph.tracing.symbols import Symbol, is_symbol, plain, symbol_for
 from mmrewrite.graph.tracing.values import Values
-from mmrewrite.internals.tracing import storage_of, unobserved
+from mmrewrite.torch_compat.tracing import storage_of, unobserved
 
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform", "poisson", "exponential")
 _SELECTING = (

@@ -22,10 +22,10 @@ from mmrewrite.graph.tracing.facts import Facts
 from mmrewrite.graph.tracing.readings import READERS, read
 from mmrewrite.graph.tracing.symbols import is_symbol, plain, symbol_for
 from mmrewrite.graph.tracing.values import Values
-from mmrewrite.internals.torch_function import functional_bodies, mode_key
-from mmrewrite.internals.tracing import unobserved, version_of
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.interception import TABLE
+from mmrewrite.torch_compat.torch_function import functional_bodies, mode_key
+from mmrewrite.torch_compat.tracing import unobserved, version_of
 
 _IGNORED = ("__repr__", "__format__", "_set_grad_enabled", "data_ptr", "untyped_storage")
 _TENSOR_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag", "device")

@@ -12,7 +12,7 @@ from mmrewrite.graph.effects import erase, operands
 from mmrewrite.graph.layout import LEAF, Layout, Leaves, identity_of, is_tensor
 from mmrewrite.graph.runtime import pick, updated
 from mmrewrite.graph.tracing.symbols import is_symbol, plain
-from mmrewrite.internals.tracing import storage_of
+from mmrewrite.torch_compat.tracing import storage_of
 
 
 class _Entry(NamedTuple):

@@ -26,10 +26,10 @@ from mmrewrite.graph.tracing.calls import Calls
 from mmrewrite.graph.tracing.recorder import Plan, Recorder, rule_records
 from mmrewrite.graph.tracing.symbols import symbol_for
 from mmrewrite.graph.tracing.values import tensors_of
-from mmrewrite.internals.tracing import announcing_capture, unobserved
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.module_state import Snapshot, copy_sharing_tensors
 from mmrewrite.rewriters.modules import MODULE_REWRITERS
+from mmrewrite.torch_compat.tracing import announcing_capture, unobserved
 
 
 def trace_module(model: nn.Module, /, *args: Any, **kwargs: Any) -> TracedModule:

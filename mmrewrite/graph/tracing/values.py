@@ -18,7 +18,7 @@ from mmrewrite.graph.sources import ConstantSource, Source, find_source
 from mmrewrite.graph.tracing.callers import current_location, model_frames
 from mmrewrite.graph.tracing.scope import Scope
 from mmrewrite.graph.tracing.symbols import is_symbol
-from mmrewrite.internals.tracing import members_of
+from mmrewrite.torch_compat.tracing import members_of
 
 
 @dataclass

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS
-from mmrewrite.rules.graph.onnx_values import (
+from mmrewrite.onnx.graphs import (
     Builder,
     Optimizing,
     attribute,

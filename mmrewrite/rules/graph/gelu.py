@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS
-from mmrewrite.rules.graph.onnx_values import (
+from mmrewrite.onnx.graphs import (
     Builder,
     Optimizing,
     is_float32,

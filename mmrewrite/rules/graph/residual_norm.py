@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS
-from mmrewrite.rules.graph.onnx_values import Optimizing, is_float32, made_by, sizes_of
+from mmrewrite.onnx.graphs import Optimizing, is_float32, made_by, sizes_of
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=300, extra_checkers=Optimizing())

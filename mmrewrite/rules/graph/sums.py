@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS
-from mmrewrite.rules.graph.onnx_values import Builder, constant, made_by, scalar
+from mmrewrite.onnx.graphs import Builder, constant, made_by, scalar
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=800)

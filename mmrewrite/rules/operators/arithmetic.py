@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, loop, maximum, where
-from mmrewrite.rewriters.onnx_builder.value import broadcast, emit
+from mmrewrite.onnx.builder import Builder, Value, constant, loop, maximum, where
+from mmrewrite.onnx.builder.value import broadcast, emit
 from mmrewrite.rules.operators.common import INF, NAN, aten, clamp, decomposition, translation
 
 

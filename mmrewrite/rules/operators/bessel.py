@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import special
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, where
+from mmrewrite.onnx.builder import Builder, Value, where
 from mmrewrite.rules.operators.common import INF, NAN, translation
 from mmrewrite.rules.operators.tables import Function, polynomial, tabulated
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, maximum, where
-from mmrewrite.rewriters.onnx_builder.value import broadcast
+from mmrewrite.onnx.builder import Builder, Value, constant, maximum, where
+from mmrewrite.onnx.builder.value import broadcast
 from mmrewrite.rules.operators.arithmetic import is_negative, operands, with_sign
 from mmrewrite.rules.operators.common import INF, NAN, clamp, translation
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Size, Value, arange, constant, where
+from mmrewrite.onnx.builder import Size, Value, arange, constant, where
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
 
 translation = functools.partial(OPERATOR_REWRITERS.register_translation, ir="onnx")

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, stack, where
+from mmrewrite.onnx.builder import Builder, Value, constant, stack, where
 from mmrewrite.rules.operators.arithmetic import angle_of, is_negative, length_of, with_sign
 from mmrewrite.rules.operators.common import aten, translation
 from mmrewrite.rules.operators.layout import spelt_out

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Size, Value, arange
+from mmrewrite.onnx.builder import Builder, Size, Value, arange
 from mmrewrite.rules.operators.common import (
     along,
     aten,

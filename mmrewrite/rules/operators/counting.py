@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import new_size
-from mmrewrite.rewriters.onnx_builder import (
+from mmrewrite.onnx.builder import (
     Builder,
     Size,
     Value,
@@ -22,6 +21,7 @@ from mmrewrite.rewriters.onnx_builder import (
 )
 from mmrewrite.rules.operators.common import translation
 from mmrewrite.rules.operators.order import search
+from mmrewrite.torch_compat.fake_kernels import new_size
 
 
 def _tally(bins: Size, index: Value, weights: Value, counted: Value) -> Value:

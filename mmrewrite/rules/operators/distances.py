@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, loop, maximum
+from mmrewrite.onnx.builder import Builder, Value, arange, loop, maximum
 from mmrewrite.rules.operators.common import INF, clamp, decomposition, translation
 
 

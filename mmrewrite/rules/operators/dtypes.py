@@ -9,7 +9,7 @@ from mmrewrite.graph.registry import GRAPH_REWRITERS
 
 @GRAPH_REWRITERS.register_pass("onnx", backend="onnxruntime", order=900)
 def cast_around_missing_kernels(rewriter: Any, model: Any) -> int:
-    from mmrewrite.internals.runtime_kernels import cast_around
+    from mmrewrite.onnx.runtime_kernels import cast_around
 
     casts = cast_around(model)
     for op_type, wanted, used, exact in dict.fromkeys(casts):

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import is_traced
-from mmrewrite.internals.traced_arrays import TracedArray
+from mmrewrite.capture.sizes.traced_arrays import TracedArray
 from mmrewrite.rules.operators.common import capture
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 # a0 - a1 cos(t) + a2 cos(2 t)
 _COSINE_WINDOWS = {

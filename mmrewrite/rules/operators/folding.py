@@ -14,9 +14,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS
-from mmrewrite.internals.overloads import writes_or_is_random
-from mmrewrite.rewriters.onnx_builder import Value, constant
+from mmrewrite.onnx.builder import Value, constant
 from mmrewrite.rewriters.operator_lowering import translate_by
+from mmrewrite.torch_compat.overloads import writes_or_is_random
 
 # Whatever has one of these words in its name is iterative, or has no exact translation.
 _COSTLY = (

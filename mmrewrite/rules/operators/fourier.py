@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.derived_sizes import example_of, require
-from mmrewrite.internals.stand_ins import is_traced
-from mmrewrite.rewriters.onnx_builder import Builder, Size, Value, arange, cat, constant, full
+from mmrewrite.capture.sizes.derived_sizes import example_of, require
+from mmrewrite.onnx.builder import Builder, Size, Value, arange, cat, constant, full
 from mmrewrite.rewriters.operator_call import bind
 from mmrewrite.rules.operators.common import aten, capture, is_dynamic, translation
 from mmrewrite.rules.operators.complex_numbers import Complex
 from mmrewrite.rules.operators.own_operators import define
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 
 def _window(window: Value | None, length: int | None, n_fft: int, dtype: torch.dtype) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, loop, where
+from mmrewrite.onnx.builder import Builder, Value, constant, loop, where
 from mmrewrite.rules.operators.common import INF, NAN, aten, clamp, translation
 from mmrewrite.rules.operators.tables import polynomial
 

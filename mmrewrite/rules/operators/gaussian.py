@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, where
+from mmrewrite.onnx.builder import Builder, Value, where
 from mmrewrite.rules.operators.arithmetic import log_one_plus
 from mmrewrite.rules.operators.common import INF, NAN, translation
 from mmrewrite.rules.operators.tables import tabulated

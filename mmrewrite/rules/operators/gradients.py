@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rules.operators.common import capture
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 
 @capture("torch.autograd.grad")
 def gradient_in_graph(origin: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """The backward pass becomes ordinary operators, after a copy of the forward pass."""
-    from mmrewrite.internals.gradients import traced_gradients
+    from mmrewrite.capture.gradients import traced_gradients
 
     if not is_traced(outputs) or isinstance(inputs, dict):
         return NotImplemented
@@ -24,7 +24,7 @@ def gradient_in_graph(origin: Any, outputs: Any, inputs: Any, *args: Any, **kwar
 @capture("torch.Tensor.backward")
 def backward_in_graph(origin: Any, output: Any, gradient: Any = None, **options: Any) -> Any:
     """Only what the model has itself marked gets a `grad`: a file's parameters have none."""
-    from mmrewrite.internals.gradients import leaves_under_way
+    from mmrewrite.capture.gradients import leaves_under_way
 
     if not is_traced(output):
         return NotImplemented

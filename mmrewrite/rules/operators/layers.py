@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import is_traced
-from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, constant, loop, maximum, where
-from mmrewrite.rewriters.onnx_builder.value import sizes
+from mmrewrite.onnx.builder import Builder, Value, arange, constant, loop, maximum, where
+from mmrewrite.onnx.builder.value import sizes
 from mmrewrite.rules.operators.arithmetic import log_add_exp
 from mmrewrite.rules.operators.common import (
     INF,
@@ -21,6 +20,7 @@ from mmrewrite.rules.operators.common import (
     may_be_empty,
     translation,
 )
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 F = torch.nn.functional
 

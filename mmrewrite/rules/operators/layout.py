@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import is_traced
-from mmrewrite.rewriters.onnx_builder import (
+from mmrewrite.onnx.builder import (
     Builder,
     Size,
     Value,
@@ -28,6 +27,7 @@ from mmrewrite.rules.operators.common import (
     static,
     translation,
 )
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 
 def _stays(call: Any) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Size, Value, arange, constant, loop, where
-from mmrewrite.rewriters.onnx_builder.value import emit
+from mmrewrite.onnx.builder import Size, Value, arange, constant, loop, where
+from mmrewrite.onnx.builder.value import emit
 
 
 def eye(rows: Size, columns: Size) -> Value:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Size, Value, constant, loop, minimum, where
-from mmrewrite.rewriters.onnx_builder.value import promote, sizes
+from mmrewrite.onnx.builder import Builder, Size, Value, constant, loop, minimum, where
+from mmrewrite.onnx.builder.value import promote, sizes
 from mmrewrite.rules.operators.common import (
     INF,
     NAN,

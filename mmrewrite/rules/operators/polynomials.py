@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, loop, where
+from mmrewrite.onnx.builder import Builder, Value, constant, loop, where
 from mmrewrite.rules.operators.arithmetic import operands
 from mmrewrite.rules.operators.common import translation
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import is_traced
-from mmrewrite.rewriters.onnx_builder import (
+from mmrewrite.onnx.builder import (
     Builder,
     Size,
     Value,
@@ -21,6 +20,7 @@ from mmrewrite.rewriters.onnx_builder import (
 from mmrewrite.rules.operators.common import along, capture, per_axis, static, translation
 from mmrewrite.rules.operators.own_operators import define
 from mmrewrite.rules.operators.reductions import extreme
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 
 def _windows(n: Size, count: Size) -> tuple[Value, Value]:

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals import symbolic_math
-from mmrewrite.internals.shadows import shadow_of
-from mmrewrite.internals.stand_ins import is_traced
+from mmrewrite.capture.sizes import symbolic_math
+from mmrewrite.capture.sizes.symbolic_builtins import shadow_of
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture, static
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 _restartable: ContextVar[bool] = ContextVar("mmrewrite_restartable", default=False)
 _ABSENT = object()

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rules.operators.common import capture, static
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 
 @capture("torch.equal torch.Tensor.equal")

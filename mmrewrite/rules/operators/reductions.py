@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, maximum, where
+from mmrewrite.onnx.builder import Builder, Value, constant, maximum, where
 from mmrewrite.rules.operators.common import (
     NAN,
     at_least_1d,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, full, loop, minimum, where
+from mmrewrite.onnx.builder import Builder, Value, arange, full, loop, minimum, where
 from mmrewrite.rules.operators.common import translation
 from mmrewrite.rules.operators.matrices import batched, eye, nonzero_or_one, tril, triu
 

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS
-from mmrewrite.rewriters.onnx_builder import Value, maximum, minimum
+from mmrewrite.onnx.builder import Value, maximum, minimum
 from mmrewrite.rewriters.operator_lowering import translate_by
 from mmrewrite.rules.operators.common import aten
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from mmrewrite.internals.stand_ins import is_traced, new_size
-from mmrewrite.rewriters.onnx_builder import Builder, Value, arange, cat, loop, stack
-from mmrewrite.rewriters.onnx_builder.value import emit
+from mmrewrite.onnx.builder import Builder, Value, arange, cat, loop, stack
+from mmrewrite.onnx.builder.value import emit
 from mmrewrite.rules.operators.common import capture, decomposition, static, translation
+from mmrewrite.torch_compat.fake_kernels import is_traced, new_size
 
 # ONNX's operator, the order in which it wants PyTorch's gates, and its further attributes.
 _CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {

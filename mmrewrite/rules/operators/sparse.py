@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from mmrewrite.errors import ExportError
-from mmrewrite.internals.stand_ins import is_traced
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 _PRODUCTS = ("mm", "spmm", "matmul", "mv", "_sparse_mm", "__matmul__")
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import (
+from mmrewrite.onnx.builder import (
     Builder,
     Size,
     Value,

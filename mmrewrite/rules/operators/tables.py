@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from mmrewrite.rewriters.onnx_builder import Builder, Value, constant, maximum, minimum
+from mmrewrite.onnx.builder import Builder, Value, constant, maximum, minimum
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 

@@ -19,7 +19,7 @@ def int8_weights(rewriter: Any, model: Any) -> int:
     """DQ(Q(W)) = DQ(int8 W). The file is a quarter of the size, and kernels pack W when loading."""
     if not _is_quantized(model):
         return 0
-    from mmrewrite.quantization.onnx_passes.constants import store_weights
+    from mmrewrite.onnx.passes.constants import store_weights
 
     return store_weights(model)
 
@@ -29,7 +29,7 @@ def quantize_once(rewriter: Any, model: Any) -> int:
     """Q(DQ(q)) = q. An integer kernel is fused only with a single Q after it."""
     if not _is_quantized(model):
         return 0
-    from mmrewrite.quantization.onnx_passes.sharing import share_quantizers
+    from mmrewrite.onnx.passes.sharing import share_quantizers
 
     return share_quantizers(model)
 
@@ -42,7 +42,7 @@ def int8_biases(rewriter: Any, model: Any) -> int:
     """
     if not _is_quantized(model):
         return 0
-    from mmrewrite.quantization.onnx_passes.constants import raise_bias_ranks, store_biases
+    from mmrewrite.onnx.passes.constants import raise_bias_ranks, store_biases
 
     return store_biases(model) + raise_bias_ranks(model)
 
@@ -52,6 +52,6 @@ def keep_float_layers(rewriter: Any, model: Any) -> int:
     """x = Sum(x). On loading, the runtime quantizes any layer that it finds between DQ and Q."""
     if not _is_quantized(model):
         return 0
-    from mmrewrite.quantization.onnx_passes.sharing import shield_float_layers
+    from mmrewrite.onnx.passes.sharing import shield_float_layers
 
     return shield_float_layers(model)

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+from mmrewrite.config import parse_config
 from mmrewrite.deploy.calibration_data import read_samples
-from mmrewrite.deploy.config import parse_config
 from mmrewrite.deploy.sources.images import open_image
 from mmrewrite.quantization.samples import Sample
 

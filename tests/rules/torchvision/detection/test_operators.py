@@ -4,7 +4,7 @@ from torchvision import ops
 
 from mmrewrite import FUNCTION_REWRITERS, Axis, ExportError, RewriterContext
 from mmrewrite.core import registry
-from mmrewrite.rules.torchvision.detection.suppression import _nms_in_groups
+from mmrewrite.libraries.torchvision.detection.suppression import _nms_in_groups
 
 N = {0: Axis("n", min=0)}
 MAP = {0: "batch", 2: "height", 3: "width"}

@@ -1,0 +1,1 @@
+"""ExecuTorch, from the captured program."""

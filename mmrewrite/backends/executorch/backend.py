@@ -1,0 +1,104 @@
+"""ExecuTorch, with XNNPACK for what it takes and the portable kernels for the rest."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session, one_call_at_a_time
+from mmrewrite.backends.converters import refusal
+from mmrewrite.backends.programs import lowered, nodes_of, torch_session
+from mmrewrite.core.progress import report_progress
+from mmrewrite.errors import ConfigError
+
+if TYPE_CHECKING:
+    from mmrewrite.capture.captured import Captured
+
+_open_methods: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class ExecuTorch(Backend):
+    requires = ("executorch",)
+    extra = "executorch"
+    setting_names = ("xnnpack",)
+
+    def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
+        super().validate(options, dynamic_axes)
+        if not isinstance(given := options.settings.get("xnnpack", True), bool):
+            raise ConfigError(f"backend_config.xnnpack must be True or False, not {given!r}.")
+
+    def warm_up(self) -> None:
+        importlib.import_module("mmrewrite.torch_compat.executorch_runtime")
+
+    def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        from mmrewrite.capture.refusals import explaining
+        from mmrewrite.rewriters.interception import suspended
+
+        for axis in captured.signature.axes.values():
+            if axis.max is None:
+                raise ConfigError(
+                    f"ExecuTorch plans its memory ahead, so the axis {axis.name!r} needs a largest "
+                    f"size. Declare it as Axis({axis.name!r}, max=...), or give a max_shape."
+                )
+        name, program = f"{options.stem}.pte", lowered(captured)
+        report_progress("Converting to ExecuTorch")
+        with suspended(), explaining("ExecuTorch failed", graph=program.graph_module):
+            edge = self._runnable_edge(program, options.settings.get("xnnpack", True))
+            with open(folder / name, "wb") as file:
+                edge.to_executorch().write_to_file(file)
+        return Artifact([name])
+
+    def _runnable_edge(self, program: Any, xnnpack: bool) -> Any:
+        """An operator without a kernel may act on weights alone, as in resizing an embedding."""
+        from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+
+        from mmrewrite.capture.locations import line_of_meta
+        from mmrewrite.torch_compat.executorch_runtime import operators_without_kernels
+
+        for folds in (False, True):
+            source = constant_prop_pass(program.run_decompositions({})) if folds else program
+            edge = _to_edge(source, xnnpack)
+            missing = operators_without_kernels(nodes_of(edge.exported_program().graph_module))
+            if not missing:
+                return edge
+        found = [(name, line_of_meta(node.meta)) for name, node in missing]
+        raise refusal("ExecuTorch has no kernel for these operators:", found, self.name)
+
+    def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
+        import torch
+
+        from mmrewrite.torch_compat.executorch_runtime import Method
+
+        _set_threads(threads)
+        method = Method(str(folder / artifact.files[0]))
+        _open_methods.add(method)
+        return one_call_at_a_time(torch_session(method, torch.device("cpu"), None))
+
+
+def _to_edge(program: Any, xnnpack: bool) -> Any:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    from mmrewrite.torch_compat.executorch_runtime import edge_config
+
+    partitioners = [XnnpackPartitioner()] if xnnpack else []
+    return to_edge_transform_and_lower(
+        program, partitioner=partitioners, compile_config=edge_config()
+    )
+
+
+def _set_threads(threads: int | None) -> None:
+    """A process has one pool, and a method that is open would keep a pointer to the old one."""
+    from mmrewrite.torch_compat.executorch_runtime import resize_thread_pool, thread_count
+
+    if threads is None or threads == thread_count():
+        return
+    if _open_methods:
+        raise ConfigError(
+            f"ExecuTorch has one thread pool for a process, and another deployment is using it "
+            f"with {thread_count()} threads. Ask for that number, or delete the other runner first."
+        )
+    resize_thread_pool(threads)

@@ -1,0 +1,70 @@
+"""ONNX Runtime, the default backend."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmrewrite.backends import custom_ops
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
+from mmrewrite.backends.onnx_files import onnx_at, save_onnx
+from mmrewrite.backends.onnx_session import open_onnx
+from mmrewrite.errors import ConfigError, did_you_mean
+
+if TYPE_CHECKING:
+    from mmrewrite.capture.captured import Captured
+
+
+class OnnxRuntime(Backend):
+    requires = ("onnxruntime",)
+    precisions = ("fp32", "fp16", "int8")
+    setting_names = ("providers", custom_ops.LIBRARY)
+
+    def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
+        super().validate(options, dynamic_axes)
+        custom_ops.given_library(options)
+        if (providers := _providers(options)) and not self.why_unavailable():
+            import onnxruntime
+
+            known = {*onnxruntime.get_all_providers(), *onnxruntime.get_available_providers()}
+            for name in providers.keys() - known:
+                hint = did_you_mean(name, known) or f" Use one of {', '.join(sorted(known))}."
+                raise ConfigError(f"ONNX Runtime has no execution provider {name!r}.{hint}")
+
+    def runs_code(self, artifact: Artifact) -> bool:
+        """A provider's options can name a library to load, too."""
+        providers = artifact.settings.get("providers") or {}
+        plain = isinstance(providers, dict) and not any(providers.values())
+        return custom_ops.LIBRARY in artifact.settings or not plain
+
+    def warm_up(self) -> None:
+        importlib.import_module("onnxruntime")
+
+    def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        files = save_onnx(onnx_at(captured, options.precision), folder, options.stem)
+        library, providers = custom_ops.copy_library(options, folder), _providers(options)
+        settings = {**library, **({"providers": providers} if providers else {})}
+        return Artifact([*files, *library.values()], settings)
+
+    def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
+        library = custom_ops.stored_library(folder, artifact)
+        return open_onnx(folder / artifact.files[0], artifact.settings, threads, library)
+
+
+def _providers(options: BuildOptions) -> dict[str, dict[str, str]]:
+    """Read a name, a dict of options by name, or a list of names and (name, options) pairs."""
+    given: Any = options.settings.get("providers") or []
+    items = list(given.items()) if isinstance(given, Mapping) else given
+    found = {}
+    for item in items if isinstance(items, (list, tuple)) else [items]:
+        match (item, {}) if isinstance(item, str) else item:
+            case [str(name), Mapping() as own]:
+                found[name] = {str(key): str(value) for key, value in own.items()}
+            case _:
+                raise ConfigError(
+                    "backend_config.providers must list names such as 'CUDAExecutionProvider', or "
+                    f"pairs of a name and a dict of its options, not {item!r}."
+                )
+    return found

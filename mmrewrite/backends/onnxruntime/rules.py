@@ -1,0 +1,58 @@
+"""Avoid the kernels of ONNX Runtime that lose precision."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.onnx.builder import Value
+from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.graphs import attribute, holds_flags, scalar
+
+SHORT = 32  # up to this length, the error is that of any float32 transform
+
+
+def _length_of(node: Any, x: Value) -> int | None:
+    """The length of a DFT, or of an STFT's frames, if it is fixed."""
+    inputs = [*node.inputs, None, None, None]
+    if node.op_type == "STFT":
+        return None if (length := scalar(inputs[3])) is None else int(length)
+    if inputs[1] is not None:
+        return None if (length := scalar(inputs[1])) is None else int(length)
+    axis = attribute(node, "axis") if inputs[2] is None else scalar(inputs[2])
+    if axis is None or not x.ndim or (attribute(node, "inverse") and attribute(node, "onesided")):
+        return None
+    return x.dims[int(axis)]
+
+
+def _in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
+    n = _length_of(g.replaced, x)
+    if x.dtype is not torch.float32 or (n is not None and (n <= SHORT or n.bit_count() == 1)):
+        return None
+    wide = [v.to(torch.float64) if v is not None and v.dtype is x.dtype else v for v in (x, *rest)]
+    return g.again(*wide).to(x.dtype)
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
+def transforms_in_float64(rewriter: Any, model: Any) -> int:
+    """Unless n is a power of two, it uses the angles pi k² / n, which float32 can't hold.
+
+    The error is then about n / 10⁷ of the spectrum's scale.
+    """
+    return replace_nodes(model, ("DFT", "STFT"), _in_float64)
+
+
+def _sum_in_halves(g: NodeBuilder, x: Value, axes: Value | None = None) -> Value | None:
+    if x.dtype is not torch.int64 or holds_flags(x.onnx):
+        return None
+    high = x / 2**26  # of integers, this truncates
+    return g.again(high, axes) * 2**26 + g.again(x - high * 2**26, axes)
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
+@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=950)
+def exact_integer_sums(rewriter: Any, model: Any) -> int:
+    """sum(x) = 2**26 sum(high) + sum(low). It adds int64 in float64, which ends at 2**53."""
+    return replace_nodes(model, ("ReduceSum",), _sum_in_halves)

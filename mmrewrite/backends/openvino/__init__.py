@@ -1,0 +1,1 @@
+"""OpenVINO, from the ONNX model."""

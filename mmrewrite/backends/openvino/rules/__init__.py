@@ -1,0 +1,1 @@
+"""Rules for what OpenVINO's reader and kernels lack, or compute differently."""

@@ -1,0 +1,123 @@
+"""Keep a model within TensorRT's limits, with the same results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.onnx.builder import Value, constant
+from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.graphs import holds_flags
+from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
+
+LARGEST_K = 3840
+_PIECE = LARGEST_K - 1  # one of its documents puts the limit itself out of range
+
+# An operator that it lacks for some dtypes -> those dtypes, and the one that it computes in.
+_CASTS = {
+    "Equal": (("BOOL",), "INT32"),
+    "Pad": (("BOOL",), "INT32"),
+    "ScatterND": (("BOOL",), "INT32"),
+    "NonZero": (("BOOL", "INT32", "INT64"), "FLOAT"),
+    "CumSum": (("INT32", "INT64"), "FLOAT"),
+}
+
+
+def _is_beyond(k: Any) -> bool:
+    return isinstance(k, int) and k > _PIECE
+
+
+@OPERATOR_REWRITERS.register_decomposition("topk", "tensorrt", when=lambda call: _is_beyond(call.k))
+def topk_in_pieces(
+    call: Any, x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    """top(a + b) = top(a), then top(b) of the rest. TensorRT's TopK takes k up to 3840.
+
+    What is taken gets the worst key, so no element may have that key to begin with.
+    """
+    if x.is_floating_point():
+        edge, worst = torch.finfo(x.dtype), -torch.inf if largest else torch.inf
+        keys = torch.where(x == worst, edge.min if largest else edge.max, x)
+    else:
+        worst = torch.iinfo(x.dtype).min if largest else torch.iinfo(x.dtype).max
+        keys = torch.where(x == worst, worst + (1 if largest else -1), x)
+    pieces = []
+    for start in range(0, k, _PIECE):
+        values, indices = keys.topk(min(_PIECE, k - start), dim, largest)
+        keys = keys.scatter(dim, indices, torch.full_like(values, worst))
+        pieces.append(indices)
+    indices = torch.cat(pieces, dim)
+    return x.gather(dim, indices), indices
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=900)
+def sorted_topk(rewriter: Any, model: Any) -> int:
+    """A sorted result is a right unsorted one, and TensorRT gives no other."""
+    nodes = (node for node in model.graph.all_nodes() if node.op_type == "TopK")
+    unsorted = [node for node in nodes if not node.attributes.get_int("sorted", 1)]
+    for node in unsorted:
+        del node.attributes["sorted"]
+    return len(unsorted)
+
+
+def _sums_of_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
+    if x.dtype not in (torch.int32, torch.int64) or holds_flags(x.onnx):
+        return None
+    total = constant(0, x.dtype)
+    for place in range(x.dtype.itemsize):
+        rest = x / 256  # of integers, this truncates
+        sums = g.again((x - rest * 256).to(torch.float32), axis).to(x.dtype)
+        total, x = total + sums * 256**place, rest
+    return total
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=890)
+def integer_sums_by_digits(rewriter: Any, model: Any) -> int:
+    """cumsum(x) = sum of 256**k cumsum(digit k of x). Its CumSum takes floats only.
+
+    This is exact for any integers up to a length of 65,536.
+    """
+    return replace_nodes(model, ("CumSum",), _sums_of_digits)
+
+
+@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=900)
+def documented_dtypes(rewriter: Any, model: Any) -> int:
+    """op(x) = op(x.to(wider)).to(x.dtype), where TensorRT documents op for the wider dtype only."""
+    import onnx_ir as ir
+
+    changes = 0
+    for node in list(model.graph.all_nodes()):
+        lacking, wider = _CASTS.get(node.op_type, ((), ""))
+        dtype = node.inputs[0].dtype if lacking and not node.domain else None
+        if dtype is None or dtype.name not in lacking:
+            continue
+        for index, value in enumerate(node.inputs[:1] if node.op_type == "CumSum" else node.inputs):
+            if value is not None and value.dtype == dtype:
+                node.prepend(cast := _cast(value, ir.DataType[wider]))
+                node.replace_input_with(index, cast.outputs[0])
+        if node.op_type not in ("Equal", "NonZero"):
+            _cast_back(node, ir.DataType[wider], dtype)
+        if node.op_type == "CumSum":
+            rewriter.note("An integer CumSum runs in float32, which is exact up to 2**24.")
+        changes += 1
+    return changes
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    import onnx_ir as ir
+
+    node = ir.node("Cast", [value], {"to": int(dtype)})
+    node.outputs[0].dtype, node.outputs[0].shape = dtype, value.shape
+    return node
+
+
+def _cast_back(node: Any, wider: Any, dtype: Any) -> None:
+    import onnx_ir as ir
+
+    result = node.outputs[0]
+    node.append(cast := _cast(result, dtype))
+    result.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
+    cast.replace_input_with(0, result)
+    result.type = ir.TensorType(wider)

@@ -1,0 +1,226 @@
+"""Which functions one export converts, and running a capture with them in place."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dataclasses
+import linecache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+from torch.nn.utils.rnn import pad_sequence
+
+from mmrewrite.capture.control_flow import graph_breaks
+from mmrewrite.capture.control_flow.graph_breaks import Stop
+from mmrewrite.capture.control_flow.runtime import api
+from mmrewrite.capture.control_flow.runtime.list_mode import ListMode, padding_rows
+from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, SIZES, Session, Unjoinable
+from mmrewrite.capture.control_flow.subgraphs import size_facts
+from mmrewrite.capture.control_flow.subgraphs.regions import Recording
+from mmrewrite.capture.control_flow.syntax.expressions import BUILTINS
+from mmrewrite.capture.control_flow.syntax.nodes import RUNTIME
+from mmrewrite.capture.control_flow.syntax.statements import Request
+from mmrewrite.core.sections import Section, add_section
+from mmrewrite.core.selection import Binding
+from mmrewrite.errors import summarize
+from mmrewrite.rewriters.interception import redirect
+from mmrewrite.rewriters.sites import site_of
+from mmrewrite.source import SourceError, compile_function, function_tree, source_diff
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Converted:
+    origin: FunctionType
+    kind: str
+    request: Request
+    function: FunctionType
+    diff: str
+
+
+@dataclass
+class Attempt:
+    """What one capture came across."""
+
+    notes: dict[tuple[str, int, str, str], None] = field(default_factory=dict)
+    given_up: list[tuple[Stop | None, Exception]] = field(default_factory=list)
+    assumed: dict[tuple[Any, int], tuple[Stop, bool]] = field(default_factory=dict)
+
+
+class Conversion:
+    """`entry` is the function that calls the model, and returns a tuple of tensors."""
+
+    def __init__(self, bindings: Sequence[Binding], entry: Function):
+        self.rules, self.entry = {binding.target: binding for binding in bindings}, entry
+        self.converted: dict[FunctionType, Converted] = {}
+        self.attempt = Attempt()
+        self.obstacle = ""  # why the last function that needed it could not be converted
+        self._recordings: list[Recording] = []  # an attempt may run the model more than once
+        self._history: list[Converted] = []
+
+    @contextlib.contextmanager
+    def attempting(self) -> Iterator[None]:
+        self.attempt, self._recordings = Attempt(), []
+        with contextlib.ExitStack() as undo:
+            holder: Any = SimpleNamespace(undo=undo)
+            if SIZES in self.rules:
+                redirect(holder, site_of(size_facts.GUARD_LOGGER), self._watching)
+            if self.converted:
+                redirect(holder, site_of(self.entry), self._in_session)
+            for item in self.converted.values():
+                redirect(holder, site_of(item.origin), lambda _, item=item: item.function)  # type: ignore[misc]
+            yield
+        for recording in self._recordings:  # only now, as torch would try to solve them
+            recording.env.guards += recording.conditional_guards()
+
+    def _in_session(self, origin: Function) -> Function:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._recordings.append(recording := Recording())
+            session = Session(recording, frozenset(self.rules), self._note, self._give_up)
+            token = SESSION.set(session)
+            try:
+                with ListMode(), contextlib.ExitStack() as undo:
+                    redirect(SimpleNamespace(undo=undo), site_of(pad_sequence), padding_rows)
+                    outputs = origin(*args, **kwargs)
+            finally:
+                SESSION.reset(token)
+            recording.finish(outputs)
+            return outputs
+
+        return run
+
+    def _note(self, kind: str, text: str) -> None:
+        if stop := graph_breaks.current_stop():
+            self.attempt.notes[*stop.location, kind, text] = None
+
+    def _give_up(self, error: Exception) -> None:
+        self.attempt.given_up.append((graph_breaks.current_stop(), error))
+
+    def _watching(self, origin: Function) -> Function:
+        def log_guard(env: Any, prefix: str, condition: Any, *args: Any, **kwargs: Any) -> Any:
+            if prefix == "eval" and not size_facts.follows_data(condition):
+                self._notice(env, condition)
+            return origin(env, prefix, condition, *args, **kwargs)
+
+        return log_guard
+
+    def _notice(self, env: Any, condition: Any) -> None:
+        is_test = graph_breaks.is_asked_by_model()
+        if not (is_test or size_facts.fixes_a_size(condition)):
+            return
+        stop = graph_breaks.current_stop()
+        if stop is None or (stop.code, stop.number) in self.attempt.assumed:
+            return
+        # Libraries have many shortcuts for a size of 1, which give the same result.
+        if size_facts.witness(env, ~condition, least=2 if stop.is_in_library else 0):
+            self.attempt.assumed[stop.code, stop.number] = (stop, is_test)
+
+    def learn_from_error(self, error: BaseException, kind: str = DATA) -> bool:
+        """Convert more, if that may get past `error`."""
+        found = graph_breaks.stops_of_error(error)
+        if isinstance(error, Unjoinable) and found:
+            return self._request(found[0], kind, unjoined=True)
+        if not size_facts.needs_data(error):
+            return False
+        if found and self._request(found[0], kind):
+            return True
+        return any(self._unjoin_before(stop, kind) for stop in found)
+
+    def _unjoin_before(self, stop: Stop, kind: str) -> bool:
+        """What a branch has made symbolic, such as a kernel's size, is plain within its sides."""
+        known, (file, end) = self._converted_at(stop), stop.location
+        if known is None:
+            return False
+        start = known.origin.__code__.co_firstlineno
+        noted = {n for path, n, *_ in self.attempt.notes if path == file and start <= n < end}
+        return any(self._request(stop, kind, True, line) for line in sorted(noted, reverse=True))
+
+    def learn_from_sizes(self) -> bool:
+        """Convert more, if the last capture followed the example where there is another course."""
+        progress = False
+        for stop, error in self.attempt.given_up:
+            if isinstance(error, Unjoinable) and not graph_breaks.stops_of_error(error) and stop:
+                progress |= self._request(stop, SIZES, unjoined=True)
+            else:
+                progress |= self.learn_from_error(error, SIZES)
+        for stop, is_test in self.attempt.assumed.values():
+            if self._converted_at(stop):
+                # What a converted branch supposes of its own condition fixes no size.
+                is_branch = any(note[:2] == stop.location for note in self.attempt.notes)
+                if not is_test and self._request(stop, SIZES):  # such as `any` over a generator
+                    progress = True
+                elif not (is_test or is_branch):
+                    progress |= self._unjoin_before(stop, SIZES)
+                continue
+            origin = stop.function()
+            with contextlib.suppress(SourceError):
+                if origin and graph_breaks.has_other_course(
+                    function_tree(origin), stop.number, is_test
+                ):
+                    progress |= self._request(stop, SIZES)
+        return progress
+
+    def _converted_at(self, stop: Stop) -> Converted | None:
+        name = stop.code.co_filename
+        return next((c for c in self._history if c.function.__code__.co_filename == name), None)
+
+    def _request(self, stop: Stop, kind: str, unjoined: bool = False, line: int = 0) -> bool:
+        known = self._converted_at(stop)
+        origin = known.origin if known else stop.function()
+        if origin is None or kind not in self.rules:
+            return False
+        known, line = self.converted.get(origin), line or stop.location[1]
+        request = known.request if known else Request(shadowed=_shadowed(origin))
+        if unjoined:
+            request = dataclasses.replace(request, unjoined=request.unjoined | {line})
+        else:
+            request = dataclasses.replace(request, lines=request.lines | {line})
+        try:
+            tree = function_tree(origin)
+            self.rules[kind].rule.body(tree, request)
+            diff = source_diff(origin, tree)
+            if diff == (known.diff if known else ""):
+                return False
+            function = compile_function(tree, origin, {RUNTIME: api})
+        except SourceError as error:
+            self.obstacle = str(error)
+            return False
+        self.converted[origin] = Converted(origin, kind, request, function, diff)
+        self._history.append(self.converted[origin])
+        return True
+
+    def report(self) -> None:
+        """Record on the rules, and in a section, what the last capture did."""
+        rows = []
+        for file, number, kind, text in self.attempt.notes:
+            self.rules[kind].record.fire(f"{file}:{number}: {text}")
+            rows.append(_row(file, number, text))
+        for stop, error in self.attempt.given_up:
+            if stop and all(stop.location != note[:2] for note in self.attempt.notes):
+                rows.append(_row(*stop.location, f"It follows the example. {summarize(error)}"))
+        for kind in {item.kind for item in self.converted.values()}:
+            if not self.rules[kind].record.calls:
+                self.rules[kind].record.fire()
+        if self.converted:
+            text = "These functions were rewritten for the capture. The model itself is unchanged."
+            code = "\n".join(item.diff for item in self.converted.values())
+            add_section(Section("Control flow", text=[text], rows=rows, code=code))
+
+
+def _row(file: str, number: int, outcome: str) -> dict[str, str]:
+    code = linecache.getline(file, number).strip()
+    return {"line": f"{file}:{number}", "code": code, "outcome": outcome}
+
+
+def _shadowed(function: FunctionType) -> frozenset[str]:
+    scope, free = function.__globals__, function.__code__.co_freevars
+    own = (
+        name
+        for name in BUILTINS
+        if scope.get(name, getattr(builtins, name)) is not getattr(builtins, name)
+    )
+    return frozenset({*own, *free})

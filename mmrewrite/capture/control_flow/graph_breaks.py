@@ -1,0 +1,130 @@
+"""Find the function and line of the model at which a capture stopped, or assumed one outcome."""
+
+from __future__ import annotations
+
+import ast
+import gc
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from mmrewrite.capture.control_flow.syntax.expressions import (
+    TENSOR_TYPES,
+    name_of,
+    repeats_one_item,
+)
+from mmrewrite.capture.control_flow.syntax.nodes import COMPREHENSIONS, only_raises
+from mmrewrite.source import original_location
+
+_MACHINERY = ("torch", "mmrewrite", "sympy", *sys.stdlib_module_names)
+_CONVERTIBLE = (
+    "mmrewrite.rules.",
+    "mmrewrite.backends.",
+    "mmrewrite.libraries.",
+    "torch.nn.modules.transformer",
+)
+_SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split", "chunk", *TENSOR_TYPES}
+
+
+@dataclass(frozen=True)
+class Stop:
+    """`frame` is that of a `def`, or of a block of one that has been rewritten."""
+
+    frame: FrameType
+    number: int
+
+    @property
+    def code(self) -> CodeType:
+        return self.frame.f_code
+
+    @property
+    def location(self) -> tuple[str, int]:
+        return original_location(self.code.co_filename, self.number)
+
+    @property
+    def is_in_library(self) -> bool:
+        return f"-packages{os.sep}" in self.location[0]
+
+    def function(self) -> FunctionType | None:
+        """A frame shows its function to the garbage collector, once it has returned."""
+        held = gc.get_referents(self.frame)
+        return next((f for f in held if isinstance(f, FunctionType) and _ran(f, self.code)), None)
+
+
+def _ran(function: FunctionType, code: CodeType) -> bool:
+    return function.__code__ is code
+
+
+def is_models(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    if module.startswith(_CONVERTIBLE):
+        return not module.startswith("mmrewrite.rules.operators")
+    return module.partition(".")[0] not in _MACHINERY and not frame.f_code.co_filename.startswith(
+        "<eval"
+    )
+
+
+def _stops(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Stop]:
+    """From the innermost out. A lambda or comprehension counts as the function that holds it."""
+    inner = None
+    for frame, number in frames:
+        code = frame.f_code
+        if code.co_name == "call_model":
+            return
+        if not is_models(frame):
+            continue
+        if code.co_name.startswith("<") and not code.co_filename.startswith("<rewritten"):
+            inner = inner or (code.co_filename, number)
+            continue
+        yield Stop(frame, inner[1] if inner and inner[0] == code.co_filename else number)
+        inner = None
+
+
+def stops_of_error(error: BaseException) -> list[Stop]:
+    return list(_stops(reversed(list(traceback.walk_tb(error.__traceback__)))))
+
+
+def current_stop() -> Stop | None:
+    return next(_stops(traceback.walk_stack(sys._getframe())), None)
+
+
+def is_asked_by_model() -> bool:
+    """Whether the guard being made answers `bool(...)` in the model, not in an operator."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "__bool__" and frame.f_back:
+            if frame.f_back.f_code.co_name != "__bool__":
+                return is_models(frame.f_back)
+        elif is_models(frame):
+            return False
+    return False
+
+
+def has_other_course(tree: Any, line: int, is_test: bool) -> bool:
+    """Whether converting `line` would capture more than an exception.
+
+    The line has tested a size if `is_test`, and otherwise has taken one as a plain number.
+    """
+    here = [n for n in ast.walk(tree) if _span(n)[0] <= line <= _span(n)[1]]
+    if not is_test:
+        calls = (n.func for n in here if isinstance(n, ast.Call))
+        names = set(map(name_of, calls))
+        loops = (ast.For, *COMPREHENSIONS)
+        is_long = any(isinstance(n, loops) or repeats_one_item(n) for n in here)
+        return is_long or bool(names & _SEQUENCE_MAKERS)
+    for node in here:
+        if isinstance(node, ast.Assert):
+            return False
+        if isinstance(node, ast.If) and (only_raises(node.body) or only_raises(node.orelse)):
+            return False
+    return True
+
+
+def _span(node: ast.AST) -> tuple[int, int]:
+    """The lines of an expression, or of a statement's head."""
+    head = getattr(node, "test", None) or getattr(node, "iter", None)
+    last = head if isinstance(node, ast.stmt) and head else node
+    return getattr(node, "lineno", 0), getattr(last, "end_lineno", None) or 0

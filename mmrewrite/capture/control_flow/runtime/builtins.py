@@ -1,0 +1,269 @@
+"""Python's operators and builtins, for values that may be symbolic."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from mmrewrite.capture.control_flow.runtime.branching import branch
+from mmrewrite.capture.control_flow.runtime.conditions import Truth, as_flag, not_, truth
+from mmrewrite.capture.control_flow.runtime.looping import collect
+from mmrewrite.capture.control_flow.runtime.memory import Memory
+from mmrewrite.capture.control_flow.runtime.sequences import (
+    DTYPES,
+    Rows,
+    Steps,
+    is_dynamic,
+    kind_of_number,
+    steps_of,
+)
+from mmrewrite.capture.control_flow.runtime.session import SESSION
+from mmrewrite.capture.control_flow.subgraphs.regions import known_value
+from mmrewrite.capture.control_flow.subgraphs.size_facts import SYMBOLIC
+
+Lazy = Callable[[], Any]
+
+_RELATIONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
+_RELATIONS |= {">": operator.gt, ">=": operator.ge}
+
+
+def _is_traced(*values: Any) -> bool:
+    kinds = (torch.Tensor, *SYMBOLIC)
+    return SESSION.get() is not None and any(isinstance(value, kinds) for value in values)
+
+
+def _is_long(value: Any) -> bool:
+    """Whether `value` is a sequence of dynamic length."""
+    is_tensor = _is_traced(value) and isinstance(value, torch.Tensor) and value.ndim
+    return isinstance(value, Steps) or bool(is_tensor and is_dynamic(value.shape[0]))
+
+
+def and_(left: Any, right: Lazy) -> Any:
+    return branch(left, right, lambda: False if isinstance(left, torch.SymBool) else left)
+
+
+def or_(left: Any, right: Lazy) -> Any:
+    return branch(left, lambda: True if isinstance(left, torch.SymBool) else left, right)
+
+
+def all_of(first: Lazy, *rest: Lazy) -> Truth:
+    return branch(first(), lambda: all_of(*rest), lambda: False) if rest else truth(first())
+
+
+def any_of(first: Lazy, *rest: Lazy) -> Truth:
+    return branch(first(), lambda: True, lambda: any_of(*rest)) if rest else truth(first())
+
+
+def compare(left: Any, relation: str, right: Any, *rest: Any) -> Any:
+    """`rest` are the further relations of a chain, each with a function for its operand."""
+    result = _relate(left, relation, right)
+    return and_(result, lambda: compare(right, rest[0], rest[1](), *rest[2:])) if rest else result
+
+
+def _relate(left: Any, relation: str, right: Any) -> Any:
+    if relation == "not in":
+        return not_(_relate(left, "in", right))
+    if relation == "in":
+        if _is_traced(right) and isinstance(right, torch.Tensor):
+            return as_flag((right == left).any())
+        if isinstance(right, Rows) and right.numbers:
+            return as_flag((right.as_tensor() == left).any())
+        is_listed = type(right) in (list, tuple, set, frozenset, range, torch.Size)
+        if is_listed and _is_traced(left) and all(isinstance(n, (int, float)) for n in right):
+            return any_([left == item for item in right])
+        return left in right
+    are_shapes = isinstance(left, tuple) and isinstance(right, tuple)
+    if are_shapes or type(left) is type(right) is list:
+        sizes = [*left, *right]
+        if relation in ("==", "!=") and any(isinstance(n, torch.SymInt) for n in sizes):
+            equal = len(left) == len(right) and all_(
+                [*map(_relate, left, ["=="] * len(left), right)]
+            )
+            return equal if relation == "==" else not_(equal)
+    return _RELATIONS[relation](left, right)
+
+
+def _reduced(decisive: bool, items: Iterable[Any]) -> Truth:
+    """`any` if `decisive` is True, and `all` if it is False."""
+    if _is_long(items):
+        flags: Any = (items.as_tensor() if isinstance(items, Steps) else items) != 0
+        count = (flags == decisive).sum()
+        return as_flag(count > 0 if decisive else count == 0)
+    open_ones = []
+    for condition in map(truth, items):
+        if condition is decisive:
+            return decisive
+        open_ones += [] if isinstance(condition, bool) else [condition]
+    if any(isinstance(condition, torch.Tensor) for condition in open_ones):
+        open_ones = [c if torch.is_tensor(c) else torch.tensor(c) for c in open_ones]
+    combine = operator.or_ if decisive else operator.and_
+    return as_flag(functools.reduce(combine, open_ones)) if open_ones else not decisive
+
+
+any_, all_ = functools.partial(_reduced, True), functools.partial(_reduced, False)
+
+
+def bool_(value: Any = False) -> Truth:
+    return as_flag(truth(value))
+
+
+def len_(items: Any) -> Any:
+    if isinstance(items, Steps):
+        return items.count_of()
+    return items.shape[0] if _is_long(items) else len(items)
+
+
+def _number(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.item() if (constant := known_value(value)) is None else constant
+
+
+def range_(*args: Any) -> Any:
+    if not _is_traced(*args):
+        return range(*args)
+    numbers = [_number(value) for value in args]
+    if not any(map(is_dynamic, numbers)):
+        return range(*numbers)
+    start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
+    count = span if truth(stride == 1) is True else (span + stride - 1) // stride
+    count = count if truth(count >= 0) is True else torch.sym_max(count, 0)
+    return Steps(count, lambda n: start + n * step, lambda: torch.arange(count) * step + start)
+
+
+def enumerate_(iterable: Any, start: int = 0) -> Any:
+    steps = steps_of(iterable) if _is_long(iterable) else None
+    if steps is None:
+        return enumerate(iterable, start)
+    return Steps(steps.count_of(), lambda n: (n + start, steps.at(n)))
+
+
+def zip_(*iterables: Any, strict: bool = False) -> Any:
+    parts = [steps for item in iterables if (steps := steps_of(item)) is not None]
+    if not any(map(_is_long, iterables)) or len(parts) < len(iterables):
+        return zip(*iterables, strict=strict)
+    count = functools.reduce(torch.sym_min, (part.count_of() for part in parts))
+    return Steps(count, lambda n: tuple(part.at(n) for part in parts))
+
+
+def reversed_(items: Any) -> Any:
+    if isinstance(items, Rows):
+        return items[::-1]
+    if not isinstance(items, Steps):
+        return reversed(items)
+    return Steps(items.count_of(), lambda n: items.at(items.count_of() - 1 - n))
+
+
+def _listed(kind: type, *args: Any) -> Any:
+    if not args or not _is_long(args[0]):
+        return kind(*args)
+    steps = steps_of(args[0])
+    return steps.copy() if isinstance(steps, Rows) else steps
+
+
+list_, tuple_ = functools.partial(_listed, list), functools.partial(_listed, tuple)
+
+
+def _rows(items: Any) -> Any:
+    return items if isinstance(items, Rows) else collect(items, lambda item: [item])
+
+
+def extend(variable: Lazy, more: Any) -> Any:
+    """`variable().extend(more)`, after which a plain list may have a dynamic length."""
+    items = variable()
+    if type(items) is list and _is_long(more) and (memory := Memory([variable])).knows(items):
+        return memory.supersede(items, items + _rows(more))
+    return items.extend(more)
+
+
+def sum_(items: Any, start: Any = 0) -> Any:
+    items = _rows(items) if _is_long(items) else items
+    if not isinstance(items, Rows):
+        return sum(items, start)
+    total = items.as_tensor().sum(0)
+    return start + (total.item() if items.numbers else total)
+
+
+def _extreme(largest: bool, *args: Any, **options: Any) -> Any:
+    plain = max if largest else min
+    if options or not args or SESSION.get() is None:
+        return plain(*args, **options)
+    items = args if len(args) > 1 else _rows(args[0]) if _is_long(args[0]) else list(args[0])
+    if isinstance(items, Rows):
+        best = items.as_tensor().amax(0) if largest else items.as_tensor().amin(0)
+        return best.item() if items.numbers else best
+    if not any(isinstance(item, torch.Tensor) for item in items):
+        if any(isinstance(item, torch.SymFloat) for item in items):
+            return functools.reduce(torch.sym_max if largest else torch.sym_min, items)
+        return plain(items)
+    beats = operator.gt if largest else operator.lt
+    return functools.reduce(lambda best, item: torch.where(beats(item, best), item, best), items)
+
+
+max_, min_ = functools.partial(_extreme, True), functools.partial(_extreme, False)
+
+
+def tolist(value: Any) -> Any:
+    is_tensor = isinstance(value, torch.Tensor)
+    if not is_tensor or not _is_long(value):
+        return value.tolist()
+    dtype = next((d for d in DTYPES.values() if torch.can_cast(value.dtype, d)), value.dtype)
+    return Rows(value.to(dtype, copy=True), numbers=True)
+
+
+def repeated(items: list[Any], count: Any) -> Any:
+    """`[item] * count`."""
+    if len(items) != 1 or not isinstance(count, torch.SymInt) or not _is_traced(count):
+        return items * count
+    item, kind = items[0], kind_of_number(items[0])
+    if not kind and not isinstance(item, torch.Tensor):
+        return items * count
+    row = torch.scalar_tensor(item, dtype=DTYPES[kind]) if kind else item
+    count = count if truth(count >= 0) is True else torch.sym_max(count, 0)
+    return Rows(row.expand(count, *row.shape), numbers=bool(kind))
+
+
+def construct(kind: Any, data: Any) -> Any:
+    """`torch.LongTensor(data)` and its kin, which no torch function mode sees."""
+    is_list = isinstance(data, Steps) or (
+        type(data) in (list, tuple) and _is_traced(*tree_leaves(data))
+    )
+    if not is_list or getattr(kind, "__module__", None) != "torch":
+        return kind(data)
+    return torch.tensor(
+        data, dtype=torch.get_default_dtype() if kind is torch.Tensor else kind.dtype
+    )
+
+
+def pick(items: Any, index: Any) -> Any:
+    """`items[index]`, where `items` may be Python's and `index` the data's."""
+    if type(items) not in (list, tuple) and not isinstance(items, (nn.ModuleList, nn.Sequential)):
+        return items[index]
+    index = _number(index) if _is_traced(index) else index
+    if not isinstance(index, torch.SymInt):
+        return items[index]
+    if all(map(callable, items)):
+        return lambda *args, **kwargs: _switch(
+            index, len(items), lambda n: items[n](*args, **kwargs)
+        )
+    return _switch(index, len(items), lambda n: items[n])
+
+
+def _switch(index: Any, count: int, case: Callable[[int], Any]) -> Any:
+    """Halve the range with each If, so that they nest no deeper than its logarithm."""
+    position = index if truth(index >= 0) is True else (index + count) % count
+
+    def among(low: int, high: int) -> Any:
+        if high - low == 1:
+            return case(low)
+        middle = (low + high) // 2
+        return branch(position < middle, lambda: among(low, middle), lambda: among(middle, high))
+
+    return among(0, count)

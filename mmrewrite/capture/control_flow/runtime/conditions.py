@@ -1,0 +1,84 @@
+"""Truth values: a bool, a symbolic bool, or a boolean tensor with no axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmrewrite.capture.control_flow.runtime.sequences import Steps
+from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, SIZES, session
+from mmrewrite.capture.control_flow.subgraphs import size_facts
+from mmrewrite.capture.control_flow.subgraphs.regions import known_value
+
+Truth = Any
+_FLAG = "_mmrewrite_flag"
+
+
+def truth(value: Any) -> Truth:
+    """Like `bool`, without asking for what only the running file can tell."""
+    current = SESSION.get()
+    if current is None or isinstance(value, bool):
+        return bool(value)
+    if isinstance(value, Steps):
+        value = value.count_of()
+    if isinstance(value, torch.Tensor) and DATA in current.kinds:
+        return _truth_of_tensor(value)
+    if not isinstance(value, size_facts.SYMBOLIC):
+        return bool(value)
+    value = value if isinstance(value, torch.SymBool) else value != 0
+    known = size_facts.settled(current.recording.env, size_facts.expr_of(value))
+    if known is not None:
+        return known
+    return value if kind_of(value) in current.kinds else bool(value)
+
+
+def _truth_of_tensor(tensor: torch.Tensor) -> Truth:
+    if isinstance(tensor.numel(), int) and tensor.numel() != 1:
+        return bool(tensor)
+    if (constant := known_value(tensor)) is not None:
+        return bool(constant)
+    tensor = tensor.reshape(()) if tensor.ndim else tensor
+    return tensor if tensor.dtype is torch.bool else tensor != 0
+
+
+def kind_of(value: Any) -> str:
+    """Whether a symbolic value follows the data, or the inputs' sizes alone."""
+    is_tensor = isinstance(value, torch.Tensor)
+    return DATA if is_tensor or size_facts.follows_data(size_facts.expr_of(value)) else SIZES
+
+
+def as_flag(condition: Truth) -> Truth:
+    """Mark a tensor as standing for a Python bool, which counts as an integer in arithmetic."""
+    if isinstance(condition, torch.Tensor):
+        condition = condition.clone()
+        setattr(condition, _FLAG, True)
+    return condition
+
+
+def is_flag(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and hasattr(value, _FLAG)
+
+
+def not_(value: Any) -> Truth:
+    condition = truth(value)
+    return as_flag(~condition) if isinstance(condition, torch.Tensor) else torch.sym_not(condition)
+
+
+def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.dtype is not dtype else value
+    return torch.scalar_tensor(value, dtype=dtype)
+
+
+def expect(value: Any, wanted: bool) -> bool:
+    """For a test whose other outcome raises. A file can't raise, so it takes `wanted` as given."""
+    condition = truth(value)
+    if isinstance(condition, bool) or kind_of(condition) == SIZES:
+        return bool(condition)
+    if isinstance(condition, torch.SymBool):
+        env, expr = session().recording.env, size_facts.expr_of(condition)
+        for part in size_facts.consequences(env, expr if wanted else ~expr):
+            env.guard_or_defer_runtime_assert(part, "or else the model raises")
+    session().note(DATA, "The test is dropped: the file goes on where the model would raise.")
+    return wanted

@@ -1,0 +1,38 @@
+"""The capture in which converted functions are running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from mmrewrite.capture.control_flow.subgraphs.regions import Recording, Unsupported
+
+DATA, SIZES = "data", "sizes"
+
+
+class Unjoinable(Unsupported):
+    """A variable has no form that suits both paths."""
+
+
+@dataclass
+class Session:
+    """`kinds` are what may be converted: `DATA`, `SIZES` or both.
+
+    `note(kind, text)` reports what became of the model's line that is running. `give_up(error)`
+    reports that a branch or loop on sizes is left as the example takes it.
+    """
+
+    recording: Recording
+    kinds: frozenset[str]
+    note: Callable[[str, str], None]
+    give_up: Callable[[Exception], None]
+
+
+SESSION: ContextVar[Session | None] = ContextVar("mmrewrite_control_flow", default=None)
+
+
+def session() -> Session:
+    current = SESSION.get()
+    assert current is not None, "a symbolic value exists only while a model is captured"
+    return current

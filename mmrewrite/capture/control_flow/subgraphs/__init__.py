@@ -1,0 +1,1 @@
+"""Branches and loops as higher-order operators of the captured graph."""

@@ -1,0 +1,135 @@
+"""Rewrite `if`, `for`, `while` and `assert` as calls that take their blocks as functions."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from mmrewrite.capture.control_flow.syntax import nodes
+from mmrewrite.capture.control_flow.syntax.expressions import Expressions
+from mmrewrite.capture.control_flow.syntax.jumps import continue_in_branches, lower_jumps, stop_flag
+from mmrewrite.capture.control_flow.syntax.liveness import live_at_joins
+from mmrewrite.capture.control_flow.syntax.nodes import (
+    Block,
+    bound_names,
+    call,
+    deferred,
+    load,
+    placed,
+)
+from mmrewrite.source import SourceError
+
+_OBSTACLES = {
+    ast.Yield: "yield",
+    ast.YieldFrom: "yield",
+    ast.Await: "await",
+    ast.Global: "global",
+}
+_INTROSPECTION = {"locals", "eval", "exec"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is known about a function that is to be converted.
+
+    `lines` have stopped a capture. The sides of the branches at `unjoined` could not be joined.
+    `shadowed` are the builtins that its module or closure gives another meaning.
+    """
+
+    lines: frozenset[int] = frozenset()
+    unjoined: frozenset[int] = frozenset()
+    shadowed: frozenset[str] = frozenset()
+
+
+def convert(tree: ast.FunctionDef, request: Request) -> None:
+    """Edit `tree` in place. Where no value is symbolic, it does just what it did before."""
+    for node in nodes.in_scope(tree.body):
+        word = _OBSTACLES.get(type(node))
+        if word or (isinstance(node, ast.Name) and node.id in _INTROSPECTION):
+            word = word or ast.unparse(node)
+            raise SourceError(f"control flow isn't converted in a function that uses {word}")
+    has_docstring = ast.get_docstring(tree) is not None and len(tree.body) > 1
+    shared = [node for node in nodes.in_scope(tree.body) if isinstance(node, ast.Nonlocal)]
+    outer = {name for node in shared for name in node.names}
+    body = lower_jumps(continue_in_branches(tree.body[has_docstring:], request.unjoined))
+    parameters = [node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)]
+    shadowed = {*request.shadowed, *parameters, *bound_names(body)}
+    expressions = Expressions(shadowed, request.lines, parameters[0] if parameters else None)
+    closures = [node for node in nodes.in_scope(body) if isinstance(node, nodes.FUNCTIONS)]
+    variables = bound_names(body) - outer - set(parameters)
+    body = _Statements(expressions, body, outer | nodes.read_names(closures)).block(body)
+    declarations = [  # `nonlocal` needs a variable to refer to
+        placed(ast.AnnAssign(ast.Name(name, ast.Store()), load("object"), None, 1), tree)
+        for name in sorted(variables - bound_names(body))
+    ]
+    tree.body[has_docstring:] = [*shared, *declarations, *body]
+
+
+class _Statements:
+    def __init__(self, expressions: Expressions, body: Block, always_live: Collection[str]):
+        self.expressions, self.always_live = expressions, always_live
+        self.live = live_at_joins(body)
+
+    def block(self, block: Block) -> Block:
+        return [new for statement in block for new in self.statement(statement)]
+
+    def statement(self, node: ast.stmt) -> Block:
+        if isinstance(node, ast.If):
+            return self.branch(node)
+        if isinstance(node, nodes.LOOPS):
+            return self.loop(node)
+        if isinstance(node, ast.Assert):
+            node.test = call("expect", self.expressions.test(node.test), ast.Constant(True))
+            return [node]
+        if isinstance(node, ast.Nonlocal):
+            return [placed(ast.Pass(), node)]
+        if isinstance(node, ast.AnnAssign):  # a nonlocal variable can't be annotated
+            node = placed(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node)
+        blocks = [(block, self.block(block)) for block in nodes.blocks_of(node)]
+        for block, _ in blocks:
+            block.clear()
+        self.expressions.visit(node)
+        for block, converted in blocks:
+            block += converted
+        return [node]
+
+    def branch(self, node: ast.If) -> Block:
+        test = self.expressions.test(node.test)
+        if nodes.only_raises(node.body) or nodes.only_raises(node.orelse):
+            node.test = call("expect", test, ast.Constant(not nodes.only_raises(node.body)))
+            node.body, node.orelse = self.block(node.body), self.block(node.orelse)
+            return [node]
+        unused = self.unused(node, [*node.body, *node.orelse])
+        sides = [self.function(f"_then_{node.lineno}", node.body, node)]
+        if node.orelse:
+            sides.append(self.function(f"_else_{node.lineno}", node.orelse, node))
+        result = call("branch", test, *(load(side.name) for side in sides), **unused)
+        return [*sides, placed(ast.Expr(result), node)]
+
+    def loop(self, node: ast.For | ast.While) -> Block:
+        name, flag = f"_step_{node.lineno}", stop_flag(node)
+        options: dict[str, ast.expr] = {"stopped": deferred(load(flag))} if flag else {}
+        if isinstance(node, ast.For):
+            body = [placed(ast.Assign([node.target], load("_item")), node), *node.body]
+            options |= self.unused(node, body)
+            functions = [self.function(name, body, node, "_item")]
+            result = call("for_", self.expressions.value(node.iter), load(name), **options)
+        else:
+            options |= self.unused(node, [node.test, *node.body])
+            test = self.function(f"_test_{node.lineno}", [], node, binds=bound_names([node.test]))
+            test.body[-1] = placed(ast.Return(self.expressions.test(node.test)), node)
+            functions = [test, self.function(name, node.body, node)]
+            result = call("while_", load(test.name), load(name), **options)
+        return [*functions, placed(ast.Expr(result), node)]
+
+    def unused(self, node: ast.stmt, inside: list[ast.AST] | Block) -> dict[str, ast.expr]:
+        names = sorted(bound_names(inside) - self.live[node] - set(self.always_live))
+        return {"unused": ast.Constant(" ".join(names))} if names else {}
+
+    def function(
+        self, name: str, block: Block, like: ast.stmt, *parameters: str, binds: Collection[str] = ()
+    ) -> ast.FunctionDef:
+        names = sorted({*bound_names(block), *binds})
+        body = [*([ast.Nonlocal(names)] if names else []), *(self.block(block) or [ast.Pass()])]
+        return placed(ast.FunctionDef(name, nodes.signature(*parameters), body, []), like)  # type: ignore[no-any-return]

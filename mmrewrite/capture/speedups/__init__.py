@@ -1,0 +1,1 @@
+"""Optional patches that make torch's export faster, with the same results."""

@@ -1,0 +1,1 @@
+"""Capture with the TorchScript tracer. Nothing else in `capture` depends on TorchScript."""

@@ -1,1 +1,0 @@
-"""The only code that touches private names of torch or onnxscript, one file per concern."""

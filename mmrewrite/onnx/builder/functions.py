@@ -1,0 +1,105 @@
+"""Functions of several values, and ONNX's loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mmrewrite.onnx.builder.value import (
+    CURRENT,
+    Size,
+    Value,
+    broadcast,
+    constant,
+    emit,
+    promote,
+)
+
+__all__ = ["constant"]
+
+
+def where(condition: Value, yes: Any, no: Any) -> Value:
+    yes, no = promote(yes, no)
+    if yes.dtype is torch.bool:
+        return (condition & yes) | (~condition & no)
+    ndim = max(condition.ndim, yes.ndim, no.ndim)
+    return emit("Where", condition, yes, no, dtype=yes.dtype, ndim=ndim)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return broadcast("Max", a, b) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    return broadcast("Min", a, b) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+
+def cat(values: Sequence[Value], dim: int = 0) -> Value:
+    return emit("Concat", *promote(*values), axis=dim)
+
+
+def stack(values: Sequence[Value], dim: int = 0) -> Value:
+    return cat([value.unsqueeze(dim) for value in values], dim)
+
+
+def arange(stop: Size) -> Value:
+    bounds = (constant(bound, torch.int64) for bound in (0, stop, 1))
+    return emit("Range", *bounds).shaped([stop])
+
+
+def full(shape: Sequence[Size], fill: Any, dtype: torch.dtype) -> Value:
+    return constant(fill, dtype).expand(*shape).shaped(shape)
+
+
+def loop(
+    count: Size,
+    body: Callable[..., Sequence[Value]],
+    *state: Value,
+    until: Callable[..., Value] | None = None,
+) -> list[Value]:
+    """Run `state = body(step, *state)` `count` times, or until `until(*state)` holds after a step.
+
+    Returns the last state. Whatever else the body returns follows it, stacked along a new first
+    axis. The graph has one copy of the body, however large `count` is.
+    """
+    g = CURRENT.get()
+
+    def step(index: Value, going: Value, *carried: Value) -> list[Value]:
+        results = list(body(index, *carried))
+        for position, before in enumerate(carried):
+            results[position] = results[position].to(before.dtype)
+        return [~until(*results[: len(carried)]) if until else going, *results]
+
+    inputs = [g.fresh(torch.int64, 0), g.fresh(torch.bool, 0)]
+    graph, (_, *outputs) = g.subgraph(step, inputs + [g.fresh(v.dtype, v.ndim) for v in state])
+    return list(
+        g.op(
+            "Loop",
+            constant(count, torch.int64),
+            constant(True),
+            *state,
+            body=graph,
+            dtype=[value.dtype for value in outputs],
+            ndim=[value.ndim + (i >= len(state)) for i, value in enumerate(outputs)],
+        )
+    )
+
+
+def branch(
+    condition: Value, yes: Callable[[], Sequence[Value]], no: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    """Compute only `yes()` or only `no()`, by the 0-d `condition`."""
+    g = CURRENT.get()
+    (then_graph, outputs), (else_graph, _) = g.subgraph(yes), g.subgraph(no)
+    return list(
+        g.op(
+            "If",
+            condition,
+            then_branch=then_graph,
+            else_branch=else_graph,
+            dtype=[value.dtype for value in outputs],
+            ndim=[value.ndim for value in outputs],
+        )
+    )

@@ -1,0 +1,127 @@
+"""Store the weights and biases of quantized layers as integers.
+
+Transpose(DQ(Q(W)))  ->  DQ(int8 W')
+Conv(DQ(x), DQ(W), b)  ->  Conv(DQ(x), DQ(W), DQ(int32 b)), with scale(b) = scale(x) * scale(W)
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from mmrewrite.onnx.passes.editing import (
+    add_initializer,
+    bypass,
+    constant,
+    drop_unused,
+    is_op,
+    nodes_of,
+)
+
+
+def store_weights(model: ir.Model) -> int:
+    changes = 0
+    for node in nodes_of(model, "QuantizeLinear", "DequantizeLinear"):
+        for index, value in enumerate(node.inputs[1:], 1):
+            if value is not None and value.producer() and (array := constant(value)) is not None:
+                node.replace_input_with(index, add_initializer(model, f"{value.name}.kept", array))
+    for node in nodes_of(model, "QuantizeLinear"):
+        integers = _rounded(node)
+        if integers is not None and not node.outputs[0].is_graph_output():
+            users = node.outputs[0].consumers()
+            if len(users) == 1 and _absorb_transpose(users[0], integers.ndim):
+                integers = integers.T
+            changes += bypass(node, add_initializer(model, f"{node.outputs[0].name}.int", integers))
+    drop_unused(model)
+    return changes
+
+
+def _rounded(node: ir.Node) -> np.ndarray | None:
+    if len(node.inputs) != 3 or node.attributes.get_int("block_size", 0):
+        return None
+    x, scale, zero = (constant(value) for value in node.inputs)
+    if x is None or scale is None or zero is None or zero.dtype not in (np.int8, np.uint8):
+        return None
+    if scale.size > 1:
+        axis = node.attributes.get_int("axis", 1) % x.ndim
+        scale, zero = (item.reshape(-1, *[1] * (x.ndim - axis - 1)) for item in (scale, zero))
+    limits = np.iinfo(zero.dtype)
+    return np.clip(np.rint(x / scale) + zero, limits.min, limits.max).astype(zero.dtype)
+
+
+def _absorb_transpose(dequantize: ir.Node, rank: int) -> bool:
+    """A runtime fuses a product only if its operand comes straight from DequantizeLinear."""
+    result = dequantize.outputs[0]
+    users = result.consumers()
+    if rank != 2 or not is_op(dequantize, "DequantizeLinear") or result.is_graph_output():
+        return False
+    if len(users) != 1 or not is_op(users[0], "Transpose"):
+        return False
+    if tuple(users[0].attributes.get_ints("perm", (1, 0))) != (1, 0):
+        return False
+    shape = users[0].outputs[0].shape
+    if not bypass(users[0], result):
+        return False
+    result.shape = shape
+    axis = dequantize.attributes.get_int("axis", 1) % 2
+    dequantize.attributes["axis"] = ir.AttrInt64("axis", 1 - axis)
+    return True
+
+
+def store_biases(model: ir.Model) -> int:
+    changes = 0
+    for node in nodes_of(model, "Conv", "Gemm"):
+        bias = constant(node.inputs[2]) if len(node.inputs) > 2 else None
+        scale = _accumulator_scale(node)
+        if bias is None or scale is None or bias.ndim != 1 or scale.size not in (1, bias.size):
+            continue
+        with np.errstate(all="ignore"):
+            steps = np.rint(bias.astype(np.float64) / scale)
+        if not (np.abs(steps) < 2**31).all():
+            continue
+        name = f"{node.outputs[0].name}.bias"
+        parts = {"int": steps.astype(np.int32), "scale": scale}
+        parts["zero"] = np.zeros(scale.shape, np.int32)
+        inputs = [add_initializer(model, f"{name}.{part}", array) for part, array in parts.items()]
+        dequantize = ir.node("DequantizeLinear", inputs, {"axis": 0})
+        dequantize.outputs[0].name = name
+        node.prepend(dequantize)
+        node.replace_input_with(2, dequantize.outputs[0])
+        changes += 1
+    drop_unused(model)
+    return changes
+
+
+def _accumulator_scale(node: ir.Node) -> np.ndarray | None:
+    operands = [value.producer() for value in node.inputs[:2]]
+    if not all(is_op(operand, "DequantizeLinear") for operand in operands):
+        return None
+    if any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
+        return None
+    x, weight = (constant(operand.inputs[1]) for operand in operands)
+    if x is None or weight is None or x.size != 1 or x.dtype != np.float32:
+        return None
+    outputs_axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
+    if weight.size > 1 and operands[1].attributes.get_int("axis", 1) != outputs_axis:
+        return None
+    return np.asarray(x.reshape(()) * weight)
+
+
+def raise_bias_ranks(model: ir.Model) -> int:
+    """Give the bias after a batched integer product the product's rank, with leading ones."""
+    changes = 0
+    for node in nodes_of(model, "MatMul"):
+        product = node.outputs[0]
+        if product.shape is None or len(product.shape) < 3:
+            continue
+        if not all(is_op(value.producer(), "DequantizeLinear") for value in node.inputs):
+            continue
+        for user, index in list(product.uses()):
+            bias = constant(user.inputs[1 - index]) if is_op(user, "Add") else None
+            if bias is not None and bias.ndim == 1:
+                raised = bias.reshape(*[1] * (len(product.shape) - 1), -1)
+                name = f"{product.name}.bias"
+                user.replace_input_with(1 - index, add_initializer(model, name, raised))
+                changes += 1
+    drop_unused(model)
+    return changes

@@ -1,1 +1,0 @@
-"""The rules that one backend needs, in a module for each."""

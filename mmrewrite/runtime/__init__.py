@@ -1,0 +1,1 @@
+"""Run a deployment with NumPy and the backend's own package."""

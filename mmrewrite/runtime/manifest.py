@@ -1,0 +1,186 @@
+"""`manifest.json`: all that `load` needs to know about a work directory."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from mmrewrite import __version__
+from mmrewrite.backends.base import Artifact
+from mmrewrite.capture.signature import Signature, TensorSpec
+from mmrewrite.capture.structure import rebuild
+from mmrewrite.config.ir import parse_value_ranges
+from mmrewrite.errors import ExportError, RewriteError, summarize
+from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.conditions import satisfied
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+RECIPE = "quantization.npz"  # how to quantize the float model again, for a later check
+LARGEST_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file that runs, with its weights. The optional fields let a later check repeat ours."""
+
+    name: str
+    artifact: Artifact
+    signature: Signature
+    example: Sequence[Mapping[str, Any]] = ()  # each input's shape, and least and greatest value
+    probed_sizes: Sequence[Mapping[str, int]] = ()
+    tolerance: float | None = None
+    is_cut: bool = False  # it computes a piece of the model, not the model
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`files` are all that the export wrote. `check` is "passed", "not run" or "failed"."""
+
+    backend: str
+    precision: str
+    parts: Sequence[Part]
+    files: Sequence[str]
+    check: str
+    changes_results: Sequence[str] = ()  # the rules that are meant to
+    sha256: Mapping[str, str] = field(default_factory=dict)  # of each file that runs
+    written_by: str = field(default=f"mmrewrite {__version__}")
+
+    def part(self, name: str | None = None) -> Part:
+        names = [part.name for part in self.parts]
+        if name is None and len(names) == 1:
+            return self.parts[0]
+        if name is None or (name.partition(".")[0] not in names and name not in names):
+            raise ExportError(
+                f"This deployment has the parts {', '.join(names)}. Name one as part=."
+            )
+        return self.parts[names.index(name if name in names else name.partition(".")[0])]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    text = json.dumps(fields, indent=1, default=lambda dtype: str(dtype).removeprefix("torch."))
+    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise ExportError(f"{folder} has no {MANIFEST}. Give the work directory of an export.")
+    try:
+        if path.stat().st_size > LARGEST_BYTES:
+            raise ValueError(f"it is larger than {LARGEST_BYTES // 2**20} MiB")
+        fields = json.loads(path.read_bytes())
+        version = fields["format_version"]
+        if type(version) is int and version > FORMAT_VERSION:
+            raise _TooNew(
+                f"{path} has format {version}, and this mmrewrite reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade mmrewrite."
+            )
+        _expect(version == FORMAT_VERSION, "format_version")
+        return _manifest(fields)
+    except _TooNew:
+        raise
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        StopIteration,
+        RewriteError,
+    ) as error:
+        raise ExportError(
+            f"{path} is damaged or is not mmrewrite's ({summarize(error)}). Export again."
+        ) from error
+
+
+class _TooNew(ExportError):
+    pass
+
+
+def _expect(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"{what} has a wrong value")
+
+
+def _known(kind: type, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A later release may add a field without a new format, if we do right by ignoring it."""
+    return {
+        item.name: fields[item.name] for item in dataclasses.fields(kind) if item.name in fields
+    }
+
+
+def _manifest(fields: Mapping[str, Any]) -> Manifest:
+    parts = [_part(part) for part in fields["parts"]]
+    _expect(bool(parts) and isinstance(fields["backend"], str), "parts or backend")
+    _expect(isinstance(fields.get("sha256", {}), dict), "sha256")
+    return Manifest(
+        **{**_known(Manifest, fields), "parts": parts, "files": _files(fields["files"])}
+    )
+
+
+def _part(fields: Mapping[str, Any]) -> Part:
+    artifact = Artifact(**_known(Artifact, fields["artifact"]))
+    _expect(bool(_files(artifact.files)) and isinstance(artifact.settings, dict), "artifact")
+    _expect(isinstance(fields["name"], str), "name")
+    signature = _signature(fields["signature"])
+    return Part(**{**_known(Part, fields), "artifact": artifact, "signature": signature})
+
+
+def _files(names: Any) -> list[str]:
+    """These are opened, and removed by the next export, so none may lead out of the folder."""
+    _expect(isinstance(names, list), "files")
+    for name in names:
+        path = PureWindowsPath(name)
+        inside = bool(path.parts) and not path.anchor and ".." not in path.parts
+        _expect(inside and name.isprintable(), f"the file name {name!r}")
+    return list(names)
+
+
+def _signature(fields: Mapping[str, Any]) -> Signature:
+    signature = Signature(
+        **{
+            **_known(Signature, fields),
+            "inputs": tuple(map(_spec, fields["inputs"])),
+            "outputs": tuple(map(_spec, fields["outputs"])),
+            "axes": {name: Axis(**axis) for name, axis in fields["axes"].items()},
+            "positional": tuple(map(str, fields["positional"])),
+            "ignored": tuple(map(str, fields.get("ignored", ()))),
+            "conditions": tuple(fields.get("conditions", ())),
+            "value_ranges": parse_value_ranges(fields.get("value_ranges"), "value_ranges"),
+        }
+    )
+    sizes = [size for spec in signature.inputs for size in spec.shape]
+    _expect(all(type(size) is int or size in signature.axes for size in sizes), "an input's shape")
+    for condition in signature.conditions:
+        satisfied(condition, dict.fromkeys(signature.axes, 1))
+    for layout in (*signature.arguments.values(), *signature.defaults.values()):
+        rebuild(layout, signature.inputs)
+    rebuild(signature.result, signature.outputs)
+    inputs, outputs = (
+        {spec.name for spec in specs} for specs in (signature.inputs, signature.outputs)
+    )
+    _expect(
+        signature.updates.keys() <= inputs and {*signature.updates.values()} <= outputs, "updates"
+    )
+    return signature
+
+
+def _spec(fields: Mapping[str, Any]) -> TensorSpec:
+    dtype = vars(torch).get(fields["dtype"])
+    _expect(isinstance(dtype, torch.dtype) and isinstance(fields["name"], str), "a name or dtype")
+    return TensorSpec(fields["name"], dtype, tuple(fields["shape"]))

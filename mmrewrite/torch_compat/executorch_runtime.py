@@ -1,0 +1,48 @@
+"""ExecuTorch's native bindings. Its public wrapper imports the whole compiler, for seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch  # first, as the bindings link to its libraries
+
+from mmrewrite.torch_compat.private import private
+
+_native = private("executorch.extension.pybindings._C", "The executorch backend")
+
+
+class Method:
+    """A program's `forward`. The program owns memory that the method uses."""
+
+    def __init__(self, path: str):
+        self._program = _native._load_program(path)
+        self._method = self._program.load_method("forward")
+
+    def __call__(self, tensors: list[torch.Tensor]) -> Any:
+        return self._method(tensors)
+
+
+def thread_count() -> int:
+    return int(_native._threadpool_get_thread_count())
+
+
+def resize_thread_pool(threads: int) -> None:
+    _native._unsafe_reset_threadpool(threads)
+
+
+def edge_config() -> Any:
+    """Its own validation stops at the first operator outside a set that is not the runtime's."""
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig(_check_ir_validity=False)
+
+
+def operators_without_kernels(nodes: Iterable[Any]) -> list[tuple[str, Any]]:
+    known = {name.partition(".")[0] for name in _native._get_operator_names()}
+    named = [(node.target._schema.name, node) for node in nodes if hasattr(node.target, "_schema")]
+    return [
+        (name, node)
+        for name, node in named
+        if name not in known and hasattr(node.meta.get("val"), "__len__")  # tensors, or several
+    ]

@@ -1,0 +1,75 @@
+"""What the tracer must know of tensors and modules, and torch doesn't say in public."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmrewrite.torch_compat.private import private
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Hide a block's torch calls from every torch function mode, and so from rules."""
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Count the in-place writes to a tensor and its views."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """Identify the memory that a tensor shares with its views."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+@contextlib.contextmanager
+def announcing_capture() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true, on which libraries avoid branches on data."""
+    if not hasattr(torch.compiler, "_is_compiling_flag"):  # later releases keep it for each thread
+        with private("torch.compiler._compile_session_context", "trace_module")():
+            yield
+        return
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def allowing_early_exit() -> Iterator[None]:
+    """Let an exception that the block catches leave submodules, which upsets `torch.export`."""
+    proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    tracer = getattr(proxy_tensor and proxy_tensor.get_proxy_mode(), "tracer", None)
+    stack = getattr(tracer, "module_stack", {})
+    depth = len(stack)
+    try:
+        yield
+    finally:
+        while len(stack) > depth:
+            stack.popitem()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return a module's own tables of parameters, buffers and submodules."""
+    return module._parameters, module._buffers, module._modules
+
+
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    return name in module._buffers and name not in module._non_persistent_buffers_set
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
