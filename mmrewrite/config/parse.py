@@ -19,7 +19,7 @@ from mmrewrite.config.backend import ShapeRange, parse_build, parse_ranges
 from mmrewrite.config.files import read_config
 from mmrewrite.config.ir import IrConfig, parse_ir, parse_value_ranges
 from mmrewrite.core.catalog import BACKENDS
-from mmrewrite.core.environment import Environment, choose_backend
+from mmrewrite.core.environment import Environment, choose_backend, plain_name
 from mmrewrite.core.plugins import load_plugins
 from mmrewrite.errors import ConfigError, RewriteError, summarize
 
@@ -61,6 +61,8 @@ class DeployConfig:
     calib: Mapping[str, Any] | None = None
     ignored: tuple[str, ...] = ()
     folder: Path | None = None  # of the config file
+    strict: bool = False  # rewrite_config.strict
+    task: str | None = None  # codebase_config.task
 
     def with_ranges(self, value_ranges: object, narrow: object = None) -> DeployConfig:
         """Return the config with the keywords of `export` laid over its own keys."""
@@ -92,6 +94,7 @@ def parse_config(cfg: Any, backend: object = None) -> DeployConfig:
     if name not in BACKENDS:
         get_backend(name)  # raises, with the nearest name
     ir = parse_ir(raw, ignored)
+    task = plain_name((raw.get("codebase_config") or {}).get("task"))
     return DeployConfig(
         raw,
         name,
@@ -102,6 +105,8 @@ def parse_config(cfg: Any, backend: object = None) -> DeployConfig:
         values.mapping(raw.get("calib_config"), "calib_config") or None,
         tuple(ignored),
         folder,
+        env.strict,
+        None if task is None else str(task),
     )
 
 
