@@ -1,9 +1,8 @@
 """Export an unedited PyTorch model to an inference backend, or name the line that is in the way."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from mmrewrite.core.moved_names import explaining_moved_names
+from mmrewrite.core.lazy import import_on_use
 from mmrewrite.core.telemetry import disable_telemetry
 from mmrewrite.errors import ConfigError, ExportError, MismatchError, RewriteError, RuleError
 
@@ -54,36 +53,4 @@ __all__ = [
     "register_extra_symbolics",
 ]
 
-# Each name loads on first use, so that importing mmrewrite costs nothing.
-_HOMES = {
-    "Axis": "runtime.axes",
-    "FUNCTION_REWRITERS": "rewriters.functions",
-    "GRAPH_REWRITERS": "graph.registry",
-    "Inputs": "capture.inputs",
-    "LibVersionChecker": "core.conditions",
-    "MODULE_REWRITERS": "rewriters.modules",
-    "OPERATOR_REWRITERS": "rewriters.operators",
-    "RewriterContext": "rewriters.context",
-    "SOURCE_REWRITERS": "source.registry",
-    "SYMBOLICS_REGISTER": "rewriters.symbolics",
-    "check": "deploy.recheck",
-    "export": "deploy.export",
-    "load": "deploy.runner",
-    "mark": "graph.marks",
-    "patch_model": "rewriters.modules",
-    "quantize": "quantization",
-    "register_extra_symbolics": "rewriters.onnx_export",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with explaining_moved_names():
-        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
-    value = globals()[name] = getattr(home, name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+import_on_use(globals())  # so that importing mmrewrite costs nothing

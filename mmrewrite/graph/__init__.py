@@ -1,7 +1,8 @@
 """Trace a model into graphs that can be searched and edited; rules on captured graphs; marks."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from mmrewrite.core.lazy import import_on_use
 
 if TYPE_CHECKING:
     from mmrewrite.graph.errors import GraphError
@@ -43,35 +44,4 @@ __all__ = [
     "trace_module",
 ]
 
-# Each name loads on first use, so that declaring a graph rule doesn't import the tracer.
-_HOMES = {
-    "AttrSource": "sources",
-    "CallFunction": "nodes",
-    "CallMethod": "nodes",
-    "Constant": "nodes",
-    "ConstantSource": "sources",
-    "Expr": "nodes",
-    "GRAPH_REWRITERS": "registry",
-    "GetAttr": "nodes",
-    "GetItemSource": "sources",
-    "GlobalSource": "sources",
-    "Graph": "graph",
-    "GraphError": "errors",
-    "LocalSource": "sources",
-    "Node": "nodes",
-    "Source": "sources",
-    "TracedModule": "module",
-    "is_from_local_source": "sources",
-    "mark": "marks",
-    "trace_module": "tracing.tracer",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+import_on_use(globals())  # so that declaring a graph rule doesn't import the tracer
