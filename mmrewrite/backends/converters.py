@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import os
-import signal
+import functools
+import pkgutil
 import subprocess
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mmrewrite.core.processes import Process
 from mmrewrite.errors import ExportError
 
 if TYPE_CHECKING:
     from mmrewrite.capture.locations import Line
 
 _ERROR_FILE = "converter-error.txt"
-_BOOTSTRAP = f"""
-import importlib, json, pathlib, sys
-sys.path[:], module, function, args = json.load(sys.stdin)
-try:
-    getattr(importlib.import_module(module), function)(*args)
-except Exception as error:
-    pathlib.Path({_ERROR_FILE!r}).write_text(str(error) or repr(error), "utf-8", "replace")
-    sys.exit(1)
-"""
 
 
 class ConverterFailed(ExportError):
@@ -36,39 +26,45 @@ class ConverterFailed(ExportError):
         self.said = said
 
 
-def run_converter(name: str, command: Sequence[str], scratch: Path, stdin: str = "") -> str:
+def run_converter(name: str, command: Sequence[str], scratch: Path) -> str:
     """Run a command in `scratch`, and return what it printed."""
-    try:
-        done = subprocess.run(
-            command,
-            cwd=scratch,
-            input=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-    except OSError as error:
-        raise ConverterFailed(f"{name} can't be started ({error}). Install it again.") from error
-    if not done.returncode:
-        return done.stdout
-    if (scratch / _ERROR_FILE).exists():
-        said = (scratch / _ERROR_FILE).read_text("utf-8")
-        raise ConverterFailed(f"{name} refused the model: {' '.join(said.split()):.900}", said)
-    code = done.returncode
-    how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-    last = " ".join(" ".join(done.stdout.strip().splitlines()[-3:]).split())[-400:]
-    raise ConverterFailed(
-        f"{name} crashed ({how}). Its last words were: {last or 'none'}\n"
-        "A rule can replace the operator that it names, or another version of it may do better.",
-        done.stdout,
-    )
+    return _run(name, functools.partial(Process, command, stdin=subprocess.DEVNULL), scratch)
 
 
 def call_converter(name: str, function: Callable[..., None], scratch: Path, *args: Any) -> None:
     """Run `function(*args)` as a converter. It is a module's own, and the arguments are JSON."""
-    call = [list(map(os.path.abspath, sys.path)), function.__module__, function.__name__, args]
-    run_converter(name, [sys.executable, "-c", _BOOTSTRAP], scratch, json.dumps(call))
+    call = f"{__name__}:_convert", f"{function.__module__}:{function.__name__}", *args
+    _run(name, functools.partial(Process.calling, *call), scratch)
+
+
+def _convert(function: str, *args: object) -> int:
+    try:
+        pkgutil.resolve_name(function)(*args)
+    except Exception as error:
+        Path(_ERROR_FILE).write_text(str(error) or repr(error), "utf-8", "replace")
+        return 1
+    return 0
+
+
+def _run(name: str, start: Callable[..., Process], scratch: Path) -> str:
+    try:
+        process = start(cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    except OSError as error:
+        raise ConverterFailed(f"{name} can't be started ({error}). Install it again.") from error
+    with process:
+        assert process.stdout is not None
+        printed = process.stdout.read().decode(errors="replace")
+        if not process.wait():
+            return printed
+    if (scratch / _ERROR_FILE).exists():
+        said = (scratch / _ERROR_FILE).read_text("utf-8")
+        raise ConverterFailed(f"{name} refused the model: {' '.join(said.split()):.900}", said)
+    last = " ".join(" ".join(printed.strip().splitlines()[-3:]).split())[-400:]
+    raise ConverterFailed(
+        f"{name} crashed ({process.cause_of_exit()}). Its last words were: {last or 'none'}\n"
+        "A rule can replace the operator that it names, or another version of it may do better.",
+        printed,
+    )
 
 
 def refusal(heading: str, found: Iterable[tuple[str, Line | None]], backend: str) -> ExportError:

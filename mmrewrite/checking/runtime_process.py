@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -21,22 +20,13 @@ from mmrewrite.backends.base import Artifact, Backend
 from mmrewrite.capture.signature import to_array
 from mmrewrite.checking.worker import Server
 from mmrewrite.core.memory import release_freed_memory, with_lean_malloc
+from mmrewrite.core.processes import Process
 from mmrewrite.errors import ConfigError, ExportError
 
 TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
 LOAD_SECONDS, RUN_SECONDS = 600.0, 60.0
 _PIPE_BYTES = 2**20  # with the usual 64 KiB, passing tensors takes longer than running them
 MAIN = "the model"
-
-# Replies get the real stdout, and whatever a runtime prints goes to stderr.
-_BOOTSTRAP = """
-import os, sys
-replies = os.fdopen(os.dup(1), "wb")
-os.dup2(2, 1)
-sys.path[:] = sys.argv[1:]
-from mmrewrite.checking.worker import serve
-serve(sys.stdin.buffer, replies)
-"""
 
 
 class RuntimeFailed(ExportError):
@@ -50,7 +40,7 @@ class Runtime:
 
     def __init__(self, backend: Backend, start: bool = True):
         self.backend, self._eager = backend, start
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
         self._local = None if _is_importable(type(backend)) else Server()
         self._timeout = _configured_timeout()
         self._files: dict[str, tuple[Path, Artifact]] = {}
@@ -90,15 +80,12 @@ class Runtime:
         if process := self._process:
             self._process = None
             self._loaded.clear()
-            process.kill()
-            with contextlib.suppress(OSError):
-                process.__exit__(None, None, None)
+            process.__exit__()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)]
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=self._log, env=with_lean_malloc()
+    def _start(self) -> Process:
+        serve, env = "mmrewrite.checking.worker:serve", with_lean_malloc()
+        self._process = Process.calling(
+            serve, serves=True, stdout=subprocess.PIPE, stderr=self._log, env=env
         )
         self._unread = 0
         with contextlib.suppress(ImportError, AttributeError, OSError):  # Linux, within its quota
@@ -150,11 +137,9 @@ class Runtime:
     def _crash(self, process: Any) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5)
-        code = process.returncode or 0
-        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         self._log.seek(0)
         last = self._log.read()[-400:].decode(errors="replace").strip().splitlines()[-1:]
-        return f"it crashed ({': '.join([str(how), *last])})"
+        return f"it crashed ({': '.join([process.cause_of_exit(), *last])})"
 
 
 def _hung(limit: float) -> str:
