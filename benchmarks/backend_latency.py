@@ -20,8 +20,8 @@ import torch
 
 import mmrewrite
 from mmrewrite.backends.base import get_backend
-from mmrewrite.backends.openvino.backend import import_openvino
 from mmrewrite.runtime.manifest import read_manifest
+from mmrewrite.runtime.sessions.openvino import import_openvino
 
 
 class Logits(torch.nn.Module):

@@ -20,7 +20,7 @@ from mmrewrite.capture.python.handlers import Handlers
 from mmrewrite.capture.python.python_watch import watching_export
 from mmrewrite.capture.refusals import explaining, unsupported
 from mmrewrite.capture.retry import capture_with_retries, translate_with_retries
-from mmrewrite.capture.signature import Signature, Sizes, to_file
+from mmrewrite.capture.signature import to_file
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.capture.sizes.specialization import sizes_beyond
@@ -34,6 +34,7 @@ from mmrewrite.onnx import exporter as onnx_exporter
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.runtime.signature import Signature, Sizes
 from mmrewrite.torch_compat import export_program
 
 

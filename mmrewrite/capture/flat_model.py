@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from mmrewrite.capture.inputs import Inputs, replace_tensors
-from mmrewrite.capture.signature import Signature, flatten_result, from_file, to_file
+from mmrewrite.capture.signature import describe_outputs, flatten_result, from_file, to_file
 from mmrewrite.capture.speedups.fast_sizes import declare_ranges
 from mmrewrite.errors import ExportError
+from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.export_program import assume
 
 
@@ -51,7 +52,9 @@ class FlatModel(nn.Module):
             from_file(t, spec.dtype) for t, spec in zip(tensors, signature.inputs, strict=True)
         ]
         result = call_model(self.model, interface.example, given)
-        interface.signature = signature.with_result(result, interface.output_names, interface.sizes)
+        interface.signature = describe_outputs(
+            signature, result, interface.output_names, interface.sizes
+        )
         if not interface.signature.outputs:
             raise ExportError(
                 "The model returns no tensor or number, so there is nothing to export."

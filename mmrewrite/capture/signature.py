@@ -1,125 +1,24 @@
-"""How a model's arguments and result map to the flat tensors of a file."""
+"""Work out a signature from a model's example and result, and hold tensors as files do."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from mmrewrite.capture.inputs import Inputs, parameters_of, positional_names
-from mmrewrite.capture.structure import Flattener, Layout, Path, constant
+from mmrewrite.capture.structure import Flattener, Path
 from mmrewrite.errors import ConfigError, did_you_mean
 from mmrewrite.runtime.axes import Axis, read_axes
-from mmrewrite.runtime.conditions import satisfied
-
-Sizes = Mapping[str, int]
-ValueRange = tuple[float | None, float | None]  # the least and the greatest; None for no bound
+from mmrewrite.runtime.signature import Signature, TensorSpec
+from mmrewrite.runtime.structure import Layout, constant
 
 
-@dataclass(frozen=True)
-class TensorSpec:
-    """`shape` holds a size, the name of a dynamic axis, or None for any other varying size."""
-
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int | str | None, ...]
-
-    def shape_at(self, sizes: Sizes) -> tuple[Any, ...]:
-        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
-
-
-@dataclass(frozen=True)
-class Signature:
-    """`arguments` has the layout of each argument of the example, and `result` that of the result.
-
-    `positional` are the parameters in the order in which they can be given without a name, and
-    `defaults` those that the example left out. `updates` maps an input that the model writes to
-    onto the output that holds its new value. `conditions` hold between the sizes of the axes,
-    and `value_ranges` bounds the values of some inputs, by name.
-    """
-
-    inputs: tuple[TensorSpec, ...]
-    axes: Mapping[str, Axis]
-    arguments: Mapping[str, Layout]
-    positional: tuple[str, ...] = ()
-    defaults: Mapping[str, Layout] = field(default_factory=dict)
-    outputs: tuple[TensorSpec, ...] = ()
-    result: Layout = field(default_factory=lambda: constant(None))
-    updates: Mapping[str, str] = field(default_factory=dict)
-    ignored: tuple[str, ...] = ()  # keywords that a call may have, to no effect
-    conditions: tuple[str, ...] = ()
-    value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
-
-    def allows(self, sizes: Sizes) -> bool:
-        return all(self.axes[name].allows(size) for name, size in sizes.items()) and all(
-            satisfied(condition, sizes) for condition in self.conditions
-        )
-
-    def ranges(self) -> list[str]:
-        """Describe each limit on sizes and values."""
-        return [
-            *(repr(axis) for axis in self.axes.values() if axis.bounds()),
-            *self.conditions,
-            *(f"{name} within {pair}" for name, pair in self.value_ranges.items()),
-        ]
-
-    def narrower_than(self, other: Signature) -> list[str]:
-        return [limit for limit in self.ranges() if limit not in other.ranges()]
-
-    def bounds(self, spec: TensorSpec, integer_bits: int = 64) -> ValueRange:
-        """The values that an input may hold: as declared, and as a backend's integers can."""
-        low, high = self.value_ranges.get(spec.name, (None, None))
-        if is_integer(spec.dtype) and torch.iinfo(spec.dtype).max >= 2 ** (integer_bits - 1):
-            edge = 2 ** (integer_bits - 1)
-            low = -edge if low is None else max(low, -edge)
-            high = edge - 1 if high is None else min(high, edge - 1)
-        return low, high
-
-    def sizes_of(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        """The size of each dynamic axis in flat inputs."""
-        return {
-            axis: size
-            for spec, tensor in reversed(list(zip(self.inputs, tensors, strict=True)))
-            for axis, size in zip(spec.shape, tensor.shape, strict=False)
-            if isinstance(axis, str)
-        }
-
-    def narrowed(self, axes: Collection[Axis], conditions: Collection[str] = ()) -> Signature:
-        merged = dict(self.axes)
-        for axis in axes:
-            merged[axis.name] = merged[axis.name].narrowed(axis)
-        together = tuple(dict.fromkeys([*self.conditions, *conditions]))
-        return dataclasses.replace(self, axes=merged, conditions=together)
-
-    def with_result(
-        self, result: Any, names: Sequence[str] = (), sizes: Sequence[tuple[str, Any]] = ()
-    ) -> Signature:
-        """`sizes` has each dynamic axis as the model got it, to name the same in the result."""
-        axes = {str(size): axis for axis, size in sizes if isinstance(size, torch.SymInt)}
-
-        def entry(size: Any) -> int | str | None:
-            if isinstance(size, torch.SymInt):
-                return axes.get(str(size))
-            return size if isinstance(size, int) else None
-
-        layout, leaves = flatten_result(result)
-        if len(names) > len(leaves):
-            raise ConfigError(
-                f"output_names has {len(names)} names, and the model has {len(leaves)} outputs."
-            )
-        taken = {spec.name for spec in self.inputs}
-        if clash := taken.intersection(names):
-            raise ConfigError(f"The output name {clash.pop()!r} is an input's. Rename one.")
-        plain = [_output_name(path, layout) for path, _ in leaves]
-        outputs = tuple(
-            TensorSpec(name, t.dtype, tuple(map(entry, t.shape)))
-            for name, (_, t) in zip(_unique(names, plain, taken), leaves, strict=True)
-        )
-        return dataclasses.replace(self, outputs=outputs, result=layout)
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def is_integer(dtype: torch.dtype) -> bool:
@@ -147,6 +46,39 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 def flatten_result(result: Any) -> tuple[Layout, list[tuple[Path, torch.Tensor]]]:
     flattener = Flattener(results=True)
     return flattener.add(result), [(path, _as_tensor(leaf)) for path, leaf in flattener.leaves]
+
+
+def describe_outputs(
+    signature: Signature,
+    result: Any,
+    names: Sequence[str] = (),
+    sizes: Sequence[tuple[str, Any]] = (),
+) -> Signature:
+    """Return `signature` with the outputs that `result` holds.
+
+    `sizes` has each dynamic axis as the model got it, so that an output's axis gets the same name.
+    """
+    axes = {str(size): axis for axis, size in sizes if isinstance(size, torch.SymInt)}
+
+    def entry(size: Any) -> int | str | None:
+        if isinstance(size, torch.SymInt):
+            return axes.get(str(size))
+        return size if isinstance(size, int) else None
+
+    layout, leaves = flatten_result(result)
+    if len(names) > len(leaves):
+        raise ConfigError(
+            f"output_names has {len(names)} names, and the model has {len(leaves)} outputs."
+        )
+    taken = {spec.name for spec in signature.inputs}
+    if clash := taken.intersection(names):
+        raise ConfigError(f"The output name {clash.pop()!r} is an input's. Rename one.")
+    plain = [_output_name(path, layout) for path, _ in leaves]
+    outputs = tuple(
+        TensorSpec(name, name_of(t.dtype), tuple(map(entry, t.shape)))
+        for name, (_, t) in zip(_unique(names, plain, taken), leaves, strict=True)
+    )
+    return dataclasses.replace(signature, outputs=outputs, result=layout)
 
 
 def _as_tensor(leaf: Any) -> torch.Tensor:
@@ -202,7 +134,9 @@ def describe_inputs(
     ]
     specs = tuple(
         TensorSpec(
-            name, t.dtype, tuple(axes[i].name if i in axes else n for i, n in enumerate(t.shape))
+            name,
+            name_of(t.dtype),
+            tuple(axes[i].name if i in axes else n for i, n in enumerate(t.shape)),
         )
         for name, t, axes in zip(final, tensors, declared, strict=True)
     )

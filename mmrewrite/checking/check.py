@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mmrewrite.capture.signature import Signature, Sizes
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.compare import tolerance_for
@@ -19,6 +18,7 @@ from mmrewrite.checking.size_probes import SizeProbes
 from mmrewrite.checking.steering import steer
 from mmrewrite.checking.value_probes import probe_values
 from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.signature import Signature, Sizes
 
 
 @dataclass

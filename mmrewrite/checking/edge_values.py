@@ -13,9 +13,10 @@ from dataclasses import dataclass
 
 import torch
 
-from mmrewrite.capture.signature import ValueRange, is_integer
+from mmrewrite.capture.signature import is_integer
 from mmrewrite.checking.dictionary import Uses
 from mmrewrite.checking.values import has_structure, is_mask, is_sorted, widened, with_structure
+from mmrewrite.runtime.signature import ValueRange
 
 CONSTANTS = 12  # of each input's, those that the model meets first
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from mmrewrite.capture.signature import Sizes
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.checking import sizes as choose
 from mmrewrite.checking.probing import Prober
 from mmrewrite.checking.results import FAILED, NOT_RUN, AssumptionResult, CheckResult
 from mmrewrite.checking.sizes import describe
 from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.signature import Sizes
 
 TRIES = 5  # sizes to try beyond an assumption before concluding that the model accepts none
 EXPLORATIONS = 4  # captures made beyond a branch, to find the branches behind it

@@ -6,7 +6,6 @@ import bisect
 import contextlib
 from collections.abc import Callable, Sequence
 
-from mmrewrite.capture.signature import Signature, Sizes
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.checking.check import Check
 from mmrewrite.checking.probing import Failure, Prober
@@ -14,6 +13,7 @@ from mmrewrite.checking.results import PASSED
 from mmrewrite.checking.sizes import describe, holds, is_telling, readable, working_range
 from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.conditions import satisfied
+from mmrewrite.runtime.signature import Signature, Sizes
 
 ROUNDS = 16
 LUCKY = 4  # probes that may pass beyond an assumption which is not harmless

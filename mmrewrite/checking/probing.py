@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from mmrewrite.capture.signature import Signature, Sizes, ValueRange, is_integer, to_array
+from mmrewrite.capture.signature import is_integer, to_array
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.judge import Judge, Verdict
 from mmrewrite.checking.reference import Outcome, Tensors
@@ -17,6 +17,7 @@ from mmrewrite.checking.runtime_process import RuntimeFailed
 from mmrewrite.checking.sizes import nearest_allowed
 from mmrewrite.checking.values import other_values
 from mmrewrite.core.progress import report_progress
+from mmrewrite.runtime.signature import Signature, Sizes, ValueRange
 from mmrewrite.torch_compat.gpus import gpus_in_use
 
 # A probe's largest tensor may have this many elements, or four times as many as the example's.

@@ -20,13 +20,13 @@ from mmrewrite.capture.flat_model import call_model
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.locations import Line, at, current_line, line_of_error
 from mmrewrite.capture.signature import flatten_result, to_file
-from mmrewrite.capture.structure import Layout
 from mmrewrite.checking.dictionary import Dictionary, Uses
 from mmrewrite.checking.hazards import LEAST_SECONDS, Guard, Overflows, Runaway, time_limit
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.noise import FIRST_FACTOR
 from mmrewrite.errors import ExportError, summarize
 from mmrewrite.rewriters.context import RewriterContext
+from mmrewrite.runtime.structure import Layout
 from mmrewrite.torch_compat.gpus import gpus_in_use, raising_on_bad_indices, wait_for_gpu
 from mmrewrite.torch_compat.watching import Call, Intercept, WatchWrites, tensors_in
 

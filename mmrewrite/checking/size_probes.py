@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mmrewrite.capture.signature import Sizes
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking import sizes as choose
 from mmrewrite.checking.edge_values import TIES
@@ -15,6 +14,7 @@ from mmrewrite.checking.results import CheckResult
 from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.value_probes import probe_style
 from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.signature import Sizes
 
 SMALL = 2**16  # elements in the largest tensor of a model that is cheap to probe further
 # A long axis is just past a power of two, where tables, windows and blocks end.

@@ -9,10 +9,10 @@ import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from mmrewrite.capture.signature import Signature, Sizes
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.conditions import satisfied
+from mmrewrite.runtime.signature import Signature, Sizes
 
 Axes = Mapping[str, Axis]
 

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import torch
 
 from mmrewrite.capture.locations import Line, at
-from mmrewrite.capture.signature import Signature
 from mmrewrite.checking.compare import compare_roughly
 from mmrewrite.checking.model_state import same
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.errors import MismatchError
+from mmrewrite.runtime.signature import Signature
 
 CALLS = 12
 TOLERANCE = 1e-5  # PyTorch is compared with itself here

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 
-from mmrewrite.capture.signature import ValueRange
 from mmrewrite.checking.edge_values import LARGE_INTEGERS, NOT_FINITE, STYLES, Style, styles_for
 from mmrewrite.checking.probing import Prober
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import CheckResult
+from mmrewrite.runtime.signature import ValueRange
 
 GROUPS = 4  # with more inputs than this, several get a style together
 

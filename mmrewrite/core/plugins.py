@@ -11,11 +11,14 @@ import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
+from typing import TYPE_CHECKING
 
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.errors import RuleError, summarize
+
+if TYPE_CHECKING:
+    from importlib import metadata
 
 GROUP = "mmrewrite.plugins"
 BLOCK_VARIABLE = "MMREWRITE_BLOCK_PLUGINS"
@@ -52,6 +55,9 @@ class Plugin:
 
 @functools.cache
 def installed_plugins() -> tuple[Plugin, ...]:
+    """List the built-in plugins, and then the installed ones by name."""
+    from importlib import metadata  # slow to import, and a built-in backend runs without it
+
     built_in = [
         Plugin(name, "mmrewrite", f"mmrewrite.{name}", Tier.BUILTIN)
         for name in ("backends", "builtin")
@@ -78,6 +84,16 @@ def load_plugins(block: Sequence[str] = (), strict: bool = False) -> None:
                 _load(plugin)
             if strict and plugin.error:
                 raise RuleError(plugin.error)
+
+
+def load_backend(name: str) -> None:
+    """Import plugins until one has declared this backend. The built-in rules are left unloaded."""
+    importlib.import_module("mmrewrite.backends")
+    with _lock:
+        for plugin in () if name in BACKENDS else installed_plugins():
+            is_due = plugin.tier is Tier.PLUGIN and not (plugin.tried or plugin.is_blocked(()))
+            if is_due and name not in BACKENDS:
+                _load(plugin)
 
 
 def _load(plugin: Plugin) -> None:

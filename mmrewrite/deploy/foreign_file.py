@@ -9,8 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from mmrewrite.capture.signature import TensorSpec
 from mmrewrite.errors import ExportError, summarize
+from mmrewrite.runtime.signature import TensorSpec
 
 
 def read_foreign_file(

@@ -15,10 +15,9 @@ from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.flat_model import Interface
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.refusals import explaining
-from mmrewrite.capture.signature import Signature, Sizes, describe_inputs, from_file
+from mmrewrite.capture.signature import describe_inputs, describe_outputs, from_file
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.capture.sizes.resizing import resized
-from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.lazy_initialization import settle
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.config import DeployConfig
@@ -32,6 +31,8 @@ from mmrewrite.onnx.exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.runtime.signature import Signature, Sizes
+from mmrewrite.runtime.structure import rebuild
 from mmrewrite.torch_compat.node_stacks import FRAME_FILTER, keeping_helpers
 
 Definition = tuple[str, str]
@@ -69,8 +70,8 @@ class Job:
         tensors = [
             from_file(t, dtype) for t, dtype in zip(first.outputs, first.dtypes, strict=True)
         ]
-        return self.signature.with_result(
-            rebuild(first.layout, tensors), self.config.ir.output_names
+        return describe_outputs(
+            self.signature, rebuild(first.layout, tensors), self.config.ir.output_names
         )
 
     def context(self, without: Collection[Definition] = ()) -> RewriterContext:

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from mmrewrite.capture.binding import check_values
-from mmrewrite.capture.signature import Signature, Sizes, TensorSpec, ValueRange
+from mmrewrite.capture.binding import check_tensors
 from mmrewrite.config import ShapeRange
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.signature import Signature, Sizes, TensorSpec, ValueRange
 
 
 def apply_ranges(
@@ -59,7 +59,7 @@ def apply_value_ranges(
         found |= dict.fromkeys(inside, ranges[key])
     signature = dataclasses.replace(signature, value_ranges=found)
     try:
-        check_values(signature, example, integer_bits)
+        check_tensors(signature, example, integer_bits)
     except ExportError as error:
         raise ConfigError(f"The example doesn't fit the export: {error}") from None
     return signature

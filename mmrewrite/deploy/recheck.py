@@ -13,10 +13,9 @@ import torch
 
 from mmrewrite.backends import DEFAULT_BACKEND
 from mmrewrite.backends.base import Artifact, get_backend
-from mmrewrite.capture.binding import bind, bind_check_inputs, check_shapes
+from mmrewrite.capture.binding import bind, bind_check_inputs
 from mmrewrite.capture.inputs import Inputs, as_inputs, as_module
-from mmrewrite.capture.signature import Signature, from_file
-from mmrewrite.capture.structure import rebuild
+from mmrewrite.capture.signature import from_file
 from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.config import DeployConfig, parse_config
@@ -29,11 +28,13 @@ from mmrewrite.deploy.job import Job
 from mmrewrite.deploy.precision import apply_precision, reference_for
 from mmrewrite.deploy.report import PartReport, Report
 from mmrewrite.deploy.repro_bundle import failing_input
-from mmrewrite.deploy.runner import backend_for
 from mmrewrite.deploy.verification import Verification
-from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, ExportError, MismatchError
-from mmrewrite.runtime.manifest import Manifest, Part, read_manifest, sha256_of
+from mmrewrite.runtime.binding import check_shapes
+from mmrewrite.runtime.manifest import Manifest, Part, deployment_in, read_manifest, sha256_of
+from mmrewrite.runtime.opening import loader_for
+from mmrewrite.runtime.signature import Signature
+from mmrewrite.runtime.structure import rebuild
 from mmrewrite.torch_compat.precision import in_full_precision
 from mmrewrite.torch_compat.quiet import quiet_libraries
 
@@ -114,7 +115,7 @@ def _of_work_dir(
             "Export again to check them, or give part= and a module that computes that part."
         )
     part = manifest.part(name)
-    backend = backend_for(folder, manifest, part, trust_code)
+    backend = get_backend(loader_for(folder, manifest, part, trust_code).name)
     config = dataclasses.replace(_config(cfg, manifest.backend), backend=manifest.backend)
     _require_rules(manifest, config)
     signature = part.signature
@@ -124,7 +125,7 @@ def _of_work_dir(
             tensors = [tensor.to(weight.device) for tensor in tensors]
         arguments = {key: rebuild(layout, tensors) for key, layout in signature.arguments.items()}
     else:
-        bind(signature, given.args, given.kwargs)
+        bind(signature, given)
         arguments = {**dict(zip(signature.positional, given.args, strict=False)), **given.kwargs}
     example = in_order(arguments, signature)
     model, advice = reference_for(model, example, config, folder, manifest, part)

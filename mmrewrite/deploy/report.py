@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from mmrewrite import __version__
-from mmrewrite.capture.signature import Signature
 from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
 from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.report import RuleRecord
 from mmrewrite.core.sections import Section
 from mmrewrite.onnx.graph_context import RULE_KEY
+from mmrewrite.runtime.signature import Signature
 
 REPORT_FILES = ("report.json", "report.html")
 FORMAT_VERSION = 1

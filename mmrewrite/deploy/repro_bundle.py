@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mmrewrite.capture.signature import Signature, from_file, to_array
+from mmrewrite.capture.signature import from_file, to_array
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.deploy.report import Report
 from mmrewrite.errors import MismatchError
 from mmrewrite.runtime.manifest import Manifest, write_manifest
+from mmrewrite.runtime.signature import Signature
 
 FAILING_INPUT = "failing_input.npz"
 _PREFIX = "mmrewrite-failed-"

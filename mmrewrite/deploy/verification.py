@@ -18,7 +18,6 @@ from mmrewrite.backends.base import Artifact, NotRunnable
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.locations import at
-from mmrewrite.capture.signature import Signature
 from mmrewrite.checking.blame import Inquiry, line_of_node_in
 from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.check import Check
@@ -42,6 +41,7 @@ from mmrewrite.core.report import RuleReport
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.deploy.job import Definition, Job
 from mmrewrite.errors import ExportError, RewriteError, summarize
+from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.export_program import has_data_dependent_sizes
 
 _REPLAYABLE = ("function", "module", "source")

@@ -17,16 +17,9 @@ from pathlib import Path
 
 from mmrewrite.core.disk_space import DiskFullError, explaining_full_disk, is_full
 from mmrewrite.errors import ConfigError, ExportError, summarize
-from mmrewrite.runtime.manifest import MANIFEST, read_manifest
+from mmrewrite.runtime.manifest import MANIFEST, PREVIOUS, deployment_in, read_manifest
 
-PREVIOUS = ".mmrewrite-previous"
 _STAGING = ".mmrewrite-staging-"
-
-
-def deployment_in(work_dir: Path) -> Path:
-    """The folder to load from: the earlier deployment, if its replacement was cut short."""
-    previous = work_dir / PREVIOUS
-    return previous if (previous / MANIFEST).is_file() else work_dir
 
 
 @contextlib.contextmanager

@@ -18,15 +18,14 @@ from torch import nn
 
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import flatten_result, to_file
-from mmrewrite.capture.structure import rebuild
 from mmrewrite.checking.compare import compare_roughly
 from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy.recheck import in_order, like_the_example
 from mmrewrite.deploy.runner import load
-from mmrewrite.deploy.workdir import deployment_in
 from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
-from mmrewrite.runtime.manifest import read_manifest
+from mmrewrite.runtime.manifest import deployment_in, read_manifest
+from mmrewrite.runtime.structure import rebuild
 from mmrewrite.torch_compat.gpus import wait_for_gpu
 
 WARM_UP = 3

@@ -5,31 +5,36 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import torch
-
 from mmrewrite import __version__
-from mmrewrite.backends.base import Artifact
-from mmrewrite.capture.signature import Signature, TensorSpec
-from mmrewrite.capture.structure import rebuild
-from mmrewrite.config.ir import parse_value_ranges
 from mmrewrite.errors import ExportError, RewriteError, summarize
 from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.conditions import satisfied
+from mmrewrite.runtime.loader import Artifact
+from mmrewrite.runtime.signature import Signature, TensorSpec, ValueRange
+from mmrewrite.runtime.structure import rebuild
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 RECIPE = "quantization.npz"  # how to quantize the float model again, for a later check
+PREVIOUS = ".mmrewrite-previous"  # the earlier deployment, while another one moves in
 LARGEST_BYTES = 64 * 2**20
+
+_DTYPE = re.compile(r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64|8_\w+)|complex(32|64|128)")
 
 
 @dataclass(frozen=True)
 class Part:
-    """One file that runs, with its weights. The optional fields let a later check repeat ours."""
+    """One named function of a deployment. Several may list the same file of weights.
+
+    `example`, `probed_sizes` and `tolerance` let a later check repeat the export's.
+    """
 
     name: str
     artifact: Artifact
@@ -38,6 +43,12 @@ class Part:
     probed_sizes: Sequence[Mapping[str, int]] = ()
     tolerance: float | None = None
     is_cut: bool = False  # it computes a piece of the model, not the model
+    initial_state: str | None = None  # a file with an array for each name in `signature.state`
+
+    @property
+    def files(self) -> list[str]:
+        """All that it needs in order to run."""
+        return [*self.artifact.files, *filter(None, [self.initial_state])]
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,7 @@ class Manifest:
     written_by: str = field(default=f"mmrewrite {__version__}")
 
     def part(self, name: str | None = None) -> Part:
+        """Return the part of this name, or of this file name. Without one, the only part."""
         names = [part.name for part in self.parts]
         if name is None and len(names) == 1:
             return self.parts[0]
@@ -64,18 +76,28 @@ class Manifest:
         return self.parts[names.index(name if name in names else name.partition(".")[0])]
 
 
+def deployment_in(work_dir: Path) -> Path:
+    """The folder to load from: the earlier deployment, if its replacement was cut short."""
+    previous = work_dir / PREVIOUS
+    return previous if (previous / MANIFEST).is_file() else work_dir
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    text = json.dumps(fields, indent=1, default=lambda dtype: str(dtype).removeprefix("torch."))
+    def stored(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {"dtype" if key == "dtype_name" else key: value for key, value in items}
+
+    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest, dict_factory=stored)}
+    text = json.dumps(fields, indent=1, default=str)
     (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and validate a work directory's manifest. Raises `ExportError` if it can't be used."""
     path = folder / MANIFEST
     if not path.is_file():
         raise ExportError(f"{folder} has no {MANIFEST}. Give the work directory of an export.")
@@ -138,7 +160,10 @@ def _part(fields: Mapping[str, Any]) -> Part:
     _expect(bool(_files(artifact.files)) and isinstance(artifact.settings, dict), "artifact")
     _expect(isinstance(fields["name"], str), "name")
     signature = _signature(fields["signature"])
-    return Part(**{**_known(Part, fields), "artifact": artifact, "signature": signature})
+    part = Part(**{**_known(Part, fields), "artifact": artifact, "signature": signature})
+    _files(part.files)
+    _expect(bool(part.initial_state) == bool(signature.state), "initial_state")
+    return part
 
 
 def _files(names: Any) -> list[str]:
@@ -161,18 +186,22 @@ def _signature(fields: Mapping[str, Any]) -> Signature:
             "positional": tuple(map(str, fields["positional"])),
             "ignored": tuple(map(str, fields.get("ignored", ()))),
             "conditions": tuple(fields.get("conditions", ())),
-            "value_ranges": parse_value_ranges(fields.get("value_ranges"), "value_ranges"),
+            "value_ranges": {
+                name: _value_range(*pair) for name, pair in fields.get("value_ranges", {}).items()
+            },
+            "state": tuple(map(str, fields.get("state", ()))),
         }
     )
     sizes = [size for spec in signature.inputs for size in spec.shape]
     _expect(all(type(size) is int or size in signature.axes for size in sizes), "an input's shape")
+    _expect(len(signature.state) <= min(len(signature.inputs), len(signature.outputs)), "state")
     for condition in signature.conditions:
         satisfied(condition, dict.fromkeys(signature.axes, 1))
     for layout in (*signature.arguments.values(), *signature.defaults.values()):
-        rebuild(layout, signature.inputs)
-    rebuild(signature.result, signature.outputs)
+        rebuild(layout, signature.given_inputs)
+    rebuild(signature.result, signature.given_outputs)
     inputs, outputs = (
-        {spec.name for spec in specs} for specs in (signature.inputs, signature.outputs)
+        {spec.name for spec in specs} for specs in (signature.given_inputs, signature.given_outputs)
     )
     _expect(
         signature.updates.keys() <= inputs and {*signature.updates.values()} <= outputs, "updates"
@@ -180,7 +209,12 @@ def _signature(fields: Mapping[str, Any]) -> Signature:
     return signature
 
 
+def _value_range(low: float | None, high: float | None) -> ValueRange:
+    _expect(all(end is None or math.isfinite(end) for end in (low, high)), "value_ranges")
+    return low, high
+
+
 def _spec(fields: Mapping[str, Any]) -> TensorSpec:
-    dtype = vars(torch).get(fields["dtype"])
-    _expect(isinstance(dtype, torch.dtype) and isinstance(fields["name"], str), "a name or dtype")
-    return TensorSpec(fields["name"], dtype, tuple(fields["shape"]))
+    _expect(bool(_DTYPE.fullmatch(fields["dtype"])), "a dtype")
+    _expect(isinstance(fields["name"], str), "a name")
+    return TensorSpec(fields["name"], fields["dtype"], tuple(fields["shape"]))

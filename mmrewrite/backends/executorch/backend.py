@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session, one_call_at_a_time
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.converters import refusal
 from mmrewrite.backends.programs import lowered, nodes_of, torch_session
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
+from mmrewrite.runtime.loader import one_call_at_a_time
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured

@@ -1,27 +1,23 @@
-"""Build ncnn's two files, and run them. Its arrays keep the batch apart from their other axes."""
+"""ncnn, by way of its converter pnnx."""
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.programs import why_no_torchscript
 from mmrewrite.errors import ExportError
+from mmrewrite.runtime.sessions.ncnn import NcnnSession
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
 
-_REDUCED_PRECISION = (
-    "use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic", "use_bf16_packed",
-    "use_bf16_storage",
-)  # fmt: skip
-
 
 class Ncnn(Backend):
-    requires = ("ncnn", "pnnx")
+    requires = ("ncnn",)
     extra = "ncnn"
     precisions = ("fp32", "fp16")
     integer_bits = 32
@@ -30,6 +26,10 @@ class Ncnn(Backend):
         super().validate(options, dynamic_axes)
         if reason := why_no_torchscript("ncnn"):  # files made earlier still open
             raise ExportError(reason)
+        if importlib.util.find_spec("pnnx") is None:  # only building needs it
+            raise ExportError(
+                'The ncnn backend needs pnnx. Install it with: pip install "mmrewrite[ncnn]"'
+            )
 
     def warm_up(self) -> None:
         importlib.import_module("ncnn")
@@ -41,39 +41,4 @@ class Ncnn(Backend):
         return Artifact(files, {**convert(captured, folder, files, half), "half": half})
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
-        return _Network(folder, artifact, threads)
-
-
-class _Network:
-    """The settings give each input's and output's batch axis, and each output's dtype and shape."""
-
-    def __init__(self, folder: Path, artifact: Artifact, threads: int | None):
-        import ncnn
-
-        self.net, self.settings = ncnn.Net(), artifact.settings
-        self.net.opt.use_vulkan_compute = False
-        self.net.opt.num_threads = threads or self.net.opt.num_threads
-        for name in () if self.settings["half"] else _REDUCED_PRECISION:
-            setattr(self.net.opt, name, False)
-        layers, weights = (str(folder / name) for name in artifact.files)
-        if self.net.load_param(layers) or self.net.load_model(weights):
-            raise RuntimeError("its layers or weights can't be read")
-
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        import ncnn
-        import numpy as np
-
-        with self.net.create_extractor() as extractor:
-            for array, blob in zip(arrays, self.settings["inputs"], strict=True):
-                array = np.ascontiguousarray(array, "int32" if array.dtype.kind in "iu" else "f4")
-                extractor.input(blob["name"], ncnn.Mat(array, blob["batch_axis"]).clone())
-            return [_extract(extractor, blob) for blob in self.settings["outputs"]]
-
-
-def _extract(extractor: Any, blob: Any) -> Any:
-    status, mat = extractor.extract(blob["name"])
-    if status or mat.empty():
-        raise RuntimeError(f"it could not compute {blob['name']} (status {status})")
-    array = mat.numpy(batch_index=blob["batch_axis"]).astype(blob["dtype"])
-    # It has no scalars, and some layers drop an axis of size 1.
-    return array if array.ndim == len(blob["shape"]) else array.reshape(blob["shape"])
+        return NcnnSession(folder, artifact, threads)

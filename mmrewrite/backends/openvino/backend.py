@@ -1,26 +1,18 @@
-"""OpenVINO, from the ONNX model. Its telemetry is never loaded."""
+"""OpenVINO, from the ONNX model."""
 
 from __future__ import annotations
 
-import importlib
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmrewrite.backends.base import (
-    Artifact,
-    Backend,
-    BuildOptions,
-    NotRunnable,
-    Session,
-    one_call_at_a_time,
-)
+from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.converters import ConverterFailed, call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, save_onnx
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
+from mmrewrite.runtime.sessions.openvino import OpenVinoSession, import_openvino
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -28,7 +20,6 @@ if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
     from mmrewrite.capture.locations import Line
 
-_TELEMETRY = "openvino_telemetry"
 _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed) .*$", re.MULTILINE)
 # These give the same for the nearest 32-bit integer, to which it turns a wider constant.
 _SATURATING = ("Slice", "Clip", "Min", "Max", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -72,31 +63,8 @@ class OpenVino(Backend):
         return Artifact(files, {"device": _device(options.settings), "half": half})
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
-        core, device = import_openvino().Core(), _device(artifact.settings)
-        # Left to itself, it computes in 16 bits wherever the hardware can.
-        config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
-        if device == "CPU":
-            config |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
-        elif not any(f"{name}.".startswith(f"{device}.") for name in core.available_devices):
-            raise NotRunnable(f"OpenVINO finds no device {device} here.")
-        elif artifact.settings.get("half"):
-            config = {}
-        request = core.compile_model(folder / artifact.files[0], device, config)
-        request = request.create_infer_request()
-        return one_call_at_a_time(lambda arrays: request.infer(list(arrays)).to_tuple())
-
-
-def import_openvino() -> Any:
-    """Importing it reports to Intel, unless its telemetry package seems to be absent."""
-    absent = object()
-    before = sys.modules.get(_TELEMETRY, absent)
-    sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("openvino")
-    finally:
-        del sys.modules[_TELEMETRY]
-        if before is not absent:
-            sys.modules[_TELEMETRY] = before  # type: ignore[assignment]
+        device, half = _device(artifact.settings), bool(artifact.settings.get("half"))
+        return OpenVinoSession(folder / artifact.files[0], device, half, threads)
 
 
 def convert(source: str, target: str, inputs: Sequence[Any], half: bool) -> None:

@@ -11,11 +11,11 @@ from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
 from mmrewrite.backends.converters import call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, onnx_at, save_onnx
-from mmrewrite.backends.onnx_session import open_onnx
 from mmrewrite.backends.tensorrt.plan import profile_of, trtexec_line
 from mmrewrite.backends.tensorrt.support import objections
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
+from mmrewrite.runtime.sessions.onnxruntime import open_onnx
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured

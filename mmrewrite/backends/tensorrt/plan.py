@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmrewrite.capture.signature import Signature, Sizes
+    from mmrewrite.runtime.signature import Signature, Sizes
 
 Profile = dict[str, list[list[int]]]  # for each dynamic input, its min, opt and max shape
 

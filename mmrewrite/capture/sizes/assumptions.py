@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mmrewrite.capture.locations import Line
-from mmrewrite.capture.signature import Sizes
+from mmrewrite.runtime.signature import Sizes
 
 
 @dataclass(frozen=True, eq=False)

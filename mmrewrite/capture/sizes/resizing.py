@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from mmrewrite.capture.signature import Signature, Sizes, is_integer
+from mmrewrite.capture.signature import is_integer
+from mmrewrite.runtime.signature import Signature, Sizes
 
 
 def resized(

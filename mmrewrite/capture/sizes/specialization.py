@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mmrewrite.capture.signature import Signature, Sizes
 from mmrewrite.capture.sizes.assumptions import Assumption
+from mmrewrite.runtime.signature import Signature, Sizes
 
 _GROWTH = (2, 4)
 

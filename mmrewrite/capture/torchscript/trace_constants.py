@@ -24,13 +24,13 @@ from mmrewrite.capture.python.handlers import Handlers
 from mmrewrite.capture.python.model_code import frames_from, is_model_file, model_caller
 from mmrewrite.capture.python.python_watch import watching_call
 from mmrewrite.capture.python.uses import is_cache_key, makes_text, only_reports, reads_a_table
-from mmrewrite.capture.signature import Sizes
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.capture.torchscript import jit_trace
 from mmrewrite.capture.torchscript.jit_trace import DATA, Provenance
 from mmrewrite.errors import ExportError
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.runtime.signature import Sizes
 
 _READERS = {
     "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__", "__array__",

@@ -8,8 +8,8 @@ from fractions import Fraction
 
 import torch
 
-from mmrewrite.capture.signature import Sizes
 from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.signature import Sizes
 
 
 def trials(axes: Mapping[str, Axis], example: Sizes) -> Iterator[list[Sizes]]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from mmrewrite.capture.binding import check_shapes
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import describe_inputs
 from mmrewrite.config import DeployConfig
@@ -28,6 +27,7 @@ from mmrewrite.deploy.ranges import apply_value_ranges, inputs_named
 from mmrewrite.errors import ConfigError, ExportError, summarize
 from mmrewrite.graph.tracing.callers import location_of
 from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.binding import check_shapes
 
 if TYPE_CHECKING:
     from mmrewrite.deploy.assembly import Assembly

@@ -11,7 +11,7 @@ from torch import nn
 
 from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.inputs import Inputs, replace_tensors
-from mmrewrite.capture.signature import Sizes, describe_inputs
+from mmrewrite.capture.signature import describe_inputs, describe_outputs
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.values import other_values
@@ -26,6 +26,7 @@ from mmrewrite.deploy.partition.survey import Survey, UnknownPlace
 from mmrewrite.deploy.ranges import apply_ranges, inputs_named
 from mmrewrite.errors import ConfigError, MismatchError
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
+from mmrewrite.runtime.signature import Sizes
 
 
 class Original:
@@ -120,7 +121,7 @@ class Original:
         signature, self.tensors = describe_inputs(model, example, names=ir.input_names)
         outputs = [
             *ir.output_names,
-            *(s.name for s in signature.with_result(self.survey.result).outputs),
+            *(s.name for s in describe_outputs(signature, self.survey.result).outputs),
         ]
         given = ir.dynamic_axes if dynamic_axes is None else dynamic_axes
         signature, _ = describe_inputs(model, example, given, ir.input_names, outputs)

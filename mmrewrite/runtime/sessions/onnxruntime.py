@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmrewrite.backends.base import NotRunnable, Session
 from mmrewrite.core.memory import has_lean_malloc
 from mmrewrite.core.telemetry import disable_telemetry
+from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable
 
 CPU = "CPUExecutionProvider"
 
@@ -18,7 +18,7 @@ _UNKNOWN_OPERATOR = re.compile(r"([\w.]+):(\w+)\(-?\d+\) is not a registered fun
 
 def open_onnx(
     path: Path, settings: Mapping[str, Any], threads: int | None, library: str | None = None
-) -> Session:
+) -> OnnxSession:
     """`settings` may have `providers` and their options, `optimize`, and which `inputs` to feed."""
     import onnxruntime
 
@@ -45,9 +45,33 @@ def open_onnx(
             ) from error
         raise
     _require(providers, session.get_providers())  # one that fails to start is left out silently
-    names = [item.name for item in session.get_inputs()]
-    feeds = dict(zip(names, settings.get("inputs", range(len(names))), strict=True))
-    return lambda arrays: session.run(None, {name: arrays[i] for name, i in feeds.items()})
+    return OnnxSession(session, settings.get("inputs"))
+
+
+class OnnxSession(BufferSession):
+    """`fed` says which of a call's inputs goes to each of the file's, if not all do in order."""
+
+    def __init__(self, session: Any, fed: Sequence[int] | None):
+        self._session = session
+        names = [item.name for item in session.get_inputs()]
+        self._feeds = list(zip(names, range(len(names)) if fed is None else fed, strict=True))
+        self._outputs = [item.name for item in session.get_outputs()]
+
+    def __call__(self, inputs: Sequence[Any], keep: int = 0) -> Sequence[Any]:
+        if not keep:
+            return self._session.run(self._outputs, {name: inputs[i] for name, i in self._feeds})
+        binding, returned = self._session.io_binding(), len(self._outputs) - keep
+        for name, index in self._feeds:
+            if isinstance(inputs[index], Buffer):
+                binding.bind_ortvalue_input(name, inputs[index].handle)
+            else:
+                binding.bind_cpu_input(name, inputs[index])
+        for name in self._outputs:
+            binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        values = binding.get_outputs()
+        kept = [Buffer(value, tuple(value.shape())) for value in values[returned:]]
+        return [*(value.numpy().copy() for value in values[:returned]), *kept]
 
 
 def _require(wanted: Mapping[str, Any], present: list[str]) -> None:

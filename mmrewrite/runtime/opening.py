@@ -1,0 +1,98 @@
+"""Open one part of a work directory, if it is whole, trusted, and runnable on this machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mmrewrite.core.catalog import backend_class
+from mmrewrite.core.plugins import load_backend
+from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
+from mmrewrite.runtime.loader import Loader, Session
+from mmrewrite.runtime.manifest import Manifest, Part, deployment_in, read_manifest, sha256_of
+
+
+class Opened(NamedTuple):
+    loader: Loader
+    part: Part
+    session: Session
+    initial_state: Sequence[np.ndarray]
+
+
+def open_part(
+    work_dir: str | os.PathLike[str], name: str | None, threads: int | None, trust_code: bool
+) -> Opened:
+    """Start a session on a part's files. The arguments are those of `load`."""
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise ConfigError(f"threads must be a whole number from 1 up, not {threads!r}.")
+    folder = deployment_in(Path(work_dir).expanduser())
+    manifest = read_manifest(folder)
+    if manifest.check == "failed":
+        raise ExportError(f"{work_dir} holds an export that failed its check, kept only for study.")
+    part = manifest.part(name) if trust_code else _without_code(manifest, manifest.part(name))
+    loader = loader_for(folder, manifest, part, trust_code)
+    for file in part.files:
+        if file in manifest.sha256 and manifest.sha256[file] != sha256_of(folder / file):
+            warnings.warn(
+                f"{folder / file} has changed since it was exported, so the export's check says "
+                "nothing about it. Copy it again, or run `mmrewrite check` on it.",
+                stacklevel=3,
+            )
+    try:
+        session = loader.open(folder, part.artifact, threads)
+        return Opened(loader, part, session, initial_state(folder, part))
+    except RewriteError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"{loader.name} can't open {folder / part.artifact.files[0]} ({summarize(error)}). "
+            "Export again."
+        ) from error
+
+
+def initial_state(folder: Path, part: Part) -> list[np.ndarray]:
+    """Read the state that the model had when it was exported, in the order of the file's inputs."""
+    if part.initial_state is None:
+        return []
+    with np.load(folder / part.initial_state, allow_pickle=False) as arrays:
+        return [arrays[name] for name in part.signature.state]
+
+
+def loader_for(folder: Path, manifest: Manifest, part: Part, trust_code: bool) -> Loader:
+    """Return the backend's loader, once it is sure that the part can and may be opened."""
+    loader = _loader_of(manifest)
+    if loader.runs_code(part.artifact) and not trust_code:
+        raise ExportError(
+            f"Opening this {loader.name} deployment runs code that came with it. If you trust "
+            "where it came from, pass trust_code=True."
+        )
+    if reason := loader.why_unavailable():
+        raise ExportError(reason)
+    if missing := [name for name in part.files if not (folder / name).is_file()]:
+        raise ExportError(f"{folder / missing[0]} is missing. Copy the whole work directory.")
+    return loader
+
+
+def _loader_of(manifest: Manifest) -> Loader:
+    load_backend(manifest.backend)
+    loader: Loader = backend_class(manifest.backend)(manifest.backend)
+    return loader
+
+
+def _without_code(manifest: Manifest, part: Part) -> Part:
+    """Put the files that a program was built from in its place, where the backend keeps them."""
+    loader = _loader_of(manifest)
+    if not loader.runs_code(part.artifact) or not (source := loader.without_code(part.artifact)):
+        return part
+    warnings.warn(
+        f"{part.artifact.files[0]} is native code, so {source.files[0]} is run in its place, on "
+        "the CPU. If you trust where the deployment came from, pass trust_code=True.",
+        stacklevel=4,
+    )
+    return dataclasses.replace(part, artifact=source)
