@@ -1,4 +1,4 @@
-"""What a plugin needs in order to add a backend or a model source. Rules need only `mmrewrite`."""
+"""What a plugin needs beyond `mmrewrite`, to add a backend or to support a model library."""
 
 from typing import TYPE_CHECKING
 
@@ -14,8 +14,21 @@ if TYPE_CHECKING:
         register_backend,
     )
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.capture.sizes.derived_sizes import derived_size, example_of, untraced
+    from mmrewrite.checking.lazy_attributes import register_lazy_attributes
     from mmrewrite.core.conditions import Checker
-    from mmrewrite.deploy.sources import Example, ModelRequest, SourcedModel, register_model_source
+    from mmrewrite.deploy.sources.base import (
+        Example,
+        ModelRequest,
+        SourcedModel,
+        import_library,
+        register_model_source,
+    )
+    from mmrewrite.deploy.sources.factories import read_model_config
+    from mmrewrite.deploy.sources.images import batch_images, open_image
+    from mmrewrite.errors import did_you_mean, summarize
+    from mmrewrite.rules.conditions import overridden_targets, replaces
+    from mmrewrite.rules.operators.common import static
 
 __all__ = [
     "Artifact",
@@ -28,8 +41,21 @@ __all__ = [
     "NotRunnable",
     "Session",
     "SourcedModel",
+    "batch_images",
+    "derived_size",
+    "did_you_mean",
+    "example_of",
+    "import_library",
+    "open_image",
+    "overridden_targets",
+    "read_model_config",
     "register_backend",
+    "register_lazy_attributes",
     "register_model_source",
+    "replaces",
+    "static",
+    "summarize",
+    "untraced",
 ]
 
 import_on_use(globals())  # so that a backend's files can be run without torch

@@ -18,6 +18,17 @@ from mmrewrite.core.rule import DEFAULT, Rule
 from mmrewrite.core.targets import LibraryAbsent, TargetMissing
 from mmrewrite.errors import ConfigError, RuleError, did_you_mean
 
+# Stored configs disable rules by `module.name`, so a module that moves keeps its former name too.
+_FORMER_MODULES = {
+    "mmrewrite.libraries.": "mmrewrite.rules.",
+    "mmrewrite.backends.openvino.rules.common_operators.": "mmrewrite.rules.backends.openvino.",
+    "mmrewrite.backends.openvino.rules.": "mmrewrite.rules.backends.openvino_",
+    **{
+        f"mmrewrite.backends.{backend}.rules.": f"mmrewrite.rules.backends.{backend}."
+        for backend in ("executorch", "onnxruntime", "tensorrt")
+    },
+}
+
 
 class Binding(NamedTuple):
     """A selected rule, its resolved target, and the record on which to count its calls."""
@@ -78,12 +89,10 @@ def _disabled(rules: Sequence[Rule], env: Environment) -> dict[tuple[str, str], 
     names = unique_names(rules) if env.disable else {}
     disabled = dict.fromkeys(env.without, "a replay")
     for pattern in env.disable:
-        matches = [d for d, name in names.items() if fnmatch.fnmatchcase(name, pattern)] or [
+        matches = [d for d, name in names.items() if _matches(name, pattern)] or [
             rule.definition
             for rule in rules
-            if any(
-                fnmatch.fnmatchcase(n, pattern) for n in (rule.name, f"{rule.module}.{rule.name}")
-            )
+            if _matches(rule.name, pattern) or _matches(f"{rule.module}.{rule.name}", pattern)
         ]
         if not matches:
             message = f"No rule matches {pattern!r} in rewrite_config.disable."
@@ -93,6 +102,12 @@ def _disabled(rules: Sequence[Rule], env: Environment) -> dict[tuple[str, str], 
             warnings.warn(message, stacklevel=2)
         disabled.update(dict.fromkeys(matches, pattern))
     return disabled
+
+
+def _matches(name: str, pattern: str) -> bool:
+    moved = (now for now in _FORMER_MODULES if name.startswith(now))
+    former = next((_FORMER_MODULES[now] + name.removeprefix(now) for now in moved), name)
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(former, pattern)
 
 
 def _unmet_condition(rule: Rule, env: Environment) -> str | None:

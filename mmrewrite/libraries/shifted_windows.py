@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmrewrite.rules.operators.common import static
+from mmrewrite.plugins import static
 
 
 def into_windows(image: Tensor, rows: Tiling, columns: Tiling) -> Tensor:

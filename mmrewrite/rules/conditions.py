@@ -1,4 +1,4 @@
-"""Keep a rule on a model library's function to the code that the rule was written for."""
+"""Rules that replace a model library's function while a model is captured."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from typing import Any
 
 from mmrewrite.core.conditions import Checker
 from mmrewrite.core.environment import Environment
+from mmrewrite.core.plugins import Tier
 from mmrewrite.core.registry import Body
+from mmrewrite.core.selection import tier_of
 from mmrewrite.core.targets import TargetMissing
+from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.sites import site_of
 from mmrewrite.rules.operators.common import capture
 
@@ -47,9 +50,11 @@ def _names(code: CodeType) -> set[str]:
 
 
 def replaces(function: str, *, uses: str) -> Callable[[Body], Body]:
-    """Declare `rule(origin, ...)` for a function with the same parameters as the rule.
+    """Decorate `rule(origin, ...)`, which replaces `function` while `torch.export` traces.
 
-    It is in force only while `torch.export` traces, and declines with NotImplemented.
+    `function` is a dotted name. The rule is skipped unless the function has the rule's parameters
+    after `origin`, and mentions each of the space-separated names in `uses`. The rule returns
+    NotImplemented to leave a call to `origin`, the original function.
     """
 
     def declare(rule: Any) -> Any:
@@ -57,3 +62,11 @@ def replaces(function: str, *, uses: str) -> Callable[[Body], Body]:
         return capture(function, extra_checkers=CodeLooksLike(function, parameters, uses))(rule)
 
     return declare
+
+
+def overridden_targets() -> list[str]:
+    """Return the targets, as dotted names, of the users' and plugins' rules now in force."""
+    activation = current_activation()
+    selected = activation.plan.bindings.values() if activation else ()
+    rules = (binding.rule for bindings in selected for binding in bindings)
+    return [rule.label for rule in rules if tier_of(rule) is not Tier.BUILTIN]

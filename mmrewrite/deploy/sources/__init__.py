@@ -1,14 +1,19 @@
 """Where the command line gets a model, its weights and its example inputs."""
 
+from typing import TYPE_CHECKING
+
+from mmrewrite.core.lazy import import_on_use
 from mmrewrite.deploy.sources.base import (
     Example,
     ModelRequest,
     SourcedModel,
+    describe,
     register_model_source,
 )
-from mmrewrite.deploy.sources.inputs import read_inputs
-from mmrewrite.deploy.sources.models import load_model
-from mmrewrite.deploy.sources.recognition import describe
+
+if TYPE_CHECKING:
+    from mmrewrite.deploy.sources.inputs import read_inputs
+    from mmrewrite.deploy.sources.models import load_model
 
 __all__ = [
     "Example",
@@ -19,3 +24,5 @@ __all__ = [
     "read_inputs",
     "register_model_source",
 ]
+
+import_on_use(globals())  # so that declaring a source doesn't import the config readers

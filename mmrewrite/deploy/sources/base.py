@@ -1,14 +1,16 @@
-"""What a model source is: a function from a name to a model that knows how to feed itself."""
+"""Model sources: functions that build a model, and its preprocessing, from a name."""
 
 from __future__ import annotations
 
 import importlib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mmrewrite.core.plugins import Tier, plugin_of
 from mmrewrite.errors import ConfigError, summarize
 
 if TYPE_CHECKING:
@@ -19,8 +21,9 @@ Size = tuple[int, int]  # width, height
 
 @dataclass(frozen=True)
 class Example:
-    """One call of a model. `dynamic_axes`, by keyword, are those that vary by their nature.
+    """The arguments of one call of a model.
 
+    `dynamic_axes`, by keyword, vary unless the config says otherwise, as the length of a text does.
     `ignored` are keywords that the preprocessing also gives, and that the model takes and ignores.
     """
 
@@ -32,7 +35,11 @@ class Example:
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """`name` is what follows the colon. With `has_checkpoint`, no weights need be fetched."""
+    """What a model source is asked to build.
+
+    `name` follows the colon in `--model`, and `options` are `--model-options`. With
+    `has_checkpoint`, no weights need be fetched. Only with `trust_code` may downloaded code run.
+    """
 
     name: str
     has_checkpoint: bool = False
@@ -42,7 +49,7 @@ class ModelRequest:
 
 @dataclass(frozen=True)
 class SourcedModel:
-    """A model, with its own ways to make one batch of images or of texts.
+    """A model, with the preprocessing that makes one batch of image files or of texts for it.
 
     `example` is used when no input is given: an `Example`, or inputs as on the command line.
     `notes` are warnings for the user. `convert_weights` turns a checkpoint's state dict into the
@@ -58,21 +65,63 @@ class SourcedModel:
 
 
 ModelSource = Callable[[ModelRequest], "SourcedModel | nn.Module"]
+Recognizer = Callable[["nn.Module", bool], SourcedModel | None]
 
-SOURCES: dict[str, ModelSource] = {}
+
+class _Source(NamedTuple):
+    prefix: str
+    build: ModelSource
+    recognize: Recognizer | None
 
 
-def register_model_source(prefix: str) -> Callable[[ModelSource], ModelSource]:
-    """Decorate a function that builds the model for `--model PREFIX:NAME`."""
+SOURCES: dict[tuple[bool, str], _Source] = {}  # by whether it is built in, and by prefix
+_loaded: weakref.WeakValueDictionary[int, SourcedModel] = weakref.WeakValueDictionary()
 
-    def record(source: ModelSource) -> ModelSource:
-        SOURCES[prefix] = source
-        return source
+
+def register_model_source(
+    prefix: str, *, recognize: Recognizer | None = None
+) -> Callable[[ModelSource], ModelSource]:
+    """Decorate a function that builds the model for `--model PREFIX:NAME` from a `ModelRequest`.
+
+    `recognize(module, trust_code)` is asked about a model that other code built. It returns a
+    `SourcedModel` with the library's preprocessing, or None if the model isn't the library's.
+    """
+
+    def record(build: ModelSource) -> ModelSource:
+        plugin = plugin_of(getattr(build, "__module__", None) or "")
+        is_built_in = plugin is not None and plugin.tier is Tier.BUILTIN
+        SOURCES[is_built_in, prefix] = _Source(prefix, build, recognize)
+        return build
 
     return record
 
 
-def require(library: str) -> ModuleType:
+def _sources(built_in: bool) -> list[_Source]:
+    return [source for (is_built_in, _), source in SOURCES.items() if is_built_in == built_in]
+
+
+def sources_by_prefix() -> dict[str, ModelSource]:
+    """Return the source for each prefix. A plugin's or a user's replaces a built-in one."""
+    return {each.prefix: each.build for each in (*_sources(True), *_sources(False))}
+
+
+def remember(model: SourcedModel) -> None:
+    """Have `describe` return `model` for its module, for as long as somebody holds `model`."""
+    _loaded[id(model.module)] = model
+
+
+def describe(module: nn.Module, trust_code: bool = False) -> SourcedModel:
+    """Return a model that is already built, with its library's preprocessing if that is known."""
+    if known := _loaded.get(id(module)):
+        return known
+    for source in (*_sources(False), *_sources(True)):
+        if source.recognize and (found := source.recognize(module, trust_code)):
+            return found
+    return SourcedModel(module)
+
+
+def import_library(library: str) -> ModuleType:
+    """Import an optional library, or raise a `ConfigError` that says how to install it."""
     try:
         return importlib.import_module(library)
     except ImportError as error:

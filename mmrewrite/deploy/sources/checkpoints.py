@@ -66,7 +66,7 @@ def read_tensors(path: Path, stand_ins: Mapping[str, type] | None = None) -> Any
             raise ConfigError(f"{path} is a Git LFS pointer. Fetch the file with: git lfs pull")
         if start[8:9] == b"{":
             return load_file(path)
-        allowed = [(kind, name) for name, kind in (stand_ins or {}).items()]
+        allowed: list[Any] = [(kind, name) for name, kind in (stand_ins or {}).items()]
         with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location="cpu", weights_only=True)
     except ConfigError:

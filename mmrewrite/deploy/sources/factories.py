@@ -1,4 +1,4 @@
-"""`file.py:factory` and `package.module:factory`."""
+"""Models that the user's own files define: `file.py:factory`, `module:factory`, or a config."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import dataclasses
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mmrewrite.config.parse import importable_from
-from mmrewrite.deploy.sources.base import Example, ModelRequest, SourcedModel
-from mmrewrite.deploy.sources.recognition import describe
+from mmrewrite.config.files import read_config
+from mmrewrite.config.parse import import_modules, importable_from
+from mmrewrite.deploy.sources.base import Example, ModelRequest, SourcedModel, describe
 from mmrewrite.errors import ConfigError, did_you_mean
 
 
@@ -35,6 +36,16 @@ def from_factory(request: ModelRequest, hint: str = "") -> SourcedModel:
         example = Example(tuple(args) if isinstance(args, (tuple, list)) else (args,), kwargs or {})
         return dataclasses.replace(describe(module, request.trust_code), example=example)
     return describe(made, request.trust_code)
+
+
+def read_model_config(file: str, options: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """Read a config file as a deploy config is read, and import its `custom_imports`.
+
+    `options` override its values by dotted key. Returns the mmengine `Config`, and a note for each
+    import that failed and was allowed to.
+    """
+    cfg = read_config(file, options)
+    return cfg, import_modules(cfg, Path(file).absolute().parent)
 
 
 def _import(name: str, hint: str) -> ModuleType:

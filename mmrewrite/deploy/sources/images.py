@@ -25,7 +25,10 @@ _PHOTOMETRIC, _SAMPLE_FORMAT = 262, 339  # TIFF tags
 
 
 def open_image(path: Path, size: Size | None = None, mode: str = "RGB") -> Any:
-    """Return an opaque 8-bit PIL image, upright as a viewer shows it."""
+    """Return an opaque 8-bit PIL image, upright, resized to `size` (width, height) if given.
+
+    `mode` is Pillow's. A file that is no image raises `ConfigError`.
+    """
     from PIL import Image, ImageOps
 
     try:
@@ -82,15 +85,8 @@ def _on_background(image: Any) -> Any:
     return Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
 
 
-def pixels_of(image: Any) -> torch.Tensor:
-    """Return channels by height by width, as uint8."""
-    import numpy as np
-    import torch
-
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
-
-
-def as_batch(images: Sequence[torch.Tensor]) -> Example:
+def batch_images(images: Sequence[torch.Tensor]) -> Example:
+    """Stack image tensors into a model's one argument. Unequal sizes raise `ConfigError`."""
     import torch
 
     if len({image.shape for image in images}) > 1:
@@ -101,7 +97,11 @@ def as_batch(images: Sequence[torch.Tensor]) -> Example:
 
 
 def plain_images(module: torch.nn.Module, paths: Sequence[Path], size: Size | None) -> Example:
-    """RGB from 0 to 1, or grey where the model's first convolution takes one channel."""
+    """Batch images as RGB from 0 to 1, or as grey if the first convolution takes one channel."""
+    import numpy as np
+    import torch
+
     channels = (layer.in_channels for layer in module.modules() if hasattr(layer, "in_channels"))
     mode = "L" if next(channels, 3) == 1 else "RGB"
-    return as_batch([pixels_of(open_image(path, size, mode)) / 255 for path in paths])
+    pixels = (np.atleast_3d(np.array(open_image(path, size, mode))) for path in paths)
+    return batch_images([torch.from_numpy(x).permute(2, 0, 1).contiguous() / 255 for x in pixels])

@@ -12,21 +12,18 @@ from typing import Any
 from mmrewrite.config.files import SUFFIXES
 from mmrewrite.core.plugins import load_plugins
 from mmrewrite.core.progress import report_progress
-from mmrewrite.deploy.sources import huggingface, openmmlab, vision
-from mmrewrite.deploy.sources.base import SOURCES, ModelRequest, ModelSource, SourcedModel
+from mmrewrite.deploy.sources.base import (
+    ModelRequest,
+    ModelSource,
+    SourcedModel,
+    remember,
+    sources_by_prefix,
+)
 from mmrewrite.deploy.sources.checkpoints import read_checkpoint
 from mmrewrite.deploy.sources.factories import from_factory
-from mmrewrite.deploy.sources.recognition import remember
 from mmrewrite.deploy.sources.state_dicts import find_state_dict
 from mmrewrite.deploy.sources.weights import load_weights
 from mmrewrite.errors import ConfigError, RewriteError, did_you_mean, summarize
-
-_BUILTIN: dict[str, ModelSource] = {
-    "torchvision": vision.from_torchvision,
-    "timm": vision.from_timm,
-    "hf": huggingface.from_hub,
-    "mmengine": openmmlab.from_model_config,
-}
 
 
 def load_model(
@@ -85,7 +82,7 @@ def _with_weights(model: SourcedModel, saved: Any, file: str, key: str | None) -
 
 
 def _source_of(spec: str) -> tuple[ModelSource, str]:
-    sources = {**_BUILTIN, **SOURCES}
+    sources = sources_by_prefix()
     prefix, colon, name = spec.partition(":")
     if colon and prefix in sources:
         if not name.strip():

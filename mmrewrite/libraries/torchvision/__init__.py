@@ -1,1 +1,1 @@
-"""Rules for torchvision."""
+"""torchvision: the model source `torchvision:NAME`, and rules for its models and operators."""

@@ -12,8 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from mmrewrite.libraries.shifted_windows import Tiling, from_windows, into_windows, seam_mask
-from mmrewrite.rules.conditions import replaces
-from mmrewrite.rules.operators.common import static
+from mmrewrite.plugins import replaces, static
 
 
 @replaces(

@@ -1,1 +1,1 @@
-"""Rules for the transformers library."""
+"""transformers: the model source `hf:NAME`, and rules for its models."""

@@ -6,7 +6,7 @@ import ast
 import functools
 from typing import Any
 
-from mmrewrite.rules.conditions import replaces
+from mmrewrite.plugins import replaces
 from mmrewrite.source import SourceError, compile_function, function_tree
 
 

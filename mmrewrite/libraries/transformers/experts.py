@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmrewrite.onnx.builder import Builder, Value, cat
-from mmrewrite.rules.operators.common import translation
+from mmrewrite import OPERATOR_REWRITERS
+from mmrewrite.rewriters.onnx_builder import Builder, Value, cat
 
 
-@translation("transformers::grouped_mm_fallback")
+@OPERATOR_REWRITERS.register_translation("transformers::grouped_mm_fallback", ir="onnx")
 def rows_by_expert(g: Builder, x: Value, weights: Value, ends: Value) -> Value:
     """out[ends[e-1]:ends[e]] = x[ends[e-1]:ends[e]] @ weights[e], and any later row is 0.
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmrewrite.rules.conditions import replaces
+from mmrewrite.plugins import replaces
 
 _LONGFORMER = "transformers.models.longformer.modeling_longformer"
 _LED = "transformers.models.led.modeling_led"

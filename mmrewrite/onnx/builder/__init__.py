@@ -10,6 +10,7 @@ from mmrewrite.onnx.builder.functions import (
     loop,
     maximum,
     minimum,
+    sort,
     stack,
     where,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "sort",
     "stack",
     "where",
 ]

@@ -15,6 +15,7 @@ from mmrewrite.onnx.builder.value import (
     constant,
     emit,
     promote,
+    sizes,
 )
 
 __all__ = ["constant"]
@@ -51,6 +52,22 @@ def arange(stop: Size) -> Value:
 
 def full(shape: Sequence[Size], fill: Any, dtype: torch.dtype) -> Value:
     return constant(fill, dtype).expand(*shape).shaped(shape)
+
+
+def topk(x: Value, k: Size, dim: int, largest: bool) -> tuple[Value, Value]:
+    """Return the first `k` of `sort`. ONNX's TopK alone leaves the place of NaN undefined."""
+    key = x.to(torch.int32) if x.dtype is torch.bool else x
+    if x.dtype.is_floating_point:
+        below_nan = torch.finfo(torch.float64).max if x.dtype is torch.float64 else 1e39
+        key = where(x.isnan(), torch.inf, minimum(x.double(), below_nan))
+    dtypes = [key.dtype, torch.int64]
+    _, index = emit("TopK", key, sizes([k]), axis=dim, largest=largest, dtype=dtypes)
+    return x.gather(dim, index), index
+
+
+def sort(x: Value, dim: int = -1, descending: bool = False) -> tuple[Value, Value]:
+    """Return the values of a stable sort and their indices. NaN is the largest, as in torch."""
+    return topk(x, x.size(dim), dim, descending)
 
 
 def loop(

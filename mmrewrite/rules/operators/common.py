@@ -26,6 +26,7 @@ def known(condition: Any) -> bool:
 
 
 def static(*sizes: Any) -> bool:
+    """Whether all the sizes are plain ints, and so the same at every call of the file."""
     return all(isinstance(size, int) for size in sizes)
 
 

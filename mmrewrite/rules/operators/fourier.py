@@ -12,7 +12,6 @@ from mmrewrite.onnx.builder import Builder, Size, Value, arange, cat, constant, 
 from mmrewrite.rewriters.operator_call import bind
 from mmrewrite.rules.operators.common import aten, capture, is_dynamic, translation
 from mmrewrite.rules.operators.complex_numbers import Complex
-from mmrewrite.rules.operators.own_operators import define
 from mmrewrite.torch_compat.fake_kernels import is_traced
 
 
@@ -103,12 +102,14 @@ def _istft_shapes(
 
 
 # aten's takes `length` as a plain int, which would fix a dynamic one.
-_ISTFT = define(
-    "istft(Tensor self, int n_fft, int? hop_length, int? win_length, Tensor? window, bool center, "
-    "bool normalized, bool? onesided, SymInt length, bool return_complex) -> Tensor",
+_ISTFT = torch.library.custom_op(
+    "mmrewrite::istft",
     aten.istft.default,
-    _istft_shapes,
+    mutates_args=(),
+    schema="(Tensor self, int n_fft, int? hop_length, int? win_length, Tensor? window, "
+    "bool center, bool normalized, bool? onesided, SymInt length, bool return_complex) -> Tensor",
 )
+_ISTFT.register_fake(_istft_shapes)
 
 
 @capture("torch.fft.fft torch.fft.ifft torch.fft.rfft torch.fft.irfft")

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from mmrewrite.onnx.builder import Builder, Size, Value, constant, loop, minimum, where
-from mmrewrite.onnx.builder.value import promote, sizes
+from mmrewrite.onnx.builder import Builder, Size, Value, constant, loop, sort, where
+from mmrewrite.onnx.builder.functions import topk
+from mmrewrite.onnx.builder.value import promote
 from mmrewrite.rules.operators.common import (
-    INF,
     NAN,
     at_least_1d,
     aten,
@@ -25,21 +25,6 @@ from mmrewrite.rules.operators.common import (
 from mmrewrite.rules.operators.scans import last_marked
 
 
-def top(g: Builder, x: Value, k: Size, dim: int, largest: bool = False) -> tuple[Value, Value]:
-    """The first `k` of a stable sort, and their indices. TopK leaves NaN's place undefined."""
-    key = x.to(torch.int32) if x.dtype is torch.bool else x
-    if x.dtype.is_floating_point:
-        below_nan = torch.finfo(torch.float64).max if x.dtype is torch.float64 else 1e39
-        key = where(x.isnan(), INF, minimum(x.double(), below_nan))
-    dtypes = [key.dtype, torch.int64]
-    _, index = g.op("TopK", key, sizes([k]), axis=dim, largest=largest, dtype=dtypes)
-    return x.gather(dim, index), index
-
-
-def ascending(g: Builder, x: Value, dim: int = -1) -> tuple[Value, Value]:
-    return top(g, x, x.size(dim), dim)
-
-
 def _picked(values: Value, index: Value, place: Value, dim: int, keepdim: bool) -> list[Value]:
     picked = [values.gather(dim, place), index.gather(dim, place)]
     return picked if keepdim else [value.squeeze(dim) for value in picked]
@@ -48,13 +33,12 @@ def _picked(values: Value, index: Value, place: Value, dim: int, keepdim: bool) 
 @translation("sort.stable")
 @translation("sort.default", "onnxruntime", when=is_float)
 def stable_sort(g: Builder, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    x = at_least_1d(x)
-    return top(g, x, x.size(dim), dim, descending)
+    return sort(at_least_1d(x), dim, descending)
 
 
 @translation("topk", "onnxruntime", when=lambda call: is_float(call) or not call.input.ndim)
 def topk_with_nan(g: Builder, x: Value, k: Size, dim: int, largest: bool, _: bool) -> Any:
-    return top(g, at_least_1d(x), k, dim, largest)
+    return topk(at_least_1d(x), k, dim, largest)
 
 
 def _reduced_with_index(x: torch.Tensor, dim: int, keepdim: bool) -> Any:
@@ -64,7 +48,7 @@ def _reduced_with_index(x: torch.Tensor, dim: int, keepdim: bool) -> Any:
 
 @translation("kthvalue", shapes=lambda x, k, dim, keepdim: _reduced_with_index(x, dim, keepdim))
 def kth_value(g: Builder, x: Value, k: Size, dim: int, keepdim: bool) -> Any:
-    picked = [value.slice(dim, -1) for value in top(g, at_least_1d(x), k, dim)]
+    picked = [value.slice(dim, -1) for value in topk(at_least_1d(x), k, dim, largest=False)]
     return picked if keepdim else [value.squeeze(dim) for value in picked]
 
 
@@ -78,7 +62,7 @@ def median_along(g: Builder, x: Value, dim: int, keepdim: bool) -> Any:
         place = where(numbers < n, numbers, (numbers - 1) / 2)
     else:
         place = (where(numbers > 0, numbers, n) - 1) / 2
-    return _picked(*ascending(g, x, dim), place, dim, keepdim)
+    return _picked(*sort(x, dim), place, dim, keepdim)
 
 
 @translation("median.default nanmedian.default", shapes=lambda x: x.new_empty(()))
@@ -94,7 +78,7 @@ def median_of_all(g: Builder, x: Value) -> Value:
 @translation("mode", shapes=_reduced_with_index)
 def most_frequent(g: Builder, x: Value, dim: int, keepdim: bool) -> Any:
     """Sort, and find where the first of the longest runs ends."""
-    values, index = ascending(g, at_least_1d(x), dim)
+    values, index = sort(at_least_1d(x), dim)
     starts = (values.slice(dim, 1) != values.slice(dim, 0, -1)).pad(dim, 1, 0, True)
     run = positions(values, dim) - last_marked(starts, dim)
     return _picked(values, index, run.argmax(dim, keepdim=True), dim, keepdim)
@@ -159,7 +143,7 @@ def is_in(g: Builder, x: Value, candidates: Value, invert: bool, **_: Any) -> Va
     x, candidates = promote(x, candidates.flatten())
     if x.dtype.is_floating_point:
         candidates = candidates.take(0, (candidates == candidates).nonzero().squeeze(0))
-    ordered = ascending(g, candidates)[0]
+    ordered = sort(candidates)[0]
     place = search(ordered, x, right=False)
     found = (ordered.pad(0, 0, 1).take(0, place) == x) & (place < ordered.size(0))
     return ~found if invert else found
@@ -182,7 +166,7 @@ def quantiles(g: Builder, x: Value, q: Any, dim: Any, keepdim: bool, interpolati
     rank = {"lower": rank.floor, "higher": rank.ceil, "nearest": rank.round}.get(
         interpolation, lambda: rank
     )()
-    ordered = ascending(g, rows)[0]
+    ordered = sort(rows)[0]
     low, high = (ordered.gather(-1, end.long()) for end in (rank.floor(), rank.ceil()))
     if interpolation in ("linear", "midpoint"):
         low = low + (high - low) * (rank - rank.floor() if interpolation == "linear" else 0.5)

@@ -18,7 +18,6 @@ from mmrewrite.onnx.builder import (
     where,
 )
 from mmrewrite.rules.operators.common import along, capture, per_axis, static, translation
-from mmrewrite.rules.operators.own_operators import define
 from mmrewrite.rules.operators.reductions import extreme
 from mmrewrite.torch_compat.fake_kernels import is_traced
 
@@ -74,12 +73,13 @@ def _pooled_with_indices(x: torch.Tensor, wanted: Sequence[Any]) -> Any:
     return _pooled(x, wanted), _pooled(x, wanted).long()
 
 
-# aten's adaptive max pools take plain ints, which would fix a dynamic output size.
-_ADAPTIVE_MAX = define(
-    "adaptive_max_pool(Tensor x, SymInt[] output_size) -> (Tensor, Tensor)",
-    lambda x, size: getattr(torch.ops.aten, f"adaptive_max_pool{len(size)}d")(x, size),
-    _pooled_with_indices,
-)
+@torch.library.custom_op("mmrewrite::adaptive_max_pool", mutates_args=())
+def _adaptive_max(x: torch.Tensor, output_size: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    """aten's adaptive max pools take plain ints, which would fix a dynamic output size."""
+    return getattr(torch.ops.aten, f"adaptive_max_pool{len(output_size)}d")(x, output_size)
+
+
+_adaptive_max.register_fake(_pooled_with_indices)
 
 
 @capture(
@@ -98,7 +98,7 @@ def adaptive_max_to_dynamic_size(
     sizes = [have if want is None else want for want, have in wanted]
     if not is_traced(sizes):
         return NotImplemented
-    result = _ADAPTIVE_MAX(input, sizes)
+    result = _adaptive_max(input, sizes)
     return result if return_indices or origin.__name__.endswith("indices") else result[0]
 
 

@@ -20,6 +20,7 @@ from mmrewrite.onnx.builder import (
     loop,
     maximum,
     minimum,
+    sort,
     stack,
     where,
 )
@@ -32,7 +33,6 @@ from mmrewrite.rules.operators.matrices import (
     rows_of,
     symmetric,
 )
-from mmrewrite.rules.operators.order import top
 from mmrewrite.rules.operators.reflections import times_q, triangularise
 
 _MOST_SWEEPS = 30  # about ten are needed at 500 rows
@@ -97,7 +97,7 @@ def _singular(g: Builder, a: Value, vectors: bool = True) -> list[Value]:
     extra = [batched(eye(n, n), a)] if vectors else []
     w, *v = _orthogonalise(g, (a / scale).mT.shaped([*a.dims[:-2], n, m]), *extra)
     w = w * scale
-    s, order = top(g, (w * w).sum(-1).sqrt(), n, -1, largest=True)
+    s, order = sort((w * w).sum(-1).sqrt(), descending=True)
     return [s.slice(-1, 0, k), rows_of(w, order).slice(-2, 0, k), *(rows_of(x, order) for x in v)]
 
 
@@ -140,7 +140,7 @@ def jacobi_eigh(g: Builder, a: Value, triangle: str, vectors: bool) -> Any:
     scale = _scale_of(a)
     (w,) = _orthogonalise(g, (a / scale + 2 * eye(n, n)).shaped(a.dims))
     w = w / (w * w).sum(-1, keepdim=True).sqrt()
-    values, order = top(g, (w @ a * w).sum(-1), n, -1)
+    values, order = sort((w @ a * w).sum(-1))
     if not vectors:
         return values, full([0], 0, a.dtype)
     g.note(_SIGNS)

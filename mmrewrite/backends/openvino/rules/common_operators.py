@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from mmrewrite.graph import GRAPH_REWRITERS
-from mmrewrite.onnx.builder import Builder, Value, constant, full, loop, maximum
+from mmrewrite.onnx.builder import Builder, Value, constant, full, loop, maximum, sort
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
 from mmrewrite.rules.operators.common import INF, at_least_1d, positions, translation
 from mmrewrite.rules.operators.fourier import inverse_real_transform
-from mmrewrite.rules.operators.order import ascending, top
 from mmrewrite.rules.operators.resizing import resample
 
 
@@ -37,14 +36,14 @@ def sort_with_ties_in_order(
     """
     x = at_least_1d(x)
     n = x.size(dim)
-    values, index = top(g, x, n, dim, descending)
+    values, index = sort(x, dim, descending)
     later, earlier = values.slice(dim, 1), values.slice(dim, 0, -1)
     rises = (later != earlier) & ~(later.isnan() & earlier.isnan())
     ranks = rises.long().pad(dim, 1, 0).slice(dim, 0, n).cumsum(dim)
     base = (2**31 - 1) // maximum(n, 1)
 
     def by_digit(_: Any, order: Value, rest: Value) -> list[Value]:
-        moves = ascending(g, (rest % base * n + positions(x, dim)).shaped(x.dims), dim)[1]
+        moves = sort((rest % base * n + positions(x, dim)).shaped(x.dims), dim)[1]
         return [order.gather(dim, moves), (rest / base).gather(dim, moves)]
 
     state = [positions(x, dim).expand_as(x), ranks.scatter(dim, index, ranks)]

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rules.conditions import replaces
-from mmrewrite.rules.operators.common import static
+from mmrewrite.plugins import replaces, static
 
 
 @replaces("torchvision.models.detection._utils.BoxCoder.decode", uses="cat reshape decode_single")

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from mmrewrite.rules.conditions import replaces
+from mmrewrite.plugins import replaces
 
 
 def _candidates(scores: torch.Tensor, threshold: float, most: int) -> tuple[torch.Tensor, ...]:
     """The scores, anchors and rows of each row's `most` best above `threshold`, row by row."""
     passing = torch.where(scores > threshold, scores, float("-inf"))
-    count = torch.sym_min(most, scores.shape[1])
+    count: Any = torch.sym_min(most, scores.shape[1])
     best, anchors = (found.flatten() for found in passing.topk(count))
     kept = (best > threshold).nonzero()[:, 0]
     return best[kept], anchors[kept], kept // count

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mmrewrite.capture.sizes.derived_sizes import derived_size, example_of, require
-from mmrewrite.rules.conditions import replaces
-from mmrewrite.rules.operators.common import static
+from mmrewrite.plugins import derived_size, example_of, replaces, static
 
 _TRANSFORM = "torchvision.models.detection.transform"
 
@@ -63,8 +61,8 @@ def detector_padding(
     padded = []
     for image in images:
         right, below = width - image.shape[-1], height - image.shape[-2]
-        require(right >= 0)
-        require(below >= 0)
+        torch._check(right >= 0)
+        torch._check(below >= 0)
         padded.append(F.pad(image, (0, right, 0, below)))
     return torch.stack(padded)
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mmrewrite.onnx.builder import Builder, Value, cat, constant, loop
-from mmrewrite.rules.conditions import replaces
-from mmrewrite.rules.operators.common import translation
-from mmrewrite.rules.operators.own_operators import bound_for_onnx, define
+from mmrewrite import OPERATOR_REWRITERS
+from mmrewrite.plugins import replaces
+from mmrewrite.rewriters.onnx_builder import Builder, Value, cat, constant, loop
 
 
 def _peak_shapes(maps: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return maps.new_empty(maps.shape[:2]), maps.new_empty(maps.shape[:2], dtype=torch.int64)
 
 
+@torch.library.custom_op("mmrewrite::resized_peaks", mutates_args=())
 def _peaks(maps: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Resize maps[i] to sizes[i], and give the height and flat position of each channel's peak."""
     heights, places = _peak_shapes(maps, sizes)
@@ -26,12 +26,10 @@ def _peaks(maps: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, torch
     return heights, places
 
 
-_PEAKS = define(
-    "resized_peaks(Tensor maps, Tensor sizes) -> (Tensor, Tensor)", _peaks, _peak_shapes
-)
+_peaks.register_fake(_peak_shapes)
 
 
-@translation("mmrewrite::resized_peaks")
+@OPERATOR_REWRITERS.register_translation("mmrewrite::resized_peaks", ir="onnx")
 def peaks_in_a_loop(g: Builder, maps: Value, sizes: Value) -> list[Value]:
     """One box at a time: all at the size of the largest would take gigabytes."""
     count, points = maps.size(0), maps.size(1)
@@ -52,13 +50,13 @@ def peaks_in_a_loop(g: Builder, maps: Value, sizes: Value) -> list[Value]:
 )
 def keypoints_at_peaks(origin: Any, maps: torch.Tensor, rois: torch.Tensor) -> Any:
     """point = corner + (peak + 1/2) * extent / ceil(extent), and its visibility is 1."""
-    if not bound_for_onnx():
+    if not torch.onnx.is_in_onnx_export():  # another format would keep our operator
         return NotImplemented
     corner = rois[:, None, :2]
     extent = (rois[:, None, 2:] - corner).clamp(min=1)
     pixels = extent.ceil()
     width, height = pixels[..., 0].long(), pixels[..., 1].long()
-    scores, place = _PEAKS(maps, torch.cat([height, width], 1))
+    scores, place = _peaks(maps, torch.cat([height, width], 1))
     peak = torch.stack([place % width, place // width], -1).float()
     points = ((peak + 0.5) * (extent / pixels) + corner).float()
     return torch.cat([points, torch.ones_like(points[..., :1])], -1), scores.float()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mmrewrite.rules.conditions import replaces
+from mmrewrite.plugins import replaces
 
 
 def _stretch(low: torch.Tensor, high: torch.Tensor, cells: int, pixels: Any) -> torch.Tensor:

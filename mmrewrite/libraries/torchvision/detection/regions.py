@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from mmrewrite.capture.sizes.derived_sizes import example_of, untraced
-from mmrewrite.onnx.builder import Builder, Value, full
-from mmrewrite.rules.conditions import replaces
-from mmrewrite.rules.operators.common import decomposition, translation
+from mmrewrite import OPERATOR_REWRITERS
+from mmrewrite.plugins import example_of, register_lazy_attributes, replaces, untraced
+from mmrewrite.rewriters.onnx_builder import Builder, Value, full
+
+register_lazy_attributes("torchvision.ops.poolers.MultiScaleRoIAlign", "scales", "map_levels")
 
 
 @replaces("torchvision.ops.poolers._setup_scales", uses="_infer_scale initLevelMapper")
@@ -35,7 +36,7 @@ def _pooled_shapes(x: torch.Tensor, rois: torch.Tensor, scale: float, rows: int,
     return x.new_empty(shape), x.new_empty(shape, dtype=torch.int32)
 
 
-@translation("torchvision::roi_pool", shapes=_pooled_shapes)
+@OPERATOR_REWRITERS.register_translation("torchvision::roi_pool", ir="onnx", shapes=_pooled_shapes)
 def max_roi_pool(g: Builder, x: Value, rois: Value, scale: float, rows: int, cols: int) -> Any:
     """The second result, where each maximum lay, serves only the gradient."""
     if any(user.args[1] == 1 and user.users for user in g.node.users):
@@ -51,7 +52,7 @@ def _own_channels(x: torch.Tensor, rois: torch.Tensor, rows: int, cols: int) -> 
     return channels.view(1, -1, rows, cols).expand(rois.shape[0], -1, -1, -1)
 
 
-@decomposition("torchvision::ps_roi_align", shapes=True)
+@OPERATOR_REWRITERS.register_decomposition("torchvision::ps_roi_align", ir="onnx", shapes=True)
 def ps_roi_align_by_roi_align(
     call: Any, x: torch.Tensor, rois: torch.Tensor, scale: float, rows: int, cols: int, samples: int
 ) -> Any:
@@ -73,7 +74,7 @@ def _bin_edges(ends: torch.Tensor, bins: int, side: Any) -> tuple[torch.Tensor, 
     return low.long().clamp(0, side - 1), high.long().clamp(0, side - 1)
 
 
-@decomposition("torchvision::ps_roi_pool", shapes=True)
+@OPERATOR_REWRITERS.register_decomposition("torchvision::ps_roi_pool", ir="onnx", shapes=True)
 def ps_roi_pool_by_sums(
     call: Any, x: torch.Tensor, rois: torch.Tensor, scale: float, rows: int, cols: int
 ) -> Any:

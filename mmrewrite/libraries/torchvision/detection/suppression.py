@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmrewrite.core.plugins import Tier
-from mmrewrite.core.selection import tier_of
-from mmrewrite.onnx.builder import Builder, Value, arange, cat, constant, maximum, where
-from mmrewrite.rewriters.context import current_activation
-from mmrewrite.rules.conditions import replaces
-from mmrewrite.rules.operators.common import INF, translation
-from mmrewrite.rules.operators.order import top
-from mmrewrite.rules.operators.own_operators import bound_for_onnx, define
-from mmrewrite.torch_compat.fake_kernels import new_size
+from mmrewrite import OPERATOR_REWRITERS
+from mmrewrite.plugins import overridden_targets, replaces
+from mmrewrite.rewriters.onnx_builder import (
+    Builder,
+    Value,
+    arange,
+    cat,
+    constant,
+    maximum,
+    sort,
+    where,
+)
 
 _ALL = 2**31 - 1
 
@@ -45,19 +48,19 @@ def _survivors(
     return kept.take(1, 2)
 
 
-def _by_score(g: Builder, scores: Value) -> tuple[Value, Value]:
+def _by_score(scores: Value) -> tuple[Value, Value]:
     """The order of falling scores, and for each place in it a positive float32 that falls too."""
     count = scores.size(0)
-    return top(g, scores, count, 0, largest=True)[1], (count - arange(count)).to(torch.float32)
+    return sort(scores, 0, descending=True)[1], (count - arange(count)).to(torch.float32)
 
 
-@translation("torchvision::nms")
+@OPERATOR_REWRITERS.register_translation("torchvision::nms", ir="onnx")
 def nms_as_torchvision(g: Builder, boxes: Value, scores: Value, iou: float) -> Value:
     if scores.dtype is torch.float64:
-        order, ranks = _by_score(g, scores)
+        order, ranks = _by_score(scores)
         return order.take(0, _survivors(g, boxes.take(0, order), ranks.unsqueeze(0), iou))
     scores = scores.to(torch.float32)
-    return _survivors(g, boxes, where(scores.isnan(), INF, scores).unsqueeze(0), iou)
+    return _survivors(g, boxes, where(scores.isnan(), torch.inf, scores).unsqueeze(0), iou)
 
 
 def _nms_in_groups(
@@ -70,24 +73,25 @@ def _nms_in_groups(
     return torch.ops.torchvision.nms(apart, scores.double(), iou)
 
 
-_GROUPED_NMS = define(
-    "grouped_nms(Tensor boxes, Tensor scores, Tensor groups, float iou) -> Tensor",
-    _nms_in_groups,
-    lambda boxes, *_: boxes.new_empty(new_size(), dtype=torch.int64),
-)
+_GROUPED_NMS = torch.library.custom_op("mmrewrite::grouped_nms", _nms_in_groups, mutates_args=())
 
 
-@translation("mmrewrite::grouped_nms")
+@_GROUPED_NMS.register_fake
+def _kept_shape(boxes: torch.Tensor, *_: Any) -> torch.Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+@OPERATOR_REWRITERS.register_translation("mmrewrite::grouped_nms", ir="onnx")
 def nms_by_class(g: Builder, boxes: Value, scores: Value, groups: Value, iou: float) -> Value:
     """Each group is one of ONNX's classes, in which the boxes of the others score 0."""
-    order, ranks = _by_score(g, scores)
+    order, ranks = _by_score(scores)
     labels = groups.pad(0, 0, 1)  # so that there is a class even if there is no box
-    labels = top(g, labels, labels.size(0), 0)[0]
+    labels = sort(labels, 0)[0]
     is_new = (labels.slice(0, 1) != labels.slice(0, 0, -1)).long().pad(0, 1, 0, 1)
     classes = labels.take(0, is_new.nonzero().squeeze(0))
     table = where(classes.unsqueeze(1) == groups.take(0, order), ranks, 0)
     kept = _survivors(g, boxes.take(0, order), table, iou, constant([0.5], torch.float32))
-    return order.take(0, top(g, kept, kept.size(0), 0)[0])
+    return order.take(0, sort(kept, 0)[0])
 
 
 @replaces(
@@ -102,23 +106,18 @@ def batched_nms_any_count(
     The two round differently, and so keep other boxes. Both are a shift and a grouping, of which
     one is zero, so the count of boxes chooses without a branch.
     """
-    largest = torch.cat([boxes.flatten(), boxes.new_full((1,), -INF)]).max()
+    largest = torch.cat([boxes.flatten(), boxes.new_full((1,), -torch.inf)]).max()
     shift = (idxs.to(boxes.dtype) * (largest + 1))[:, None]
     if _nms_has_another_rule():
         return origin.__globals__["nms"](boxes + shift, scores, iou_threshold)
     count = torch.scalar_tensor(boxes.shape[0], dtype=torch.int64, device=boxes.device)
     many = count > (1000 if boxes.device.type == "cpu" else 25_000)
     boxes, groups = boxes + torch.where(many, 0, shift), torch.where(many, idxs, 0)
-    suppress = _GROUPED_NMS if bound_for_onnx() else _nms_in_groups
+    # Any format but ONNX would keep our operator, and then not run without mmrewrite.
+    suppress = _GROUPED_NMS if torch.onnx.is_in_onnx_export() else _nms_in_groups
     return suppress(boxes, scores, groups, iou_threshold)
 
 
 def _nms_has_another_rule() -> bool:
     """A user's or plugin's rule for plain suppression should serve the batched form too."""
-    activation = current_activation()
-    selected = activation.plan.bindings.values() if activation else ()
-    rules = (binding.rule for bindings in selected for binding in bindings)
-    return any(
-        "nms" in rule.label.replace("::", ".").split(".") and tier_of(rule) is not Tier.BUILTIN
-        for rule in rules
-    )
+    return any("nms" in name.replace("::", ".").split(".") for name in overridden_targets())

@@ -1,4 +1,4 @@
-"""`hf:NAME`: a transformers model on the Hugging Face hub, or in a folder."""
+"""The model source `hf:NAME`: a transformers model on the Hugging Face hub, or in a folder."""
 
 from __future__ import annotations
 
@@ -11,18 +11,33 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from mmrewrite.deploy.sources.base import Example, ModelRequest, Size, SourcedModel, require
-from mmrewrite.deploy.sources.images import open_image
-from mmrewrite.deploy.sources.state_dicts import StateDict
-from mmrewrite.errors import ConfigError, did_you_mean, summarize
+import torch
+
+from mmrewrite import ConfigError
+from mmrewrite.plugins import (
+    Example,
+    ModelRequest,
+    SourcedModel,
+    did_you_mean,
+    import_library,
+    open_image,
+    register_model_source,
+    summarize,
+)
 
 _SENTENCE = "text:The quick brown fox jumps over the lazy dog."
 
 
-def from_hub(request: ModelRequest) -> SourcedModel:
-    import torch
+def _recognize(module: Any, trust_code: bool) -> SourcedModel | None:
+    if getattr(module, "name_or_path", None) and hasattr(module, "main_input_name"):
+        return _with_preprocessing(module, module.name_or_path, trust_code)
+    return None
 
-    transformers = require("transformers")
+
+@register_model_source("hf", recognize=_recognize)
+def from_hub(request: ModelRequest) -> SourcedModel:
+    """Build a transformers model in float32, with its head, tokenizer and image processor."""
+    transformers = import_library("transformers")
     name, trust = os.path.expanduser(request.name), request.trust_code
     config = _config_of(name, request)
     kind = _class_of(transformers, config, trust)
@@ -44,13 +59,13 @@ def from_hub(request: ModelRequest) -> SourcedModel:
             f"{name} returns a key-value cache, and the exported file takes none, so each call "
             "computes the whole sequence. Leave the cache out with --model-options use_cache=False."
         )
-    return dataclasses.replace(transformers_model(module, name, trust), notes=notes)
+    return dataclasses.replace(_with_preprocessing(module, name, trust), notes=notes)
 
 
 def _dropped_modules(name: str) -> list[str]:
     """sentence-transformers lists in modules.json the steps that follow the transformer."""
     try:
-        path = require("transformers").utils.cached_file(name, "modules.json")
+        path = import_library("transformers").utils.cached_file(name, "modules.json")
         steps = [step["type"].rpartition(".")[2] for step in json.loads(Path(path).read_bytes())]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return []
@@ -77,10 +92,8 @@ def _returns_cache(module: Any) -> bool:
     )
 
 
-def _converted(module: Any, weights: StateDict) -> StateDict:
+def _converted(module: Any, weights: dict[str, Any]) -> dict[str, Any]:
     """Rename and merge keys as `from_pretrained` does. What doesn't fit is left to be refused."""
-    import torch
-
     own = module.state_dict(keep_vars=True)
     if {id(own.get(key)) for key in weights} == set(map(id, own.values())):  # tied keys count once
         return weights
@@ -103,7 +116,7 @@ def _converted(module: Any, weights: StateDict) -> StateDict:
 
 def _config_of(name: str, request: ModelRequest) -> Any:
     try:
-        config, unused = require("transformers").AutoConfig.from_pretrained(
+        config, unused = import_library("transformers").AutoConfig.from_pretrained(
             name, trust_remote_code=request.trust_code, return_unused_kwargs=True, **request.options
         )
     except (OSError, ValueError) as error:
@@ -139,8 +152,8 @@ def _class_of(transformers: Any, config: Any, trust: bool) -> Any:
     return kind if known else transformers.AutoModel
 
 
-def transformers_model(module: Any, name: str, trust_code: bool) -> SourcedModel:
-    feeder = _Feeder(module, name, trust_code)
+def _with_preprocessing(module: Any, name: str, trust_code: bool) -> SourcedModel:
+    preprocessor = _Preprocessor(module, name, trust_code)
     takes = inspect.signature(module.forward).parameters
     side = getattr(module.config, "image_size", 224)
     if module.main_input_name == "input_ids":
@@ -151,15 +164,15 @@ def transformers_model(module: Any, name: str, trust_code: bool) -> SourcedModel
         example = []
     return SourcedModel(
         module,
-        feeder.images if "pixel_values" in takes else None,
-        feeder.texts if "input_ids" in takes else None,
+        preprocessor.images if "pixel_values" in takes else None,
+        preprocessor.texts if "input_ids" in takes else None,
         example,
         convert_weights=partial(_converted, module),
     )
 
 
 @dataclasses.dataclass
-class _Feeder:
+class _Preprocessor:
     """The model's tokenizer and image processor, each fetched only if it is needed."""
 
     module: Any
@@ -187,14 +200,12 @@ class _Feeder:
         }
         return Example((), kwargs, axes, tuple(name for name in tokens if name not in kwargs))
 
-    def images(self, paths: Sequence[Path], size: Size | None) -> Example:
+    def images(self, paths: Sequence[Path], size: tuple[int, int] | None) -> Example:
         resized = {"do_resize": False, "do_center_crop": False} if size else {}
         images = [open_image(path, size) for path in paths]
         return Example((), self._accepted(self.processor(images, return_tensors="pt", **resized)))
 
     def _accepted(self, made: Any) -> dict[str, Any]:
-        import torch
-
         takes, config = inspect.signature(self.module.forward).parameters, self.module.config
         kwargs = {name: made[name] for name in takes if name in made}
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
@@ -208,7 +219,7 @@ class _Feeder:
 
     def _fetch(self, kind: str) -> Any:
         try:
-            auto = getattr(require("transformers"), kind)
+            auto = getattr(import_library("transformers"), kind)
             return auto.from_pretrained(self.name, trust_remote_code=self.trust_code)
         except (OSError, ValueError, ImportError) as error:
             raise ConfigError(

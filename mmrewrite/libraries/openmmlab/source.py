@@ -1,4 +1,4 @@
-"""`mmengine:CONFIG`: a model that an OpenMMLab model config builds through mmengine's registry."""
+"""The model source `mmengine:CONFIG`: what an OpenMMLab model config builds."""
 
 from __future__ import annotations
 
@@ -7,41 +7,47 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmrewrite.config.files import read_config
-from mmrewrite.config.parse import import_modules
-from mmrewrite.deploy.sources.base import Example, ModelRequest, Size, SourcedModel, require
-from mmrewrite.deploy.sources.images import open_image, pixels_of
-from mmrewrite.errors import ConfigError
+import numpy as np
+import torch
+
+from mmrewrite import ConfigError, plugins
+from mmrewrite.plugins import Example, ModelRequest, SourcedModel, import_library, open_image
 
 
+def _recognize(module: torch.nn.Module, trust_code: bool) -> SourcedModel | None:
+    is_mmengines = hasattr(module, "data_preprocessor") and hasattr(module, "test_step")
+    return _with_pipeline(module) if is_mmengines else None
+
+
+@plugins.register_model_source("mmengine", recognize=_recognize)
 def from_model_config(request: ModelRequest) -> SourcedModel:
+    """Build the config's `model` through mmengine's registry, with its test pipeline."""
     from mmengine.registry import MODELS, DefaultScope
 
-    cfg = read_config(request.name, request.options)
+    cfg, notes = plugins.read_model_config(request.name, request.options)
     if not hasattr(cfg.get("model"), "get"):
         raise ConfigError(
             f"{request.name} has no `model = dict(type=...)`. If it defines the model in Python, "
             f"name the function or class that builds it: {request.name}:NAME."
         )
-    notes = import_modules(cfg, Path(request.name).absolute().parent)
     scope = cfg.get("default_scope")
     if scope and scope != "mmengine":
-        require(scope)
+        import_library(scope)
     model = copy.deepcopy(cfg.model)
     if cfg.get("data_preprocessor") and not model.get("data_preprocessor"):
         model["data_preprocessor"] = cfg.data_preprocessor  # as mmengine's Runner does
     if not request.has_checkpoint:
         notes.append(f"The model of {request.name} has random weights. Give a checkpoint.")
     with DefaultScope.overwrite_default_scope(scope):
-        return mmengine_model(MODELS.build(model), _pipeline_of(cfg), scope, notes)
+        return _with_pipeline(MODELS.build(model), _pipeline_of(cfg), scope, notes)
 
 
-def mmengine_model(
+def _with_pipeline(
     module: Any, pipeline: Sequence[Any] = (), scope: str | None = None, notes: Sequence[str] = ()
 ) -> SourcedModel:
     """The test pipeline and the data preprocessor stay outside the file, as they do in mmdeploy."""
 
-    def prepare(paths: Sequence[Path], size: Size | None) -> Example:
+    def prepare(paths: Sequence[Path], size: tuple[int, int] | None) -> Example:
         from mmengine.dataset import pseudo_collate
 
         samples = [_sample(path, size, pipeline, scope) for path in paths]
@@ -61,20 +67,21 @@ def _pipeline_of(cfg: Any) -> list[Any]:
     return [step for step in steps if "Annotations" not in str(step.get("type"))]
 
 
-def _sample(path: Path, size: Size | None, pipeline: Sequence[Any], scope: str | None) -> Any:
+def _sample(
+    path: Path, size: tuple[int, int] | None, pipeline: Sequence[Any], scope: str | None
+) -> Any:
     from mmengine.dataset import Compose
     from mmengine.registry import DefaultScope
 
     if not pipeline:
-        return {"inputs": pixels_of(open_image(path, size)).flip(0)}  # OpenMMLab reads BGR
+        pixels = torch.from_numpy(np.array(open_image(path, size)))
+        return {"inputs": pixels.permute(2, 0, 1).flip(0).contiguous()}  # OpenMMLab reads BGR
     open_image(path)  # for a clear error, where the pipeline would give an obscure one
     with DefaultScope.overwrite_default_scope(scope):
         return Compose(pipeline)({"img_path": str(path), "img_id": 0})
 
 
-def _batched(inputs: Any, size: Size | None) -> Any:
-    import torch
-
+def _batched(inputs: Any, size: tuple[int, int] | None) -> Any:
     batch = (torch.stack(inputs) if isinstance(inputs, list) else inputs).float()
     if size and batch.shape[-2:] != size[::-1]:
         return torch.nn.functional.interpolate(batch, size[::-1], mode="bilinear")

@@ -9,10 +9,9 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from torch import nn
+from torch import nn
 
 # With these a builder imposes the weights' settings, and refuses others. A fine-tuned model has
 # others, such as its number of classes, so here the user's options win.
@@ -28,7 +27,6 @@ def build_without_download(
     """Return the model, and the keys that the builder removes from it once it has loaded them."""
     from unittest import mock
 
-    from torch import nn
     from torchvision.models import WeightsEnum
 
     placeholder: dict[str, Any] = {}

@@ -1,0 +1,1 @@
+"""OpenMMLab: the model source `mmengine:CONFIG`."""

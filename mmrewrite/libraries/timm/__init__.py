@@ -1,0 +1,1 @@
+"""timm: the model source `timm:NAME`. Its models need no rules of their own."""
