@@ -31,11 +31,11 @@ from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.onnx import exporter as onnx_exporter
-from mmrewrite.rewriters.interception import redirect
+from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.module_state import Snapshot
-from mmrewrite.rewriters.sites import site_of
 from mmrewrite.runtime.signature import Signature, Sizes
 from mmrewrite.torch_compat import export_program
+from mmrewrite.torch_compat.patches import TorchPatch
 
 
 class Captured:
@@ -65,7 +65,7 @@ class Captured:
         self._onnx: ir.Model | None = None
         self._shortcuts = functools.partial(shortcuts, FastSizes())
         locate = functools.partial(export_program.locating_guards, current_line)
-        redirect(lowering, site_of(export_program.GUARD_LOCATOR), locate)
+        apply_patch(lowering.undo, TorchPatch.GUARD_LINES, locate)
 
     @property
     def signature(self) -> Signature:

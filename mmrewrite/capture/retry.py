@@ -18,8 +18,8 @@ from mmrewrite.core.activation import Lowering
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.errors import ExportError, summarize
-from mmrewrite.rewriters.interception import redirect
-from mmrewrite.rewriters.sites import site_of
+from mmrewrite.rewriters.interception import apply_patch
+from mmrewrite.torch_compat.patches import TorchPatch
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
@@ -116,4 +116,4 @@ def _past_assumptions(
 
 def _teach_exporter(lowering: Lowering) -> None:
     lowering.translations.update(flow_onnx.TRANSLATIONS)
-    redirect(lowering, site_of(flow_onnx.TYPE_PROMOTION), flow_operators.within_plan)
+    apply_patch(lowering.undo, TorchPatch.SUBGRAPH_PROMOTION, flow_operators.within_plan)

@@ -135,7 +135,7 @@ def _watching(bindings: Sequence[Binding], see: Callable[[_Call], None]) -> Iter
     with contextlib.ExitStack() as hooks:
         for binding in bindings:
             if isinstance(binding.target, Site):
-                redirect(activation, binding.target, functools.partial(watched, binding))
+                redirect(activation.undo, binding.target, functools.partial(watched, binding))
                 continue
             for path, module in activation.model.named_modules():
                 if type(module) is binding.target:

@@ -1,8 +1,9 @@
-"""Explain a private name that a new release of torch or onnxscript no longer has."""
+"""Turn a private name that this release of torch or onnxscript lacks into a clear error."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import traceback
 from collections.abc import Iterator
 from types import ModuleType
@@ -13,21 +14,36 @@ _INTERNALS = ("mmrewrite.torch_compat.", "mmrewrite.onnx.", "mmrewrite.capture."
 _LIBRARIES = ("torch", "onnxscript")
 
 
+def missing_name(name: str, library: str, feature: str) -> ExportError:
+    """Return the error for a `name` that the installed `library` lacks, and `feature` needs."""
+    version = "unknown"
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        version = importlib.metadata.version(library)
+    return ExportError(
+        f"This version of {library} ({version}) lacks a name that mmrewrite relies on: {name}. "
+        f'It is needed for this: "{feature}" '
+        "Upgrade mmrewrite, or install a version that docs/torch.md lists as supported."
+    )
+
+
 @contextlib.contextmanager
 def explaining_moved_names() -> Iterator[None]:
-    """Name the feature that is lost: the first line of the docstring of the file that failed."""
+    """Raise `missing_name` in place of our own code's failure to find a name in a library.
+
+    The feature that it names is the first line of the docstring of the module that failed.
+    """
     try:
         yield
     except Exception as raised:
         error: BaseException | None = raised
         while error is not None:
-            if message := _explanation(error):
-                raise ExportError(message) from raised
+            if explained := _explanation(error):
+                raise explained from raised
             error = error.__cause__
         raise
 
 
-def _explanation(error: BaseException) -> str | None:
+def _explanation(error: BaseException) -> ExportError | None:
     library = _owner_of_missing_name(error).partition(".")[0]
     scopes = [frame.f_globals for frame, _ in traceback.walk_tb(error.__traceback__)]
     if scopes and isinstance(error, AttributeError) and scopes[-1].get("__name__") == library:
@@ -37,11 +53,7 @@ def _explanation(error: BaseException) -> str | None:
     if not scopes[-1].get("__name__", "").startswith(_INTERNALS):
         return None
     feature = (scopes[-1].get("__doc__") or "").partition("\n")[0]
-    return (
-        f"This version of {library} lacks a private name ({summarize(error, 200)}) that "
-        f'{scopes[-1]["__name__"]} needs for this feature: "{feature}" '
-        "Upgrade mmrewrite, or install a version that it declares."
-    )
+    return missing_name(summarize(error, 200), library, feature)
 
 
 def _owner_of_missing_name(error: BaseException) -> str:

@@ -29,11 +29,11 @@ from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
 from mmrewrite.errors import ConfigError, RewriteError
 from mmrewrite.onnx.exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import RewriterContext, current_activation, leaving_out
-from mmrewrite.rewriters.interception import redirect
-from mmrewrite.rewriters.sites import site_of
+from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.runtime.signature import Signature, Sizes
 from mmrewrite.runtime.structure import rebuild
-from mmrewrite.torch_compat.node_stacks import FRAME_FILTER, keeping_helpers
+from mmrewrite.torch_compat.node_stacks import keeping_helpers
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Definition = tuple[str, str]
 
@@ -95,7 +95,7 @@ class Job:
                 with Lowering(
                     activation, *((exporter, opset) if is_onnx else ("program", None))
                 ) as lowering:
-                    redirect(lowering, site_of(FRAME_FILTER), keeping_helpers)
+                    apply_patch(lowering.undo, TorchPatch.NODE_LINES, keeping_helpers)
                     yield Captured(lowering, interface, tensors, self.config.ir.optimize)
         finally:
             self.reference.state.restore()

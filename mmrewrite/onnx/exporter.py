@@ -6,10 +6,9 @@ user's own `torch.onnx.export` call.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -72,8 +71,7 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> Ex
         if operator not in custom and (operator in table or not only_keeps):
             table[operator] = functools.partial(_either, decomposition, table.get(operator))
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):
-        with _checks_removable(lowering):
-            program = program.run_decompositions(table)
+        program = program.run_decompositions(table)
         program = run_passes(lowering.decomposed_passes, program)
         _hand_over(program, lowering, registry, lambda operator: operator not in custom)
         # Without the hook, an output skips the cast back from float32 to float16.
@@ -83,19 +81,6 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> Ex
         _hand_over(program, lowering, registry, promoted.__contains__)
         _fx_passes.remove_assertion_nodes(program.graph_module)
     return program
-
-
-@contextlib.contextmanager
-def _checks_removable(lowering: Lowering) -> Iterator[None]:
-    """torch wraps an operator that has a side effect, after which no decomposition can drop it."""
-    check = torch.ops.aten._linalg_check_errors.default
-    holder = torch._library.simple_registry.singleton.find(check.name()).effect
-    effect = holder.effect
-    holder.register(None if check in lowering.decompositions else effect)
-    try:
-        yield
-    finally:
-        holder.register(effect)
 
 
 def _has_custom_translation(operator: Any, registry: Any) -> bool:
@@ -192,8 +177,8 @@ def rename(model: ir.Model, inputs: list[str], outputs: list[str], axes: dict[st
     _ir_passes.rename_axis(model, axes)
 
 
-def stage_wrappers(lowering: Lowering) -> dict[Function, Callable[[Function], Function]]:
-    """Map each of torch's stages to a function that makes its replacement from the original."""
+def stage_wrappers(lowering: Lowering) -> dict[str, Callable[[Function], Function]]:
+    """Map the name of each stage to a function that makes its replacement from the original."""
 
     def wrap_export(origin: Function) -> Function:
         def export(*args: Any, registry: Any = None, **kwargs: Any) -> Any:
@@ -210,8 +195,8 @@ def stage_wrappers(lowering: Lowering) -> dict[Function, Callable[[Function], Fu
         optimizer.optimize(program.model)
 
     return {
-        _core.export: wrap_export,
-        _core._exported_program_to_onnx_program: functools.partial(functools.partial, _to_onnx),
-        torch.onnx.ONNXProgram.optimize: lambda origin: optimize,
-        _core._prepare_exported_program_for_export: lambda origin: prepare,
+        "export": wrap_export,
+        "_prepare_exported_program_for_export": lambda origin: prepare,
+        "_exported_program_to_onnx_program": lambda origin: functools.partial(_to_onnx, origin),
+        "optimize": lambda origin: optimize,
     }

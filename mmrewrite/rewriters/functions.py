@@ -50,7 +50,9 @@ class FunctionRegistry(Registry):
             counter = f"calls of {id(binding.rule)}"
             counters[counter] = binding.record.fire
             redirect(
-                activation, binding.target, functools.partial(_bind, binding, activation, counter)
+                activation.undo,
+                binding.target,
+                functools.partial(_bind, binding, activation, counter),
             )
 
 

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from mmrewrite.torch_compat.dynamo import forget_signature
 from mmrewrite.torch_compat.torch_function import copy_function
@@ -189,8 +189,17 @@ def _put_back(owner: Any, name: str, own: Any) -> None:
         vars(owner).pop(name, None)
 
 
-def set_class_attribute(owner: type, name: str, value: Any, undo: ExitStack) -> None:
-    """Set an attribute for everyone until `undo` unwinds; one that was inherited is deleted."""
-    own = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    undo.callback(_put_back, owner, name, own)
+def add_attribute(
+    owner: type, name: str, lookup: Callable[[], Function | None]
+) -> tuple[Function, Undo, None]:
+    """Give a class a method that exists only where `lookup` returns a function for it."""
+
+    def absent(*args: Any, **kwargs: Any) -> NoReturn:
+        raise AttributeError(f"{owner.__name__!r} has no attribute {name!r}")
+
+    class Added:
+        def __get__(self, instance: object, kind: type | None = None) -> Any:
+            return (lookup() or absent()).__get__(instance, kind)
+
+    setattr(owner, name, Added())
+    return absent, lambda: delattr(owner, name), None

@@ -10,22 +10,28 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from mmrewrite.core.moved_names import missing_name
+from mmrewrite.core.sections import Section, add_section
+from mmrewrite.core.targets import TargetMissing
 from mmrewrite.errors import RuleError, summarize
 from mmrewrite.rewriters import gates
-from mmrewrite.rewriters.sites import Site, site_of
+from mmrewrite.rewriters.sites import Site, patch_site
 from mmrewrite.torch_compat import capture_hooks, torch_function
 from mmrewrite.torch_compat.dynamo import build_lazy_tables, traceable_getter
+from mmrewrite.torch_compat.operators import wrap_composite_kernel
+from mmrewrite.torch_compat.patches import Kind, TorchPatch
 from mmrewrite.torch_compat.torch_function import mode_key
 
 Function = Callable[..., Any]
+Make = Callable[[Function], Function]  # from what would have run to its replacement
 
 
 class _ThreadState(threading.local):
@@ -37,13 +43,10 @@ class _ThreadState(threading.local):
         self.mode: _Mode | None = None
 
 
-class HasUndo(Protocol):
-    undo: ExitStack
-
-
 TABLE: ContextVar[dict[str, Function]] = ContextVar("mmrewrite_table", default={})  # noqa: B039
 _table = traceable_getter(TABLE)
 _UNDO = "the undo log of the scope"
+_KEPT = "the keys that `suspended` leaves in force"
 _thread = _ThreadState()
 _everywhere: dict[str, Function] = {}  # replacements that hold outside any context
 
@@ -64,30 +67,72 @@ def _leave_scope() -> None:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Switch every function and source rule off for a block."""
+    """Switch every function and source rule off for a block. Operators keep their fake kernels."""
+    outer: dict[str, Any] = TABLE.get()
     with ExitStack() as undo:
         open_scope(undo)
+        kept = outer.get(_KEPT, ())
+        TABLE.get().update({key: outer[key] for key in (_KEPT, *kept) if key in outer})
         yield
 
 
-def redirect(holder: HasUndo, site: Site, make: Callable[[Function], Function]) -> None:
-    """Run `make(origin)` in place of the site's target, until `holder.undo` unwinds.
+def redirect(undo: ExitStack, site: Site, make: Make) -> None:
+    """Run `make(origin)` in place of the site's target, until `undo` unwinds.
 
-    `origin` is what would have run, so a second redirection of one site wraps the first.
+    `origin` is what would have run, so a second redirection of one site wraps the first. This is
+    for rules and the model's own functions. A change of ours to torch goes through `apply_patch`.
     """
     table = TABLE.get()
-    origin = _hold_mode(holder, site) if site.how == "mode" else _hold_gate(site, holder.undo)
+    origin = _hold_mode(undo, site) if site.how == "mode" else _hold_gate(site, undo)
     before = table.get(site.key)
     replacement = make(before or origin)
     if site.how == "mode" and not isinstance(replacement, Once):
         replacement = Once(replacement, origin)
     table[site.key] = replacement
-    if holder.undo is not table.get(_UNDO):  # else the whole table goes at that time
-        holder.undo.callback(_put_back, table, site.key, before)
+    if undo is not table.get(_UNDO):  # else the whole table goes at that time
+        undo.callback(_put_back, table, site.key, before)
 
 
-def redirect_everywhere(undo: ExitStack, site: Site, make: Callable[[Function], Function]) -> None:
-    """Like `redirect`, for every thread, wherever no context redirects the same Python function."""
+def apply_patch(
+    undo: ExitStack,
+    patch: TorchPatch,
+    make: Make | Mapping[str, Make],
+    *,
+    on: object = None,
+    everywhere: bool = False,
+) -> None:
+    """Run `make(origin)` in place of each of a patch's targets, in this thread, until `undo` ends.
+
+    `make` may be a mapping from the last names of the targets. `on` is the subclass or operator
+    to patch. With `everywhere`, the patch serves each thread that has no replacement of its own.
+
+    A missing target raises `ExportError`; for a speed-up, it adds a note to the report instead.
+    """
+    sites = {}
+    for target in patch.targets:
+        try:
+            sites[target] = patch_site(target, patch.kind, on)
+        except TargetMissing as error:
+            if patch.kind is Kind.SPEEDUP:
+                return note_skipped(patch, f"{target} is missing")
+            raise missing_name(target, target.partition(".")[0], f"{patch.purpose}.") from error
+    if not everywhere and not (_thread.scopes and _UNDO in TABLE.get()):
+        open_scope(undo)
+    for target, site in sites.items():
+        maker = make[target.rpartition(".")[2]] if isinstance(make, Mapping) else make
+        (_redirect_everywhere if everywhere else redirect)(undo, site, maker)
+    if patch in (TorchPatch.FAKE_KERNELS, TorchPatch.COMPOSITE_FAKE_KERNELS):
+        table: dict[str, Any] = TABLE.get()
+        table.setdefault(_KEPT, set()).update(site.key for site in sites.values())
+
+
+def note_skipped(patch: TorchPatch, reason: str) -> None:
+    """Say in the report that this version of torch has cost the export a speed-up."""
+    text = f"With torch {torch.__version__}, the export could not {patch.purpose}: {reason}."
+    add_section(Section("A speed-up was skipped", [text]))
+
+
+def _redirect_everywhere(undo: ExitStack, site: Site, make: Make) -> None:
     replacement = make(_hold_gate(site, undo))
     undo.callback(_put_back, _everywhere, site.key, _everywhere.get(site.key))
     _everywhere[site.key] = replacement
@@ -102,9 +147,15 @@ def _put_back(table: dict[str, Function], key: str, before: Function | None) -> 
 
 def _hold_gate(site: Site, undo: ExitStack) -> Function:
     key = site.key
+    if site.how == "kernel":
+        wrap = _dispatcher(key, False)
+        return gates.hold(key, lambda: (*wrap_composite_kernel(site.value, wrap), None), undo)
     if site.attribute is None:
         return gates.hold(key, lambda: gates.swap_code(site.value, _dispatcher(key, False)), undo)
     owner, name, value = site.attribute
+    if site.how == "added":
+        lookup = functools.partial(_in_this_thread, key)
+        return gates.hold(key, lambda: gates.add_attribute(owner, name, lookup), undo)
     is_torch_builtin = (
         owner is torch.Tensor or getattr(owner, "__name__", "").split(".")[0] == "torch"
     )
@@ -120,7 +171,11 @@ def _hold_gate(site: Site, undo: ExitStack) -> Function:
         ) from error
 
 
-def _dispatcher(key: str, spare_machinery: bool) -> Callable[[Function], Function]:
+def _in_this_thread(key: str) -> Function | None:
+    return _table().get(key) if _thread.scopes > 0 else None
+
+
+def _dispatcher(key: str, spare_machinery: bool) -> Make:
     def with_origin(origin: Function) -> Function:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             table = _table()
@@ -184,28 +239,27 @@ class Once:
             self.running = False
 
 
-def _hold_mode(holder: HasUndo, site: Site) -> Function:
+def _hold_mode(undo: ExitStack, site: Site) -> Function:
     """One mode serves a thread, as its tasks may enter and leave contexts in any order."""
-    if _first_time(holder, "mode"):
+    if _first_time(undo, "mode"):
         if not _thread.mode_users:
             _thread.mode = _Mode()
             _thread.mode.__enter__()
         _thread.mode_users += 1
-        holder.undo.callback(_release_mode)
+        undo.callback(_release_mode)
         if capture_hooks.is_loaded():
-            _hook_captures(holder)
+            _hook_captures(undo)
         else:  # importing Dynamo takes a second, so wait until somebody needs it
-            for entry in (torch.export.export, torch.compile):
-                redirect(holder, site_of(entry), functools.partial(_hooking_first, holder))
+            apply_patch(undo, TorchPatch.CAPTURE_ENTRIES, functools.partial(_hooking_first, undo))
     return site.origin
 
 
-def _first_time(holder: HasUndo, step: str) -> bool:
+def _first_time(undo: ExitStack, step: str) -> bool:
     table = TABLE.get()
     if step in table:
         return False
     table[step] = _first_time
-    holder.undo.callback(table.pop, step, None)
+    undo.callback(table.pop, step, None)
     return True
 
 
@@ -216,18 +270,18 @@ def _release_mode() -> None:
         _thread.mode = None
 
 
-def _hooking_first(holder: HasUndo, entry: Function) -> Function:
+def _hooking_first(undo: ExitStack, entry: Function) -> Function:
     def enter(*args: Any, **kwargs: Any) -> Any:
-        _hook_captures(holder)
+        _hook_captures(undo)
         return entry(*args, **kwargs)
 
     return enter
 
 
-def _hook_captures(holder: HasUndo) -> None:
-    if _first_time(holder, "capture hooks"):
-        for function, make in capture_hooks.hooks(_Mode, _replacement_of):
-            redirect(holder, site_of(function), make)
+def _hook_captures(undo: ExitStack) -> None:
+    if _first_time(undo, "capture hooks"):
+        for patch, make in capture_hooks.hooks(_Mode, _replacement_of).items():
+            apply_patch(undo, patch, make)
 
 
 def _replacement_of(func: Function, whoever_calls: bool = False) -> Function | None:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from mmrewrite.core.activation import Activation, Lowering, plan_for
-from mmrewrite.rewriters.interception import Function, redirect, redirect_everywhere, suspended
-from mmrewrite.rewriters.sites import site_of
+from mmrewrite.rewriters.interception import Function, apply_patch, suspended
 from mmrewrite.rewriters.symbolics import SYMBOLICS_REGISTER
+from mmrewrite.torch_compat.patches import TorchPatch
 
 FIRST_DYNAMO_OPSET = 18
 
@@ -24,7 +24,7 @@ _extra: list[tuple[Activation, ExitStack]] = []  # what register_extra_symbolics
 
 
 def serve_onnx_export(activation: Activation) -> None:
-    redirect(activation, site_of(torch.onnx.export), functools.partial(_with_rules, activation))
+    apply_patch(activation.undo, TorchPatch.ONNX_EXPORT, functools.partial(_with_rules, activation))
 
 
 def _with_rules(activation: Activation, origin: Function) -> Function:
@@ -40,8 +40,8 @@ def _with_rules(activation: Activation, origin: Function) -> Function:
             if dynamo:
                 from mmrewrite.onnx.exporter import stage_wrappers
 
-                for stage, make in stage_wrappers(lowering).items():
-                    redirect(lowering, site_of(stage), make)
+                for patch in (TorchPatch.ONNX_STAGES, TorchPatch.ONNX_OPTIMIZER):
+                    apply_patch(lowering.undo, patch, stage_wrappers(lowering))
             return origin(*args, **kwargs)
 
     return export
@@ -82,7 +82,7 @@ def _set_extra(activation: Activation | None) -> None:
         if activation is not None:
             _extra.append((activation, undo := ExitStack()))
             make = functools.partial(_in_own_scope, activation)
-            redirect_everywhere(undo, site_of(torch.onnx.export), make)
+            apply_patch(undo, TorchPatch.ONNX_EXPORT, make, everywhere=True)
 
 
 def _in_own_scope(activation: Activation, origin: Function) -> Function:

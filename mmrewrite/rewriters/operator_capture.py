@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ import torch
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.selection import Binding
 from mmrewrite.core.targets import TargetMissing
-from mmrewrite.rewriters.interception import TABLE, Function, Once, redirect
+from mmrewrite.rewriters.interception import TABLE, Function, Once, apply_patch, redirect
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.torch_compat.patches import TorchPatch
 
 EXPORT = "torch.export.export"  # a rule for this one prepares the model, or tries again
 
@@ -27,7 +27,7 @@ def intercept_during_capture(bindings: Sequence[Binding], lowering: Lowering) ->
             with ExitStack() as undo:
                 taken = set(TABLE.get())  # by function rules; ours are asked one after another
                 for binding in bindings:
-                    _intercept(binding, SimpleNamespace(undo=undo), taken)
+                    _intercept(binding, undo, taken)
                 run = origin
                 for binding in bindings:
                     if binding.rule.target == EXPORT:
@@ -37,10 +37,10 @@ def intercept_during_capture(bindings: Sequence[Binding], lowering: Lowering) ->
         return export
 
     if bindings:
-        redirect(lowering, site_of(EXPORT), around)
+        apply_patch(lowering.undo, TorchPatch.CAPTURE_RULES, around)
 
 
-def _intercept(binding: Binding, holder: Any, taken: set[Any]) -> None:
+def _intercept(binding: Binding, undo: ExitStack, taken: set[Any]) -> None:
     for name in str(binding.rule.target).split():
         if name == EXPORT:
             continue
@@ -50,7 +50,7 @@ def _intercept(binding: Binding, holder: Any, taken: set[Any]) -> None:
             binding.record.set_aside("missing", str(error))
             continue
         if site.key not in taken:
-            redirect(holder, site, functools.partial(_bind, binding))
+            redirect(undo, site, functools.partial(_bind, binding))
         elif binding.record.status == "idle":
             binding.record.set_aside("shadowed", f"another rule rewrites {name}")
 

@@ -9,7 +9,11 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
+
+import torch
+from torch._ops import OpOverload
 
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.plugins import Tier
@@ -17,15 +21,21 @@ from mmrewrite.core.registry import Body, Registry, Target
 from mmrewrite.core.rule import Rule
 from mmrewrite.core.selection import Binding, tier_of
 from mmrewrite.core.targets import TargetMissing
+from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.errors import RuleError, did_you_mean
+from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operator_capture import intercept_during_capture
 from mmrewrite.rewriters.operator_lowering import Chain
-from mmrewrite.torch_compat.fake_kernels import standing_in
+from mmrewrite.torch_compat.fake_kernels import with_fake_composite, with_fake_kernels
+from mmrewrite.torch_compat.operators import COMPOSITE
 from mmrewrite.torch_compat.overloads import overload_names, overloads_of, split_name
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Condition = Callable[[OperatorCall], object]
 Numbers = Literal["real", "complex", "both"]
+
+_LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
 
 
 class OperatorRegistry(Registry):
@@ -112,8 +122,24 @@ class OperatorRegistry(Registry):
         intercept_during_capture(captures, lowering)
         chains = _chains([b for b in bindings if b.rule.options["form"] != "capture"], lowering)
         lowering.decompositions.update(chains)
-        stand_ins = {op: chain.shapes for op, chain in chains.items() if chain.has_shapes}
-        lowering.undo.enter_context(standing_in(stand_ins))
+        lowering.undo.enter_context(one_at_a_time())
+        kernels = {op: chain.shapes for op, chain in chains.items() if chain.has_shapes}
+        _use_fake_kernels(kernels, lowering.undo)
+        if lowering.exporter == "dynamo" and _LINALG_CHECK in chains:
+            apply_patch(lowering.undo, TorchPatch.LINALG_CHECKS, _sparing_linalg_checks)
+
+
+def _use_fake_kernels(kernels: dict[OpOverload, Callable[..., Any]], undo: ExitStack) -> None:
+    apply_patch(undo, TorchPatch.FAKE_KERNELS, functools.partial(with_fake_kernels, kernels))
+    for op, kernel in kernels.items():
+        if op.has_kernel_for_dispatch_key(COMPOSITE):
+            make = functools.partial(with_fake_composite, kernel)
+            apply_patch(undo, TorchPatch.COMPOSITE_FAKE_KERNELS, make, on=op)
+
+
+def _sparing_linalg_checks(has_effects: Callable[[object], bool]) -> Callable[[object], bool]:
+    """torch wraps an operator that has a side effect, after which no decomposition can drop it."""
+    return lambda op: op is not _LINALG_CHECK and has_effects(op)
 
 
 def _find(target: object) -> tuple[Any, ...]:

@@ -6,12 +6,13 @@ import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from mmrewrite.core.targets import Attribute, TargetMissing, find, label_of
 from mmrewrite.rewriters.gates import behind, function_of
+from mmrewrite.torch_compat.patches import Kind
 from mmrewrite.torch_compat.torch_function import method_of, mode_key, reaches_mode
 
 _WRAPPERS = (staticmethod, classmethod, property, types.DynamicClassAttribute)
@@ -19,9 +20,13 @@ _WRAPPERS = (staticmethod, classmethod, property, types.DynamicClassAttribute)
 
 @dataclass(slots=True)
 class Site:
-    """`how` is "mode", "code" or "attribute"."""
+    """A place to intercept a callable `value`, and its `key` in the table of replacements.
 
-    how: str
+    Beside the three ways that rules use, a patch may have an attribute "added" to a class, or
+    replace an operator's composite "kernel".
+    """
+
+    how: Literal["mode", "code", "attribute", "added", "kernel"]
     key: str
     value: Any
     attribute: Attribute | None = None
@@ -46,6 +51,26 @@ def site_of(target: object, may_import: bool = True) -> Site:
 def attribute_site(owner: type, name: str) -> Site:
     """Locate a method of one class, leaving its aliases and the classes that it inherits from."""
     return _site_of_attribute(Attribute(owner, name, inspect.getattr_static(owner, name)), False)
+
+
+def patch_site(target: str, kind: Kind, on: Any = None) -> Site:
+    """Locate one target of a `TorchPatch`, or the same attribute `on` a subclass or operator."""
+    path, _, name = target.rpartition(".")
+    if kind is Kind.KERNEL:
+        if not hasattr(on, name):
+            raise TargetMissing(f"{on} has no attribute {name!r}.")
+        return Site("kernel", f"{id(on)}.{name}", on)
+    if kind is Kind.ADDS:
+        on = on or find(path).value
+        key = f"{id(on)}.{name} added"
+        if behind(key) or _is_absent(on, name):
+            return Site("added", key, None, Attribute(on, name, None))
+    return site_of(target) if on is None else attribute_site(on, name)
+
+
+def _is_absent(owner: type, name: str) -> bool:
+    """Whether a class lacks an attribute, apart from one that a patch has added to a base."""
+    return all(name not in vars(c) or behind(f"{id(c)}.{name} added") for c in owner.__mro__)
 
 
 def _site_of_attribute(attribute: Attribute, by_value: bool = True) -> Site:

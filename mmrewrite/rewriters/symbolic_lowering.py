@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,11 @@ from mmrewrite.errors import RuleError
 from mmrewrite.onnx import exporter as onnx_exporter
 from mmrewrite.onnx.graph_context import GraphContext, as_given
 from mmrewrite.rewriters.functions import Rewriter
-from mmrewrite.rewriters.gates import set_class_attribute
-from mmrewrite.rewriters.interception import Function, redirect, suspended
-from mmrewrite.rewriters.sites import attribute_site, site_of
+from mmrewrite.rewriters.interception import Function, apply_patch, suspended
 from mmrewrite.rewriters.symbolics import Operator
 from mmrewrite.torch_compat import opaque_call, torchscript_exporter
 from mmrewrite.torch_compat.operators import all_arguments, functional_overloads, split_arguments
+from mmrewrite.torch_compat.patches import TorchPatch
 
 
 def _symbolic(binding: Binding, lowering: Lowering, origin: Function | None) -> Function:
@@ -43,10 +43,18 @@ def for_torchscript(bindings: Sequence[Binding], lowering: Lowering) -> None:
         if isinstance(binding.target, Operator):
             makers[binding.target.name] = functools.partial(_symbolic, binding, lowering)
         else:
-            symbolic = _symbolic(binding, lowering, getattr(binding.target, "symbolic", None))
-            set_class_attribute(binding.target, "symbolic", staticmethod(symbolic), lowering.undo)
-    lookup = site_of(torchscript_exporter.symbolic_lookup())
-    redirect(lowering, lookup, functools.partial(torchscript_exporter.with_symbolics, makers))
+            make = functools.partial(_function_symbolic, binding, lowering)
+            apply_patch(lowering.undo, TorchPatch.FUNCTION_SYMBOLICS, make, on=binding.target)
+    lookup = functools.partial(torchscript_exporter.with_symbolics, makers)
+    apply_patch(lowering.undo, TorchPatch.OPERATOR_SYMBOLICS, lookup)
+
+
+def _function_symbolic(binding: Binding, lowering: Lowering, origin: Function) -> Function:
+    own = getattr(binding.target, "symbolic", None)
+    if not inspect.ismethod(own):
+        return _symbolic(binding, lowering, own and origin)
+    symbolic = _symbolic(binding, lowering, functools.partial(origin, binding.target))
+    return lambda kind, *args, **kwargs: symbolic(*args, **kwargs)  # it stays a classmethod
 
 
 def for_dynamo(bindings: Sequence[Binding], lowering: Lowering) -> None:
@@ -123,7 +131,7 @@ def _carry_autograd_functions(ruled: dict[type, Binding], lowering: Lowering) ->
         binding = next((ruled[base] for base in function.__mro__ if base in ruled), None)
         if binding or hasattr(function, "symbolic"):  # forward, as callers hold `apply` bound
             make = functools.partial(carry, function, binding)
-            redirect(lowering, attribute_site(function, "forward"), make)
+            apply_patch(lowering.undo, TorchPatch.OPAQUE_FUNCTIONS, make, on=function)
     lowering.translations[opaque_call.OPERATOR] = translate_opaque
 
 

@@ -75,7 +75,7 @@ class SourceRegistry(Registry):
                 continue
             counter = f"calls of {id(binding.rule)}"
             TABLE.get()[counter] = binding.record.fire
-            redirect(activation, binding.target, _counted(function, counter))
+            redirect(activation.undo, binding.target, _counted(function, counter))
             _show_source(ungated(binding.target.value), function, activation.undo)
             binding.record.notes += (diff,)
             add_section(Section(f"Source rule {binding.rule.name}", code=diff))

@@ -1,7 +1,6 @@
 """The places where torch's captures pass a torch function mode by, and how to lead them back.
 
-Each hook turns one of torch's functions into its replacement. One whose function this version of
-torch lacks is left out: the gap that it closes came with that function.
+Each hook turns one of torch's functions into its replacement.
 """
 
 from __future__ import annotations
@@ -14,42 +13,25 @@ from typing import Any
 
 import torch
 
-from mmrewrite.core.targets import TargetMissing, find
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
 
-# Every torch call that a model makes under non-strict export passes through it.
-EXPORT_MODE = "torch._export.non_strict_utils._NonStrictTorchFunctionHandler.__torch_function__"
-
 
 def is_loaded() -> bool:
+    """Whether Dynamo, which holds most of the hooks' targets, has been imported."""
     return "torch._dynamo" in sys.modules
 
 
-@functools.cache
-def hooks(mode: type, replacement_of: Function) -> list[tuple[Function, Function]]:
-    """`mode` is our mode's class. `replacement_of(func)` gives the rule that is due, if any."""
-    variables = "torch._dynamo.variables"
-    getter = functools.partial(_properties, replacement_of)
-    wanted: dict[str, Function] = {
-        EXPORT_MODE: functools.partial(_symbolic_indexing, replacement_of),
-        "torch._dynamo.convert_frame._fullgraph_capture_frame": _strict_export,
-        f"{variables}.higher_order_ops.TorchHigherOrderOperatorVariable.call_function": (
-            functools.partial(_branches, mode)
-        ),
-        "torch._dynamo.side_effects.SideEffects.check_allowed_side_effect": _modes_in_branches,
-        f"{variables}.tensor.TensorVariable.tp_getattro_impl": getter,
-        f"{variables}.tensor.TensorVariable.var_getattr": getter,
+def hooks(mode: type, replacement_of: Function) -> dict[TorchPatch, Function]:
+    """Map each patch to its hook. `replacement_of(func)` gives the rule that is due in `mode`."""
+    return {
+        TorchPatch.NON_STRICT_RULES: functools.partial(_symbolic_indexing, replacement_of),
+        TorchPatch.STRICT_RULES: _strict_export,
+        TorchPatch.BRANCH_RULES: functools.partial(_branches, mode),
+        TorchPatch.BRANCH_MODES: _modes_in_branches,
+        TorchPatch.PROPERTY_RULES: functools.partial(_properties, replacement_of),
     }
-    found = []
-    for name, hook in wanted.items():
-        try:
-            owner, attribute, function = find(name)
-        except TargetMissing:
-            continue
-        if attribute in vars(owner):
-            found.append((function, hook))
-    return found
 
 
 def _symbolic_indexing(replacement_of: Function, origin: Function) -> Function:

@@ -26,7 +26,6 @@ _GUARD_MACHINERY = (
     recording.__file__,
     torch.__file__,
 )
-GUARD_LOCATOR: Function = symbolic_shapes.ShapeEnv._get_sloc
 
 
 def assume(condition: Any) -> None:
@@ -47,13 +46,13 @@ def export_program(
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(_config.patch(backed_size_oblivious=True))
-        if for_onnx and hasattr(_capture_strategies, "_patch_dynamic_shape_rnn_decompositions"):
+        if for_onnx:
             stack.enter_context(_capture_strategies._patch_dynamic_shape_rnn_decompositions(shapes))
         return export(module, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
 
 def locating_guards(locate: Callable[[], Any], origin: Function) -> Function:
-    """Wrap `GUARD_LOCATOR`, so that each guard also keeps what `locate` gave when it was made."""
+    """Wrap `ShapeEnv._get_sloc`, so that each guard keeps what `locate` gave when it was made."""
 
     def get_sloc(*args: Any, **kwargs: Any) -> Any:
         location = origin(*args, **kwargs)

@@ -11,14 +11,13 @@ import torch
 
 Function = Callable[..., Any]
 
-FRAME_FILTER: Function = torch.fx.proxy.TracerBase._filter_traceback_frames
 _KEPT = 4
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def keeping_helpers(origin: Function) -> Function:
-    """Wrap `FRAME_FILTER`, so that it adds the functions that the innermost `forward` called."""
+    """Wrap the tracer's filter of frames, to keep those that the innermost `forward` called."""
 
     def filter_frames(tracer: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
         kept = origin(tracer, frames)

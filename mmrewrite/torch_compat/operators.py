@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch._ops import OpOverload
+
 from mmrewrite.torch_compat.overloads import overload_names
+
+Function = Callable[..., Any]
+
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def qualified_name(operator: Any) -> str:
@@ -31,6 +39,23 @@ def split_arguments(overload: Any, values: Sequence[Any]) -> tuple[list[Any], di
         [value for argument, value in pairs if not argument.kwarg_only],
         {arg.name: value for arg, value in pairs if arg.kwarg_only and value is not None},
     )
+
+
+def wrap_composite_kernel(
+    op: OpOverload, wrap: Callable[[Function], Function]
+) -> tuple[Function, Callable[[], None]]:
+    """Register `wrap(kernel)` as an operator's composite kernel. Return `kernel`, and the undo."""
+    before = op.py_kernels.get(COMPOSITE)
+    kernel = before or functools.partial(op._op_dk, COMPOSITE)
+
+    def register(function: Function | None) -> None:
+        op.py_kernels.pop(COMPOSITE, None)
+        if function:
+            op.py_kernels[COMPOSITE] = function
+        op._dispatch_cache.clear()
+
+    register(wrap(kernel))
+    return kernel, functools.partial(register, before)
 
 
 def operator_names(namespace: str) -> set[str]:

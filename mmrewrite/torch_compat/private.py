@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from mmrewrite.core.moved_names import missing_name
 from mmrewrite.core.targets import TargetMissing, find
-from mmrewrite.errors import ExportError
 
 
 def private(name: str, feature: str) -> Any:
+    """Return what a dotted `name` refers to, or raise `ExportError` about the `feature`."""
     try:
         return find(name).value
     except TargetMissing as error:
-        raise ExportError(
-            f"{feature} relies on {name}, which this version of {name.split('.')[0]} lacks. "
-            "Upgrade mmrewrite, or install a version that it declares."
-        ) from error
+        raise missing_name(name, name.partition(".")[0], feature) from error

@@ -13,12 +13,6 @@ _PACKAGE = "torch.onnx._internal.torchscript_exporter"
 _FEATURE = "Applying symbolic rules under the TorchScript exporter"
 
 
-def symbolic_lookup() -> Function:
-    """The method through which the exporter finds an operator's symbolics."""
-    name = f"{_PACKAGE}.registration.SymbolicRegistry.get_function_group"
-    return private(name, _FEATURE)  # type: ignore[no-any-return]
-
-
 class _Group:
     def __init__(self, make: Callable[[Function | None], Function], stock: Any):
         self.make, self.stock = make, stock
@@ -30,7 +24,7 @@ class _Group:
 def with_symbolics(
     makers: Mapping[str, Callable[[Function | None], Function]], lookup: Function
 ) -> Function:
-    """Wrap `symbolic_lookup()`. A maker turns the symbolic that torch would use into ours."""
+    """Wrap the exporter's `lookup` of symbolics. A maker turns torch's symbolic into ours."""
 
     def get_function_group(registry: Any, name: str) -> Any:
         stock = lookup(registry, name)

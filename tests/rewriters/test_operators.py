@@ -171,9 +171,8 @@ def test_a_translation_must_return_values(tmp_path):
 
 
 def test_every_built_in_target_exists():
-    from mmrewrite.internals.overloads import overloads_of
-
     from mmrewrite.rewriters.sites import site_of
+    from mmrewrite.torch_compat.overloads import overloads_of
 
     for rule in registry.all_rules():
         for name in rule.target.split() if rule.registry is OPERATOR_REWRITERS else ():

@@ -8,10 +8,8 @@ import dataclasses
 import linecache
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
-
-from torch.nn.utils.rnn import pad_sequence
 
 from mmrewrite.capture.control_flow import graph_breaks
 from mmrewrite.capture.control_flow.graph_breaks import Stop
@@ -26,9 +24,10 @@ from mmrewrite.capture.control_flow.syntax.statements import Request
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.core.selection import Binding
 from mmrewrite.errors import summarize
-from mmrewrite.rewriters.interception import redirect
+from mmrewrite.rewriters.interception import apply_patch, redirect
 from mmrewrite.rewriters.sites import site_of
 from mmrewrite.source import SourceError, compile_function, function_tree, source_diff
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
 
@@ -66,13 +65,12 @@ class Conversion:
     def attempting(self) -> Iterator[None]:
         self.attempt, self._recordings = Attempt(), []
         with contextlib.ExitStack() as undo:
-            holder: Any = SimpleNamespace(undo=undo)
             if SIZES in self.rules:
-                redirect(holder, site_of(size_facts.GUARD_LOGGER), self._watching)
+                apply_patch(undo, TorchPatch.GUARD_WATCH, self._watching)
             if self.converted:
-                redirect(holder, site_of(self.entry), self._in_session)
+                redirect(undo, site_of(self.entry), self._in_session)
             for item in self.converted.values():
-                redirect(holder, site_of(item.origin), lambda _, item=item: item.function)  # type: ignore[misc]
+                redirect(undo, site_of(item.origin), lambda _, item=item: item.function)  # type: ignore[misc]
             yield
         for recording in self._recordings:  # only now, as torch would try to solve them
             recording.env.guards += recording.conditional_guards()
@@ -84,7 +82,7 @@ class Conversion:
             token = SESSION.set(session)
             try:
                 with ListMode(), contextlib.ExitStack() as undo:
-                    redirect(SimpleNamespace(undo=undo), site_of(pad_sequence), padding_rows)
+                    apply_patch(undo, TorchPatch.PAD_SEQUENCE, padding_rows)
                     outputs = origin(*args, **kwargs)
             finally:
                 SESSION.reset(token)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 
 from torch.export import ExportedProgram
 
@@ -34,7 +34,7 @@ def capture_with_handlers(capture: Capture, handlers: Handlers, converts: bool) 
         try:
             with contextlib.ExitStack() as undo, collecting_sections() as sections:
                 for origin, function in functions.items():
-                    redirect(SimpleNamespace(undo=undo), site_of(origin), lambda _, f=function: f)  # type: ignore[misc]
+                    redirect(undo, site_of(origin), lambda _, f=function: f)  # type: ignore[misc]
                 program = capture()
         except Exception:
             converted.clear()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ from mmrewrite.capture.python.handlers import Handlers
 from mmrewrite.capture.python.model_code import following, is_model_file
 from mmrewrite.capture.python.symbolic_text import text_of_tensor, watch_text
 from mmrewrite.capture.python.symbolic_types import refuse_identity_test, show_eager_types
-from mmrewrite.rewriters.interception import redirect
+from mmrewrite.rewriters.interception import apply_patch, redirect
 from mmrewrite.rewriters.sites import site_of
-from mmrewrite.torch_compat.capture_hooks import EXPORT_MODE
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
 
@@ -43,16 +43,17 @@ def watching_export(handlers: Handlers) -> Iterator[None]:
     def watched(origin: Function) -> Function:
         def call(*args: Any) -> Any:
             with contextlib.ExitStack() as undo:
-                holder = SimpleNamespace(undo=undo)
-                watch_text(holder)
-                redirect(holder, site_of(EXPORT_MODE), functools.partial(_operators, handlers))
+                watch_text(undo)
+                apply_patch(
+                    undo, TorchPatch.OPERATOR_WATCH, functools.partial(_operators, handlers)
+                )
                 with watching_call(handlers):
                     return origin(*args)
 
         return call
 
     with contextlib.ExitStack() as undo:
-        redirect(SimpleNamespace(undo=undo), site_of(call_model), watched)
+        redirect(undo, site_of(call_model), watched)
         yield
 
 

@@ -11,6 +11,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
@@ -22,26 +23,25 @@ from mmrewrite.capture.python.uses import is_cache_key, only_reports
 from mmrewrite.capture.sizes.symbolic_math import guarded_value
 from mmrewrite.capture.sizes.traced_arrays import TracedArray
 from mmrewrite.errors import ExportError
-from mmrewrite.rewriters.interception import HasUndo, redirect
-from mmrewrite.rewriters.sites import attribute_site, site_of
+from mmrewrite.rewriters.interception import apply_patch, redirect
+from mmrewrite.rewriters.sites import attribute_site
 from mmrewrite.torch_compat.fake_kernels import is_fake
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
 
 _PERCENT = bytes([dis.opmap["BINARY_OP"], 6])  # the instruction of `a % b`
 _PLACEHOLDERS = {"__int__": 0, "__index__": 0, "__float__": 0.0}
-_CONVERSIONS = ("SymInt.__int__", "SymInt.__index__", "SymFloat.__int__", "SymFloat.__float__")
 
 
-def watch_text(holder: HasUndo) -> None:
-    """See each text that the model makes of a symbolic number, until `holder.undo` unwinds."""
-    for kind in (*SYMBOLIC, Steps, TracedArray):
-        for name in ("__repr__", "__format__"):
-            redirect(holder, attribute_site(kind, name), _as_text)
-    for target in _CONVERSIONS:
-        convert = functools.partial(_in_template, target.partition(".")[2])
-        redirect(holder, site_of(f"torch.{target}"), convert)
-    redirect(holder, site_of("torch.SymInt.__hash__"), _as_key)
+def watch_text(undo: ExitStack) -> None:
+    """See each text that the model makes of a symbolic number, until `undo` unwinds."""
+    apply_patch(undo, TorchPatch.NUMBER_TEXT, _as_text)
+    for kind, name in itertools.product((Steps, TracedArray), ("__repr__", "__format__")):
+        redirect(undo, attribute_site(kind, name), _as_text)
+    conversions = {name: functools.partial(_in_template, name) for name in _PLACEHOLDERS}
+    apply_patch(undo, TorchPatch.NUMBER_TEMPLATES, conversions)
+    apply_patch(undo, TorchPatch.NUMBER_HASH, _as_key)
 
 
 def text_of_tensor(method: str, tensor: Any) -> Any:

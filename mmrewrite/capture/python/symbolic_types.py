@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import CodeType, FrameType, SimpleNamespace
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,9 @@ from mmrewrite.capture.torchscript import jit_trace
 from mmrewrite.core.registry import all_rules
 from mmrewrite.errors import ExportError
 from mmrewrite.rewriters import gates
-from mmrewrite.rewriters.interception import redirect
-from mmrewrite.rewriters.sites import attribute_site
+from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.torch_compat.fake_kernels import is_fake
+from mmrewrite.torch_compat.patches import TorchPatch
 
 _SAMPLES = {
     torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Rows: [], TracedArray: np.empty(0),
@@ -82,7 +82,7 @@ class _Type:
         return isinstance(item, type)
 
     def __subclasscheck__(self, kind: type) -> bool:
-        return issubclass(kind, type)
+        return id(kind) == id(self) or issubclass(kind, type)
 
     def __mro_entries__(self, bases: Any) -> tuple[type]:
         return (type,)
@@ -113,9 +113,8 @@ def show_eager_types(frame: FrameType, undo: ExitStack) -> None:
         if scope.get(name, _SHADOWS[name]) is _SHADOWS[name] and _can_shadow(frame, name):
             gates.hold(f"{id(scope)}[{name}]", functools.partial(_shadow, scope, name), undo)
     if _reads_attributes(code) if is_models else code.co_qualname in _READ_CLASS:
-        for kind in SYMBOLIC:  # only now, as it slows down every use of a size
-            site = attribute_site(kind, "__getattribute__")
-            redirect(SimpleNamespace(undo=undo), site, _with_eager_attributes)
+        # Only now, as it slows down every use of a size.
+        apply_patch(undo, TorchPatch.NUMBER_CLASS, _with_eager_attributes)
 
 
 def _reads_attributes(code: CodeType) -> bool:

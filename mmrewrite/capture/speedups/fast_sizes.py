@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
-from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy.functions import IntTrueDiv
@@ -21,6 +20,8 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from mmrewrite.capture.speedups.periodic_sizes import as_staircase
 from mmrewrite.capture.speedups.size_algebra import Expr, Prover, floor_divide, shortest_sum
+from mmrewrite.rewriters.interception import Make
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
 
@@ -94,18 +95,19 @@ class FastSizes:
         self._unbounded = Prover({})
         self._recording = False  # the result will be a node of the graph
 
-    def wrappers(self) -> dict[Function, Callable[[Function], Function]]:
-        """Map each of torch's functions to one that makes its replacement from the original."""
-        found: dict[Function, Callable[[Function], Function]] = {
-            symbolic_shapes._guard_or: _unless_the_example_answers,
-            symbolic_shapes.ShapeEnv._maybe_evaluate_static: self._proving_first,
+    def patches(self) -> dict[TorchPatch, Make | Mapping[str, Make]]:
+        """Map each speed-up on sizes to what makes its replacements from torch's functions."""
+        return {
+            TorchPatch.SIZE_ARITHMETIC: {
+                name: functools.partial(self._binary, *forms) for name, forms in _BINARY.items()
+            },
+            TorchPatch.SIZE_ROUNDING: {
+                name: functools.partial(self._rounding, plain) for name, plain in _ROUNDING.items()
+            },
+            TorchPatch.SIZE_CONSTANTS: _unless_plainly_symbolic,
+            TorchPatch.SIZE_PROOFS: self._proving_first,
+            TorchPatch.SIZE_HINTS: _unless_the_example_answers,
         }
-        for name, (on_numbers, on_formulas) in _BINARY.items():
-            found[getattr(SymNode, name)] = functools.partial(self._binary, on_numbers, on_formulas)
-        found[SymNode.maybe_as_int] = _unless_plainly_symbolic
-        for name, rounding in _ROUNDING.items():
-            found[getattr(SymNode, name)] = functools.partial(self._rounding, rounding)
-        return found
 
     def _prover(self, env: Any) -> Prover:
         """The graph's own arithmetic may rely on declared ranges alone: a file has no guards."""

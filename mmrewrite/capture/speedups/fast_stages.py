@@ -12,9 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 
 from mmrewrite.capture.speedups.decomposing import run_decompositions
-from mmrewrite.core.targets import TargetMissing, find
 from mmrewrite.onnx.streaming import Streamed, can_stream
+from mmrewrite.rewriters.interception import Make
 from mmrewrite.torch_compat.fake_kernels import is_recording
+from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
 
@@ -101,32 +102,19 @@ def _torchlib_operators(origin: Function) -> Any:
     ]
 
 
-_SHORTCUTS: dict[str, Function] = {
-    "torch.export.ExportedProgram.run_decompositions": run_decompositions,
-    "torch.fx.passes.shape_prop._extract_tensor_metadata": _metadata,
-    "torch.onnx._internal.fx.passes.type_promotion._TypePromotionInterpreter.run_node": (
-        _promotion_step
-    ),
-    "torch._decomp.decompositions.native_batch_norm_helper": _batch_norm,
-    "torch._refs.native_layer_norm": _layer_norm,
-    "torch._subclasses.functional_tensor.FunctionalTensor.__new__": _untraced,
-    "onnxscript.rewriter._rewrite_rule.RewriteRule.try_rewrite": _rewrite,
-    "onnxscript.rewriter.rules.common._fuse_batchnorm._FuseBatchNormBase._scale_weights": (
-        _scaled_weights
-    ),
-    "onnxscript._framework_apis.torch_2_5.get_torchlib_ops": _torchlib_operators,
+_SHORTCUTS: dict[TorchPatch, Function] = {
+    TorchPatch.DECOMPOSITION: run_decompositions,
+    TorchPatch.METADATA: _metadata,
+    TorchPatch.TYPE_PROMOTION: _promotion_step,
+    TorchPatch.BATCH_NORM: _batch_norm,
+    TorchPatch.LAYER_NORM: _layer_norm,
+    TorchPatch.FUNCTIONAL_TENSORS: _untraced,
+    TorchPatch.REWRITE_MATCHING: _rewrite,
+    TorchPatch.FOLDED_WEIGHTS: _scaled_weights,
+    TorchPatch.TORCHLIB: _torchlib_operators,
 }
 
 
-def wrappers() -> dict[Function, Callable[[Function], Function]]:
-    """Map each function to one that makes its replacement. One that has moved is left out."""
-    found: dict[Function, Callable[[Function], Function]] = {}
-    for name, shortcut in _SHORTCUTS.items():
-        try:
-            function = find(name).value
-        except TargetMissing:
-            continue
-        found[getattr(function, "__func__", function)] = functools.partial(
-            functools.partial, shortcut
-        )
-    return found
+def patches() -> dict[TorchPatch, Make]:
+    """Map each of these speed-ups to what makes its replacement from the original function."""
+    return {patch: functools.partial(functools.partial, f) for patch, f in _SHORTCUTS.items()}

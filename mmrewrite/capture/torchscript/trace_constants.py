@@ -13,7 +13,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,9 +28,9 @@ from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.capture.torchscript import jit_trace
 from mmrewrite.capture.torchscript.jit_trace import DATA, Provenance
 from mmrewrite.errors import ExportError
-from mmrewrite.rewriters.interception import redirect
-from mmrewrite.rewriters.sites import site_of
+from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.runtime.signature import Sizes
+from mmrewrite.torch_compat.patches import TorchPatch
 
 _READERS = {
     "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__", "__array__",
@@ -74,7 +74,7 @@ class Watcher(TorchFunctionMode):
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", torch.jit.TracerWarning)
             with contextlib.ExitStack() as undo:
-                redirect(SimpleNamespace(undo=undo), site_of(torch.Tensor.__hash__), self._as_key)
+                apply_patch(undo, TorchPatch.TRACED_SIZE_HASH, self._as_key)
                 with jit_trace.beneath_other_modes(self), watching_call(self.handlers):
                     result = model(*tensors)
             self._conclude(jit_trace.provenances(inputs) if self._reads else {})

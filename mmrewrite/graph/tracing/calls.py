@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,8 +22,8 @@ from mmrewrite.graph.tracing.scope import Scope
 from mmrewrite.graph.tracing.symbols import plain
 from mmrewrite.graph.tracing.values import tensors_of
 from mmrewrite.rewriters.context import current_activation
-from mmrewrite.rewriters.interception import open_scope, redirect
-from mmrewrite.rewriters.sites import attribute_site, site_of
+from mmrewrite.rewriters.interception import apply_patch, open_scope
+from mmrewrite.torch_compat.patches import TorchPatch
 from mmrewrite.torch_compat.tracing import has_forward_hooks, members_of, unobserved
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -57,22 +56,20 @@ class Calls:
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
         """The caller puts the model's attributes back afterwards."""
-        handlers: dict[str, Callable[..., Any]] = {
-            "torch.nn.Module.__call__": self._call,
-            "torch.nn.Module.__getattr__": self._getattr,
-            "torch.nn.Module.__setattr__": self._setattr,
+        wrap = functools.partial(functools.partial, functools.partial)
+        handlers = {
+            "__call__": wrap(self._call),
+            "__getattr__": wrap(self._getattr),
+            "__setattr__": wrap(self._setattr),
         }
-        sites = [(site_of(name), handler) for name, handler in handlers.items()]
-        sites += [  # forward, as callers hold `apply` already bound
-            (attribute_site(function, "forward"), functools.partial(self._apply, function))
-            for function in _autograd_functions(torch.autograd.Function)
-        ]
         with contextlib.ExitStack() as undo:
             if current_activation() is None:
                 open_scope(undo)
-            for site, handler in sites:
-                make = functools.partial(functools.partial, handler)
-                redirect(SimpleNamespace(undo=undo), site, make)
+            apply_patch(undo, TorchPatch.MODULE_CALLS, handlers)
+            for function in _autograd_functions(torch.autograd.Function):
+                # Its `forward`, as callers hold `apply` already bound.
+                make = wrap(self._apply, function)
+                apply_patch(undo, TorchPatch.FUNCTION_CALLS, make, on=function)
             for module in self.model.modules():
                 if "training" in vars(module):  # so that reading it reaches __getattr__
                     self._flags[id(module)] = vars(module).pop("training")

@@ -12,13 +12,13 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-import torch
-
 from mmrewrite.capture.sizes import symbolic_math
 from mmrewrite.capture.sizes.symbolic_builtins import shadow_of
+from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture, static
 from mmrewrite.torch_compat.fake_kernels import is_traced
+from mmrewrite.torch_compat.patches import TorchPatch
 
 _restartable: ContextVar[bool] = ContextVar("mmrewrite_restartable", default=False)
 _ABSENT = object()
@@ -143,7 +143,7 @@ _METHODS = {
 def methods_of_sizes(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
     """Give symbolic numbers what `divmod`, format strings and NumPy's functions look for."""
 
-    def method(function: Any) -> Any:
+    def method(function: Any, origin: Any) -> Any:
         def run(*operands: Any) -> Any:
             if not isinstance(operands[-1], str) or operands[-1]:  # torch's own f"{size}" aside
                 record.fire()
@@ -152,8 +152,6 @@ def methods_of_sizes(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any
         return run
 
     with contextlib.ExitStack() as undo:
-        for kind in (torch.SymInt, torch.SymFloat):
-            for name in _METHODS.keys() - vars(kind).keys():
-                setattr(kind, name, method(_METHODS[name]))
-                undo.callback(delattr, kind, name)
+        makers = {name: functools.partial(method, function) for name, function in _METHODS.items()}
+        apply_patch(undo, TorchPatch.NUMBER_METHODS, makers)
         return export(*args, **kwargs)

@@ -7,11 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
-from torch.onnx._internal.fx.passes import InsertTypePromotion
 
 from mmrewrite.capture.control_flow.subgraphs.flow_operators import IF, LOOP
 
-TYPE_PROMOTION = InsertTypePromotion._run  # runs each subgraph once more
 _CALLEE = "mmrewrite_callee"
 
 

@@ -23,7 +23,6 @@ Expr = Any  # a sympy expression
 Point = Mapping[Any, int]  # a value for each symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-GUARD_LOGGER = ShapeEnv._log_guard  # called as (env, "eval", condition, ...) for each new guard
 Min, Max = functions.Min, functions.Max
 
 _DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod)

@@ -1,0 +1,186 @@
+"""Every function of torch and onnxscript that mmrewrite replaces, other than a rule's target.
+
+`rewriters.interception.apply_patch` puts an entry in force, for one thread. docs/torch.md shows
+this table.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import re
+
+import torch
+
+_DYNAMO = "torch._dynamo."
+_EXPORTER = "torch.onnx._internal.exporter._core."
+_NODE = "torch.fx.experimental.sym_node.SymNode."
+_SHAPES = "torch.fx.experimental.symbolic_shapes."
+_NON_STRICT = "torch._export.non_strict_utils._NonStrictTorchFunctionHandler.__torch_function__"
+_NUMBERS = "torch.{SymInt,SymFloat,SymBool}."
+_GETATTR = "tp_getattro_impl" if torch.__version__ >= "2.14.0a0" else "var_getattr"
+
+
+def _expand(pattern: str) -> list[str]:
+    parts = (part.split(",") for part in re.split("[{}]", pattern))
+    return ["".join(choice) for choice in itertools.product(*parts)]
+
+
+class Kind(enum.Enum):
+    """What a patch does to its targets. Only a speed-up is optional."""
+
+    REPLACES = "replaces a function"
+    ADDS = "adds an attribute"
+    KERNEL = "replaces an operator's composite kernel"
+    SPEEDUP = "replaces a function with a faster one"
+
+
+@enum.unique
+class TorchPatch(enum.Enum):
+    """A patch's dotted targets, its purpose and its kind. `a.{b,c}` stands for `a.b` and `a.c`."""
+
+    def __init__(self, pattern: str, purpose: str, kind: Kind = Kind.REPLACES):
+        self.pattern, self.purpose, self.kind = pattern, purpose, kind
+        self.targets = _expand(pattern)
+
+    # In a RewriterContext.
+    ONNX_EXPORT = "torch.onnx.export", "apply the active rules in a user's own ONNX export"
+    ONNX_STAGES = (
+        _EXPORTER
+        + "{export,_prepare_exported_program_for_export,_exported_program_to_onnx_program}",
+        "add the rules' passes, decompositions and translations to that export",
+    )
+    ONNX_OPTIMIZER = "torch.onnx.ONNXProgram.optimize", "run only optimizations that keep results"
+
+    # In a context that has a rule for a torch function.
+    CAPTURE_ENTRIES = "torch.{compile,export.export}", "put off importing Dynamo until it is used"
+    NON_STRICT_RULES = _NON_STRICT, "apply rules to indexing by a symbolic size"
+    STRICT_RULES = (
+        _DYNAMO + "convert_frame._fullgraph_capture_frame",
+        "apply rules in strict export",
+    )
+    BRANCH_RULES = (
+        _DYNAMO + "variables.higher_order_ops.TorchHigherOrderOperatorVariable.call_function",
+        "apply rules in the branches of `torch.cond`",
+    )
+    BRANCH_MODES = (
+        _DYNAMO + "side_effects.SideEffects.check_allowed_side_effect",
+        "let such a branch enter a torch function mode",
+    )
+    PROPERTY_RULES = (
+        _DYNAMO + "variables.tensor.TensorVariable." + _GETATTR,
+        "apply rules to tensor properties under Dynamo",
+    )
+
+    # For operator rules and symbolic rules.
+    CAPTURE_RULES = "torch.export.export", "apply capture rules only while a model is traced"
+    FAKE_KERNELS = (
+        "torch._subclasses.fake_tensor.FakeTensorMode._dispatch_impl",
+        "take an operator's result shapes from its rule",
+    )
+    COMPOSITE_FAKE_KERNELS = (
+        "torch._ops.OperatorBase.py_kernels",
+        "do the same for a composite operator, before torch decomposes it",
+        Kind.KERNEL,
+    )
+    LINALG_CHECKS = (
+        "torch._higher_order_ops.effects.has_effects",
+        "let a decomposition drop the error checks of `torch.linalg`",
+    )
+    OPAQUE_FUNCTIONS = (
+        "torch.autograd.Function.forward",
+        "capture a subclass that has a symbolic as one operator",
+    )
+    FUNCTION_SYMBOLICS = (
+        "torch.autograd.Function.symbolic",
+        "give a subclass its rule's symbolic under the TorchScript exporter",
+        Kind.ADDS,
+    )
+    OPERATOR_SYMBOLICS = (
+        "torch.onnx._internal.torchscript_exporter.registration.SymbolicRegistry"
+        ".get_function_group",
+        "give an operator its rule's symbolic under the TorchScript exporter",
+    )
+
+    # During a capture.
+    NODE_LINES = (
+        "torch.fx.proxy.TracerBase._filter_traceback_frames",
+        "record the line of a node that is made outside a `forward`",
+    )
+    GUARD_LINES = _SHAPES + "ShapeEnv._get_sloc", "record the model's line for each guard"
+    GUARD_WATCH = _SHAPES + "ShapeEnv._log_guard", "find the branches and loops on sizes"
+    OPERATOR_WATCH = _NON_STRICT, "see which operators run inside the model's `try` blocks"
+    NUMBER_TEXT = _NUMBERS + "{__repr__,__format__}", "keep symbols' names out of the model's text"
+    NUMBER_TEMPLATES = (
+        "torch.{SymInt.__int__,SymInt.__index__,SymFloat.__int__,SymFloat.__float__}",
+        "let a log message format a size with `%` without specializing it",
+    )
+    NUMBER_HASH = "torch.SymInt.__hash__", "make hashing a data-dependent number a graph break"
+    NUMBER_CLASS = _NUMBERS + "__getattribute__", "show a symbolic number's eager class"
+    NUMBER_METHODS = (
+        "torch.{SymInt,SymFloat}.{sqrt,exp,log,log2,log10,sin,cos,tanh,__divmod__,__rdivmod__,"
+        "__format__}",
+        "let NumPy, `divmod` and format strings take a symbolic number",
+        Kind.ADDS,
+    )
+    PAD_SEQUENCE = "torch.nn.utils.rnn.pad_sequence", "pad a list of dynamic length"
+    SUBGRAPH_PROMOTION = (
+        "torch.onnx._internal.fx.passes.InsertTypePromotion._run",
+        "keep a branch's condition in force while its types are promoted",
+    )
+    TRACED_SIZE_HASH = "torch.Tensor.__hash__", "notice a size used as a key under `jit.trace`"
+
+    # In `trace_module`.
+    MODULE_CALLS = (
+        "torch.nn.Module.{__call__,__getattr__,__setattr__}",
+        "record submodule calls and attribute use in `trace_module`",
+    )
+    FUNCTION_CALLS = "torch.autograd.Function.forward", "record a subclass's calls there"
+
+    # Speed-ups.
+    SIZE_ARITHMETIC = (
+        _NODE + "{add,sub,mul,int_floordiv,mod,and_,or_,sym_max,sym_min,eq,ne,ge,gt,le,lt}",
+        "keep size formulas short, and cache them",
+        Kind.SPEEDUP,
+    )
+    SIZE_ROUNDING = _NODE + "{ceil,floor,trunc}", "round ratios of sizes as integers", Kind.SPEEDUP
+    SIZE_CONSTANTS = _NODE + "maybe_as_int", "cache whether a size is constant", Kind.SPEEDUP
+    SIZE_PROOFS = (
+        _SHAPES + "ShapeEnv._maybe_evaluate_static",
+        "decide comparisons of sizes without sympy",
+        Kind.SPEEDUP,
+    )
+    SIZE_HINTS = _SHAPES + "_guard_or", "skip proofs that the example refutes", Kind.SPEEDUP
+    DECOMPOSITION = (
+        "torch.export.ExportedProgram.run_decompositions",
+        "decompose node by node, without tracing the model twice more",
+        Kind.SPEEDUP,
+    )
+    METADATA = "torch.fx.passes.shape_prop._extract_tensor_metadata", "skip formats", Kind.SPEEDUP
+    TYPE_PROMOTION = (
+        "torch.onnx._internal.fx.passes.type_promotion._TypePromotionInterpreter.run_node",
+        "promote types without running each node again",
+        Kind.SPEEDUP,
+    )
+    BATCH_NORM = (
+        "torch._decomp.decompositions.native_batch_norm_helper",
+        "give a batch norm's shapes without running its decomposition",
+        Kind.SPEEDUP,
+    )
+    LAYER_NORM = "torch._refs.native_layer_norm", "do the same for a layer norm", Kind.SPEEDUP
+    FUNCTIONAL_TENSORS = (
+        "torch._subclasses.functional_tensor.FunctionalTensor.__new__",
+        "keep storage sizes out of the graph",
+        Kind.SPEEDUP,
+    )
+    REWRITE_MATCHING = (
+        "onnxscript.rewriter._rewrite_rule.RewriteRule.try_rewrite",
+        "skip the optimizer's rules for other operators",
+        Kind.SPEEDUP,
+    )
+    FOLDED_WEIGHTS = (
+        "onnxscript.rewriter.rules.common._fuse_batchnorm._FuseBatchNormBase._scale_weights",
+        "fold batch norms while the file is written, without a copy of the weights",
+        Kind.SPEEDUP,
+    )
+    TORCHLIB = "onnxscript._framework_apis.torch_2_5.get_torchlib_ops", "skip parsing", Kind.SPEEDUP
