@@ -75,7 +75,7 @@ def our_file(value):
 
 
 def ours_in_libraries():
-    """List (owner, name, value) for all code of ours in the libraries' modules and classes."""
+    """List (owner, name, value, file) for our code in the libraries' modules and classes."""
     libraries = ("torch", "onnxscript", "onnx_ir", "sympy")
     modules = [m for name, m in sys.modules.copy().items() if name.split(".")[0] in libraries]
     classes = {
@@ -85,10 +85,10 @@ def ours_in_libraries():
         if issubclass(type(value), type) and str(value.__module__).startswith(libraries)
     }
     return [
-        (owner, name, unwrapped(value))
+        (owner, name, unwrapped(value), file)
         for owner in (*modules, *classes.values())
         for name, value in vars(owner).items()
-        if our_file(unwrapped(value))
+        if (file := our_file(unwrapped(value)))
     ]
 
 
@@ -105,9 +105,9 @@ def unlisted(found):
             listed.add(id(unwrapped(find(target, may_import=False).value)))
     return {
         f"{owner.__name__}.{name}"
-        for owner, name, value in found
+        for owner, name, value, file in found
         if listed.isdisjoint({(id(owner), name), id(value)})
-        or our_file(value) not in (gates.__file__, interception.__file__)
+        or file not in (gates.__file__, interception.__file__)
     }
 
 
@@ -115,7 +115,7 @@ def test_nothing_is_patched_outside_the_table(deploy):
     found = []
 
     def look(x):
-        found.append(ours_in_libraries())
+        found.append(in_another_thread(ours_in_libraries))  # where no capture watches it
         return x
 
     @mmrewrite.OPERATOR_REWRITERS.register_translation("erf")
@@ -127,7 +127,7 @@ def test_nothing_is_patched_outside_the_table(deploy):
 
     deploy(model, torch.ones(3), dynamic_axes=[{0: "n"}], check=False)
     seen = [entry for entries in found for entry in entries]
-    assert {"_dispatch_impl", "_log_guard", "__divmod__", "pad_sequence"} <= {n for _, n, _ in seen}
+    assert {"_dispatch_impl", "_log_guard", "__divmod__", "pad_sequence"} <= {e[1] for e in seen}
     assert unlisted(seen) == set()
     assert ours_in_libraries() == []
 
