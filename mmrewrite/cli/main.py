@@ -24,6 +24,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default this process's own, and return its exit status."""
     args = parse_arguments(list(sys.argv[1:] if argv is None else argv))
     terminal = Terminal(verbose=args.verbose)
     try:
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.traceback:
             traceback.print_exc()
-        _tell(error, terminal, getattr(args, "json", False))
+        _tell(error, terminal, args.json)
         return BAD_INPUT if isinstance(error, ConfigError) else FAILED
 
 
@@ -54,6 +55,7 @@ def _tell(error: Exception, terminal: Terminal, as_json: bool) -> None:
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    """Parse a command line, or exit with a usage message. The result's `run` is the command."""
     parser = argparse.ArgumentParser(prog="mmrewrite", description=mmrewrite.__doc__)
     parser.add_argument("--version", action="version", version=f"mmrewrite {mmrewrite.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -85,6 +87,7 @@ def _add_command(subparsers: argparse._SubParsersAction, name: str) -> None:
         allow_abbrev=False,
     )
     module.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("-v", "--verbose", action="store_true", help="show the libraries' own logs")
     parser.add_argument("--traceback", action="store_true", help="show an error's traceback")
     parser.set_defaults(run=module.run)

@@ -11,6 +11,7 @@ _OPTIONS = ("--log-level", "--calib-dataset-cfg", "--uri")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add mmdeploy's three files, and its options, which `--help` doesn't list."""
     parser.add_argument(
         "files", metavar="MODEL_CFG CHECKPOINT IMAGE", nargs="*", help="as mmdeploy takes them"
     )
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def translate(args: argparse.Namespace) -> list[str]:
-    """Turn them into mmrewrite's own, and return a note for each one that has no effect."""
+    """Rewrite mmdeploy's arguments as mmrewrite's. Return a note for each that has no effect."""
     if args.files:
         if len(args.files) != 3 or args.model or args.checkpoint or args.input:
             raise ConfigError(

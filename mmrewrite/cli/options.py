@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.config import DeployConfig, parse_config, read_config
-from mmrewrite.config.values import literal
+from mmrewrite.config.documents import literal
 from mmrewrite.core.progress import report_progress
-from mmrewrite.deploy.model_spec import Subject, example_of, model_of
+from mmrewrite.deploy.model_spec import model_of
 from mmrewrite.errors import MismatchError
 
 if TYPE_CHECKING:
@@ -19,11 +20,8 @@ if TYPE_CHECKING:
     from mmrewrite.deploy.sources import SourcedModel
 
 
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
 def add_config_options(parser: argparse.ArgumentParser, positional: bool = False) -> None:
+    """Add CONFIG, as a positional argument or as `--config`, and `--cfg-options`."""
     parser.add_argument(
         "config" if positional else "--config",
         metavar="CONFIG",
@@ -33,10 +31,12 @@ def add_config_options(parser: argparse.ArgumentParser, positional: bool = False
 
 
 def add_value_ranges_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--value-ranges`."""
     _add_pairs(parser, "--value-ranges", "an input's least and greatest value, as in ids=0,50256")
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that name a model, its weights and its example inputs."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model",
@@ -79,26 +79,19 @@ def config_from(args: argparse.Namespace, terminal: Terminal) -> DeployConfig:
 
 
 def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfig) -> SourcedModel:
-    given = dict(args.model_options)
-    model = model_of(
-        config, args.model, args.checkpoint, given, args.trust_code, args.checkpoint_key
+    """Build the model that the options name, or else the config. Call this while `working()`."""
+    spec = config.model_spec(
+        model=args.model, checkpoint=args.checkpoint, checkpoint_key=args.checkpoint_key
     )
+    spec = dataclasses.replace(spec, model_options=spec.model_options | dict(args.model_options))
+    model = model_of(config, spec, args.trust_code)
     terminal.notes(model.notes)
     return model
 
 
-def subject_from(
-    args: argparse.Namespace, terminal: Terminal, config: DeployConfig | None = None
-) -> Subject:
-    """Build the model and its example inputs. Call this inside `terminal.working()`."""
-    config = config or config_from(args, terminal)
-    model = model_from(args, terminal, config)
-    return Subject(model, example_of(config, model, args.input))
-
-
 @contextlib.contextmanager
 def spelling_out_the_model(args: argparse.Namespace) -> Iterator[None]:
-    """A mismatch ends with a command that repeats it. Here we know what its SPEC stands for."""
+    """Fill in the user's own options where a mismatch's message says `--model SPEC`."""
     try:
         yield
     except MismatchError as error:
@@ -112,7 +105,7 @@ def spelling_out_the_model(args: argparse.Namespace) -> Iterator[None]:
         raise
 
 
-def _add_pairs(parser: Any, flag: str, about: str) -> None:
+def _add_pairs(parser: argparse._ActionsContainer, flag: str, about: str) -> None:
     parser.add_argument(
         flag, metavar="K=V", nargs="+", action="extend", type=_pair, default=[], help=about
     )

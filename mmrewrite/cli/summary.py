@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from mmrewrite.cli.terminal import Terminal
+from mmrewrite.cli.terminal import Terminal, first_few
 
 if TYPE_CHECKING:
     from mmrewrite.deploy.export import ExportResult
     from mmrewrite.deploy.report import Report
+    from mmrewrite.runtime.signature import TensorSpec
 
-_SHOWN = 4
+_MOST_NOTES = 4
 _RECORDS = ("manifest.json", "report.json", "report.html")
 
 
 def show_export(result: ExportResult, folder: Path, terminal: Terminal, as_json: bool) -> None:
+    """Print what was exported. `folder` is the work directory as the user wrote it."""
     report = result.report
     names = {str(file.relative_to(result.work_dir)): file for file in result.files}
     sizes = {name: file.stat().st_size for name, file in names.items() if name not in _RECORDS}
@@ -28,11 +29,12 @@ def show_export(result: ExportResult, folder: Path, terminal: Terminal, as_json:
         terminal.json({**_as_json(report), "work_dir": str(result.work_dir), "files": sizes})
         return
     terminal.print(f"Exported {report.model} to {report.backend} in {report.precision}.", "bold")
-    files = _some([f"{folder / name} ({decimal(size)})" for name, size in sizes.items()])
+    files = first_few([f"{folder / name} ({decimal(size)})" for name, size in sizes.items()])
     _print({"files": files, **_lines(report), "report": str(folder / "report.html")}, terminal)
 
 
 def show_check(report: Report, target: Path, terminal: Terminal, as_json: bool) -> None:
+    """Print the outcome of checking `target`."""
     terminal.notes(_notes(report))
     if as_json:
         terminal.json({**_as_json(report), "parts": report.to_dict()["parts"]})
@@ -43,7 +45,7 @@ def show_check(report: Report, target: Path, terminal: Terminal, as_json: bool) 
 
 def _notes(report: Report) -> list[str]:
     """The check's first few notes. The report has them all."""
-    return [note for part in report.parts for note in part.check.notes][:_SHOWN]
+    return [note for part in report.parts for note in part.check.notes][:_MOST_NOTES]
 
 
 def _as_json(report: Report) -> dict[str, Any]:
@@ -69,10 +71,10 @@ def _lines(report: Report) -> dict[str, str]:
     latency = report.check.latency_ms if len(report.parts) == 1 else {}
     sides = {"deployed": report.backend, "pytorch": "PyTorch"}
     return {
-        "inputs": _some([_tensor(spec) for spec in first.inputs]),
-        "outputs": _some([_tensor(spec) for spec in last.outputs]),
-        "ranges": _some(first.ranges()),
-        "rules": _some(list(_fired(report))),
+        "inputs": first_few([_tensor(spec) for spec in first.inputs]),
+        "outputs": first_few([_tensor(spec) for spec in last.outputs]),
+        "ranges": first_few(first.ranges()),
+        "rules": first_few(list(_fired(report))),
         "check": _verdict(report),
         "latency": ", ".join(f"{sides[s]} {latency[s]:.3g} ms" for s in sides if s in latency),
     }
@@ -94,14 +96,9 @@ def _fired(report: Report) -> dict[str, int]:
     return {name: rule.calls for name, rule in report.rules.items() if rule.status == "fired"}
 
 
-def _tensor(spec: Any) -> str:
+def _tensor(spec: TensorSpec) -> str:
     sizes = ", ".join("?" if size is None else str(size) for size in spec.shape)
     return f"{spec.name}: {str(spec.dtype).removeprefix('torch.')}[{sizes}]"
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return ", ".join(items[:_SHOWN]) + more
 
 
 def _print(lines: dict[str, str], terminal: Terminal) -> None:

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from rich.console import Console
 from rich.live import Live
@@ -27,15 +27,19 @@ _PACKAGE = str(Path(mmrewrite.__file__).parent)
 
 
 class Terminal:
+    """All that a command prints. Unless `verbose`, the libraries' own logs are hidden."""
+
     def __init__(self, verbose: bool = False):
         self._verbose = verbose
         self._out, self._err = _console(sys.stdout), _console(sys.stderr)
         self._noted: set[str] = set()
 
     def print(self, text: str = "", style: str = "") -> None:
+        """Print a line of the result, in a `rich` style."""
         self._out.print(_plain(text, style), soft_wrap=True)
 
     def json(self, data: object) -> None:
+        """Print the result as JSON."""
         print(json.dumps(data, indent=2, default=str), file=self._out.file, flush=True)
 
     def table(self, rows: Sequence[Mapping[str, object]]) -> None:
@@ -51,12 +55,14 @@ class Terminal:
             print(line.rstrip(), file=self._out.file)
 
     def notes(self, texts: Iterable[str]) -> None:
+        """Print each text to stderr, unless it was printed before."""
         for text in texts:
             if text not in self._noted:
                 self._noted.add(text)
                 self._err.print(Text.assemble(("note: ", "yellow"), _plain(text)), soft_wrap=True)
 
     def error(self, text: str) -> None:
+        """Print an error to stderr."""
         self._err.print(Text.assemble(("error: ", "bold red"), _plain(text)), soft_wrap=True)
 
     @contextlib.contextmanager
@@ -74,7 +80,7 @@ class Terminal:
             yield
 
     def _show_own_warning(
-        self, message: Any, category: type, filename: str, *_: Any, **__: Any
+        self, message: Warning | str, category: type, filename: str, *_: object, **__: object
     ) -> None:
         if category is UserWarning and filename.startswith(_PACKAGE):
             self.notes([str(message)])
@@ -101,6 +107,12 @@ class _Steps:
 
     def close(self) -> None:
         self._live.stop()
+
+
+def first_few(items: Sequence[str], shown: int = 4, separator: str = ", ") -> str:
+    """Join the first items and count the rest, as in "a, b and 7 more"."""
+    more = f" and {len(items) - shown} more" if len(items) > shown else ""
+    return separator.join(items[:shown]) + more
 
 
 def _plain(text: object, style: str = "") -> Text:

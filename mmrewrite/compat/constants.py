@@ -26,6 +26,8 @@ class _Names(enum.StrEnum):
 
 
 class Backend(_Names):
+    """A backend's name, as in `backend_config.type`."""
+
     DEFAULT = "default"
     PYTORCH = "pytorch"
     ONNXRUNTIME = "onnxruntime"
@@ -47,6 +49,8 @@ class Backend(_Names):
 
 
 class IR(_Names):
+    """The form of the model that a backend builds from."""
+
     DEFAULT = "default"
     ONNX = "onnx"
     TORCHSCRIPT = "torchscript"
@@ -54,6 +58,8 @@ class IR(_Names):
 
 
 class Codebase(_Names):
+    """An OpenMMLab library, as in `codebase_config.type`."""
+
     MMACTION = "mmaction"
     MMAGIC = "mmagic"
     MMDET = "mmdet"
@@ -68,6 +74,8 @@ class Codebase(_Names):
 
 
 class Task(_Names):
+    """What a model does, as in `codebase_config.task`."""
+
     CLASSIFICATION = "Classification"
     INSTANCE_SEGMENTATION = "InstanceSegmentation"
     OBJECT_DETECTION = "ObjectDetection"

@@ -29,20 +29,23 @@ def _required(deploy_cfg: Any, section: str, key: str) -> Any:
 
 
 def get_backend_config(deploy_cfg: Any) -> Any:
+    """Return `backend_config`, or an empty dict."""
     return _section(deploy_cfg, "backend_config") or {}
 
 
 def get_backend(deploy_cfg: Any) -> Backend:
-    """The config's backend, or else the context's."""
+    """Return the config's backend, or else that of the active `RewriterContext`."""
     name = get_backend_config(deploy_cfg).get("type") or running_backend()
     return Backend.get(name or _required(deploy_cfg, "backend_config", "type"))
 
 
 def get_common_config(deploy_cfg: Any) -> Any:
+    """Return `backend_config.common_config`, or an empty dict."""
     return get_backend_config(deploy_cfg).get("common_config") or {}
 
 
 def get_model_inputs(deploy_cfg: Any) -> Any:
+    """Return `backend_config.model_inputs`, or an empty list."""
     return get_backend_config(deploy_cfg).get("model_inputs") or []
 
 
@@ -52,31 +55,38 @@ def get_precision(deploy_cfg: Any) -> str:
 
 
 def get_codebase_config(deploy_cfg: Any) -> Any:
+    """Return `codebase_config`, or an empty dict."""
     return _section(deploy_cfg, "codebase_config") or {}
 
 
 def get_codebase(deploy_cfg: Any) -> Codebase:
+    """Return `codebase_config.type`, or raise `ConfigError` if it isn't set."""
     return Codebase.get(_required(deploy_cfg, "codebase_config", "type"))
 
 
 def get_task_type(deploy_cfg: Any) -> Task:
+    """Return `codebase_config.task`, or raise `ConfigError` if it isn't set."""
     return Task.get(_required(deploy_cfg, "codebase_config", "task"))
 
 
 def get_calib_config(deploy_cfg: Any) -> Any:
+    """Return `calib_config`, or None."""
     return _section(deploy_cfg, "calib_config")
 
 
 def cfg_apply_marks(deploy_cfg: Any) -> bool | None:
+    """Return `partition_config.apply_marks`, or None without that section."""
     partition = _section(deploy_cfg, "partition_config")
     return None if partition is None else partition.get("apply_marks", False)
 
 
 def get_partition_config(deploy_cfg: Any) -> Any:
+    """Return `partition_config` if its `apply_marks` is on, and otherwise None."""
     return _section(deploy_cfg, "partition_config") if cfg_apply_marks(deploy_cfg) else None
 
 
 def get_ir_config(deploy_cfg: Any) -> Any:
+    """Return `onnx_config` with the keys of `ir_config` laid over it, or an empty dict."""
     onnx, ir = _section(deploy_cfg, "onnx_config"), _section(deploy_cfg, "ir_config")
     return type(ir)({**onnx, **ir}) if onnx and ir else ir or onnx or {}
 

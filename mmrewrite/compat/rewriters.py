@@ -80,9 +80,11 @@ class RewriterContext(context.RewriterContext):
         super().__init__(cfg, backend, ir=None if ir == IR.DEFAULT else ir, **options)
 
     def enter(self) -> None:
+        """Put the rules in force, until `exit`."""
         self.__enter__()
 
     def exit(self) -> None:
+        """Undo `enter`."""
         self.__exit__()
 
 

@@ -66,6 +66,7 @@ def _context_of_idle_rule(key: str | None) -> Rewriter:
 
 
 def running_backend() -> str | None:
+    """Return the backend of the running rule, or else of the active context, or else None."""
     if _running.rules:
         return _running.rules[0][1].backend
     activation = current_activation()

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from mmrewrite.backends.base import BuildOptions, get_backend
 from mmrewrite.config import values
+from mmrewrite.config.values import Count, Dict, Integer, List, Section, Shape
 from mmrewrite.errors import ConfigError
-
-Shape = tuple[int, ...]
 
 _KEYS = ("type", "precision", "common_config", "model_inputs")
 _COMMON_KEYS = ("precision", "fp16_mode", "int8_mode")
-_BOUNDS = ("min_shape", "opt_shape", "max_shape")
 # Keys in mmdeploy's configs. One that the backend has no use for is named, not refused.
 _MMDEPLOY_KEYS = (
     "max_workspace_size",
@@ -33,12 +33,30 @@ _MMDEPLOY_KEYS = (
 
 
 @dataclass(frozen=True)
-class ShapeRange:
+class ShapeRange(Section):
     """The smallest, the usual and the largest shape of one input."""
 
-    min: Shape | None = None
-    opt: Shape | None = None
-    max: Shape | None = None
+    min: Shape[Count] | None = field(default=None, metadata={"alias": "min_shape"})
+    opt: Shape[Count] | None = field(default=None, metadata={"alias": "opt_shape"})
+    max: Shape[Count] | None = field(default=None, metadata={"alias": "max_shape"})
+
+    def check(self) -> None:
+        present = [(f"{key}_shape", list(s)) for key, s in vars(self).items() if s is not None]
+        for (low_key, low), (high_key, high) in pairwise(present):
+            if len(low) != len(high) or any(a > b for a, b in zip(low, high, strict=True)):
+                raise ValueError(
+                    f"has {low_key} {low} and {high_key} {high}. They need the same number of "
+                    f"axes, and no size of {low_key} may exceed that of {high_key}."
+                )
+
+
+@dataclass(frozen=True)
+class _ModelInputs(Section):
+    input_shapes: Dict[Any, ShapeRange] = field(default_factory=dict)
+    opt_shapes: Any = None  # by name, or a list in the order of the inputs
+
+
+_UsualShapes = Dict[Any, Shape[Annotated[Integer, Field(ge=-1)]] | None]
 
 
 def parse_build(cfg: Any, backend: str, stem: str, ignored: list[str]) -> BuildOptions:
@@ -61,14 +79,16 @@ def parse_build(cfg: Any, backend: str, stem: str, ignored: list[str]) -> BuildO
 
 
 def precision_of(given: Mapping[str, Any]) -> str:
+    """Return the precision that the keys of `backend_config` and `common_config` ask for."""
     modes = [
         mode
         for mode in ("int8", "fp16")  # both may be on, and then int8 is what is meant
-        if values.flag(given.get(f"{mode}_mode"), f"backend_config.common_config.{mode}_mode")
+        if given.get(f"{mode}_mode") is not None
+        and values.flag(given[f"{mode}_mode"], f"backend_config.common_config.{mode}_mode")
     ]
     if given.get("precision") is None:
         return modes[0] if modes else BuildOptions.precision
-    precision = values.text(given["precision"], "backend_config.precision").lower()
+    precision = values.name(given["precision"], "backend_config.precision").lower()
     if modes and precision not in ("int8", modes[0]):
         raise ConfigError(
             f"backend_config has precision={precision!r} and also {modes[0]}_mode=True. "
@@ -79,49 +99,30 @@ def precision_of(given: Mapping[str, Any]) -> str:
 
 def parse_ranges(cfg: Any, input_names: Sequence[str], ignored: list[str]) -> dict[str, ShapeRange]:
     """Read `model_inputs[0]`. In mmdeploy, each later entry is for a later partition."""
-    entries = values.mapping(cfg.get("backend_config"), "backend_config").get("model_inputs") or []
-    entries = [entries] if isinstance(entries, Mapping) else entries
-    if not isinstance(entries, (list, tuple)):
-        raise values.wrong("backend_config.model_inputs", "a list of dicts", entries)
+    given = values.mapping(cfg.get("backend_config"), "backend_config").get("model_inputs")
+    entries = values.read(List[_ModelInputs], given or (), "backend_config.model_inputs")
     partitioned = values.mapping(cfg.get("partition_config"), "partition_config").get("apply_marks")
     ranges: dict[str, ShapeRange] = {}
     for index, entry in enumerate(entries):
         where = f"backend_config.model_inputs[{index}]"
-        for name, found in _entry(entry, where, input_names, ignored).items():
+        usual = _usual_shapes(entry.opt_shapes, f"{where}.opt_shapes", input_names, ignored)
+        for name, found in (usual | {str(k): v for k, v in entry.input_shapes.items()}).items():
             if (partitioned and index) or ranges.setdefault(name, found) != found:
                 ignored.append(f"The shapes of {name!r} in {where} are not acted on.")
     return ranges
 
 
-def _entry(
-    entry: object, where: str, input_names: Sequence[str], ignored: list[str]
+def _usual_shapes(
+    given: object, where: str, input_names: Sequence[str], ignored: list[str]
 ) -> dict[str, ShapeRange]:
-    given = values.mapping(entry, where, ("input_shapes", "opt_shapes"))
-    usual = given.get("opt_shapes")
-    if isinstance(usual, (list, tuple)):
-        if len(usual) > len(input_names):
-            raise ConfigError(f"{where}.opt_shapes is a list, so input_names must name each input.")
-        usual = dict(zip(input_names, usual, strict=False))
+    if isinstance(given, (list, tuple)):
+        if len(given) > len(input_names):
+            raise ConfigError(f"{where} is a list, so input_names must name each input.")
+        given = dict(zip(input_names, given, strict=False))
     ranges = {}
-    for name, sizes in values.mapping(usual, f"{where}.opt_shapes").items():
-        shape = values.shape(sizes, f"{where}.opt_shapes.{name}", least=-1)
+    for name, shape in values.read(_UsualShapes, given, where).items():
         if shape and -1 in shape:
-            ignored.append(f"{where}.opt_shapes.{name} is not acted on, as it has a size of -1.")
+            ignored.append(f"{where}.{name} is not acted on, as it has a size of -1.")
         else:
             ranges[str(name)] = ShapeRange(opt=shape)
-    for name, bounds in values.mapping(given.get("input_shapes"), f"{where}.input_shapes").items():
-        ranges[str(name)] = _range(bounds, f"{where}.input_shapes.{name}")
     return ranges
-
-
-def _range(bounds: object, where: str) -> ShapeRange:
-    given = values.mapping(bounds, where, _BOUNDS)
-    shapes = {key: values.shape(given.get(key), f"{where}.{key}") for key in _BOUNDS}
-    present = [(key, shape) for key, shape in shapes.items() if shape is not None]
-    for (low_key, low), (high_key, high) in pairwise(present):
-        if len(low) != len(high) or any(a > b for a, b in zip(low, high, strict=True)):
-            raise ConfigError(
-                f"{where} has {low_key} {list(low)} and {high_key} {list(high)}. They need the "
-                f"same number of axes, and no size of {low_key} may exceed that of {high_key}."
-            )
-    return ShapeRange(*shapes.values())

@@ -2,48 +2,63 @@
 
 from __future__ import annotations
 
-import codecs
+import ast
+import contextlib
+import io
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from mmrewrite.errors import ConfigError, summarize
 
 LARGEST = 4 << 20  # bytes
 MOST_VALUES = 1_000_000  # once YAML aliases are expanded
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 # Indentation and a key. Pasted from a web page, these have no-break spaces: text, to YAML.
 _YAML_LAYOUT = re.compile(r"^[- \xa0]*(?:[\w.]+:\xa0+)?", re.MULTILINE)
-_JSON_STRING = r'"(?:[^"\\]|\\.)*"'
-_JSON_COMMENT = re.compile(rf"({_JSON_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_JSON_TRAILING_COMMA = re.compile(rf"({_JSON_STRING})|,(?=\s*[\]}}])")
+
+
+def open_text(path: Path) -> TextIO:
+    """Open a user's text file, in UTF-8, UTF-16 or UTF-32. Any line ending becomes "\\n"."""
+    file = open(path, "rb")  # noqa: SIM115
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
 
 
 def read_text(path: Path) -> str:
-    """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark. Any line ending becomes "\\n"."""
+    """Return all of a small text file, or raise `ConfigError`."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(LARGEST + 1)
+        if path.stat().st_size > LARGEST:
+            raise ConfigError(f"{path} is larger than {LARGEST >> 20} MiB. Is it the right file?")
+        with open_text(path) as file:
+            text = file.read()
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror}.") from error
-    if len(data) > LARGEST:
-        raise ConfigError(f"{path} is larger than {LARGEST >> 20} MiB. Is it the right file?")
-    encoding = next((name for bom, name in _BYTE_ORDER_MARKS if data.startswith(bom)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
     if "\0" in text:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+    return text
+
+
+def literal(written: str) -> Any:
+    """Read a value from the command line: Python or YAML, `a,b` for a list, or else a string."""
+    import yaml
+
+    written = written.strip()
+    if written.lower() in _WORDS:
+        return _WORDS[written.lower()]
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(written)
+    if written.startswith(("[", "{")) or "," in written:
+        flow = written if written.startswith(("[", "{")) else f"[{written.strip('()')}]"
+        with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
+            return yaml.safe_load(flow)
+        if not re.search("[][{}]", written[1:-1]):  # a glob such as *_rule is not YAML
+            return [item.strip() for item in flow[1:-1].split(",")]
+    return written
 
 
 def parse_document(text: str, path: Path) -> dict[str, Any]:
@@ -62,6 +77,8 @@ def parse_document(text: str, path: Path) -> dict[str, Any]:
 
 
 def _parse_json(text: str, path: Path) -> Any:
+    import rapidjson
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
@@ -70,12 +87,15 @@ def _parse_json(text: str, path: Path) -> Any:
             found[key] = value
         return found
 
-    for extra in (_JSON_COMMENT, _JSON_TRAILING_COMMA):  # editors allow both in settings files
-        text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-    try:
-        return json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}, line {error.lineno}, is not JSON: {error.msg}.") from error
+    class Decoder(rapidjson.Decoder):
+        start_object, end_object = list, staticmethod(unique)
+
+    try:  # editors allow comments and trailing commas in settings files
+        return Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(text)
+    except rapidjson.JSONDecodeError as error:
+        place, _, problem = str(error).partition(": ")  # "Parse error at offset 8: Missing a..."
+        line = text.encode().count(b"\n", 0, int(place.split()[-1])) + 1
+        raise ConfigError(f"{path}, line {line}, is not JSON: {problem}") from error
 
 
 def _parse_yaml(text: str, path: Path) -> Any:

@@ -172,7 +172,7 @@ class _Copies:
             name  # "package::path" is mmengine's to find
             if "::" in name
             else str(self.of(self.locate(name.replace("\\", "/"), chain[-1].parent), chain))
-            for name in values.names(given, f"{chain[-1]}: _base_")
+            for name in values.read(values.List[values.Name], given, f"{chain[-1]}: _base_")
         ]
 
     def _write(self, path: Path, suffix: str, text: str) -> Path:

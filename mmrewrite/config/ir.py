@@ -1,31 +1,23 @@
-"""`onnx_config`, or `ir_config` in its place."""
+"""`onnx_config`, or `ir_config` in its place: the file's name, its inputs and its outputs."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, WrapValidator
 
 from mmrewrite.config import values
+from mmrewrite.config.values import Dict, Flag, Integer, List, Name, Number, Positive, Section
 from mmrewrite.errors import ConfigError
 
-_KEYS = (
-    "type",
-    "opset_version",
-    "save_file",
-    "input_names",
-    "output_names",
-    "dynamic_axes",
-    "input_shape",
-    "optimize",
-    "ignored_inputs",
-    "value_ranges",
-    "narrow",
-)
+Bounds = tuple[float | None, float | None]
+
 # mmdeploy hands these to torch.onnx.export. Each maps to what mmrewrite always does.
 _FIXED = {
     "export_params": True,
@@ -34,97 +26,120 @@ _FIXED = {
     "strip_doc_string": True,
     "do_constant_folding": True,
 }
-_BOUNDS = {"min": 0, "max": 1, "multiple_of": 1}  # and the least value of each
 _LONGEST_STEM = 200  # bytes; file systems allow 255, and backends add suffixes
 
 
-@dataclass(frozen=True)
-class IrConfig:
-    """`dynamic_axes` is {input or output name: {axis: a name, or a dict with Axis's keys}}."""
-
-    opset_version: int | None = None
-    input_names: tuple[str, ...] = ()
-    output_names: tuple[str, ...] = ()
-    dynamic_axes: Mapping[str, Mapping[int, Any]] | None = None
-    input_shape: tuple[int, int] | None = None  # width, height
-    optimize: bool = True
-    stem: str = "end2end"
-    ignored_inputs: tuple[str, ...] = ()  # keywords that the runner accepts and drops
-    value_ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
-    narrow: bool = False  # deliver a file that is right on part of the size range only
-
-
-def parse_ir(cfg: Any, ignored: list[str]) -> IrConfig:
-    where = "onnx_config"
-    given: dict[str, Any] = {}
-    for key in ("onnx_config", "ir_config"):  # a base may hold one, and the user's file the other
-        if found := values.mapping(cfg.get(key), key, (*_KEYS, *_FIXED)):
-            where, given = key, {**given, **found}
-    for key, always in _FIXED.items():
-        if values.flag(given.get(key), f"{where}.{key}") not in (None, always):
-            ignored.append(f"{where}.{key}={given[key]} is not acted on.")
-    inputs = values.names(given.get("input_names"), f"{where}.input_names")
-    outputs = values.names(given.get("output_names"), f"{where}.output_names")
-    if repeated := [name for name, count in Counter(inputs + outputs).items() if count > 1]:
-        raise ConfigError(
-            f"{where} gives the name {repeated[0]!r} to two inputs or outputs. Rename one."
-        )
-    opset = given.get("opset_version")
-    return IrConfig(
-        None if opset is None else values.integer(opset, f"{where}.opset_version", 7),
-        inputs,
-        outputs,
-        parse_dynamic_axes(given.get("dynamic_axes"), f"{where}.dynamic_axes", inputs + outputs),
-        _width_and_height(given.get("input_shape"), f"{where}.input_shape"),
-        values.flag(given.get("optimize"), f"{where}.optimize") is not False,
-        stem_of(given.get("save_file"), f"{where}.save_file"),
-        values.names(given.get("ignored_inputs"), f"{where}.ignored_inputs"),
-        parse_value_ranges(given.get("value_ranges"), f"{where}.value_ranges"),
-        bool(values.flag(given.get("narrow"), f"{where}.narrow")),
-    )
-
-
-def parse_value_ranges(given: object, where: str) -> dict[str, tuple[float | None, float | None]]:
-    """Read {input name: (least, greatest)}. None, or an infinity, leaves that side open."""
-    ranges = {}
-    for name, pair in values.mapping(given, where).items():
-        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
-            raise values.wrong(f"{where}.{name}", "a pair (least, greatest)", pair)
-        low, high = (
-            open_end if end is None else values.number(end, f"{where}.{name}")
-            for end, open_end in zip(pair, (-math.inf, math.inf), strict=True)
-        )
-        if not low <= high or low == math.inf or high == -math.inf:
-            raise values.wrong(f"{where}.{name}", "a pair with the least value first", pair)
-        ranges[values.text(name, f"A key of {where}")] = (
-            None if low == -math.inf else low,
-            None if high == math.inf else high,
-        )
-    return ranges
-
-
-def stem_of(save_file: object, where: str) -> str:
+def _stem(name: str) -> str:
     """Return the file's name without its extension, which is the backend's to choose."""
-    if save_file is None:
-        return IrConfig.stem
-    name = values.text(save_file, where)
     path = PureWindowsPath(name)  # knows both separators, and drives
     if path.anchor or len(path.parts) != 1 or not path.name.strip("."):
-        raise ConfigError(
-            f"{where} is {name!r}, which is not directly inside the work directory. "
+        raise ValueError(
+            f"is {name!r}, which is not directly inside the work directory. "
             "Give a plain file name such as 'end2end.onnx', and choose the folder with work_dir."
         )
     stem = re.sub(r"(?<=.)\.[A-Za-z]\w*$", "", path.name)
     if not stem.isprintable() or stem.startswith(".") or len(stem.encode()) > _LONGEST_STEM:
-        raise values.wrong(where, "a short file name that doesn't start with a dot", name)
+        raise values.wrong("a short file name that doesn't start with a dot", name)
     return stem
+
+
+def _width_and_height(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    if len(sizes) != 2:
+        raise values.wrong("[width, height]", list(sizes))
+    return sizes
+
+
+def _bounds(pair: object, validate: Callable[[object], Bounds]) -> Bounds:
+    """None, or an infinity, leaves that side open."""
+    if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+        raise values.wrong("a pair (least, greatest)", pair)
+    low, high = validate(pair)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if not low <= high or low == math.inf or high == -math.inf:
+        raise values.wrong("a pair with the least value first", pair)
+    return None if low == -math.inf else low, None if high == math.inf else high
+
+
+@dataclass(frozen=True)
+class _BoundedAxis(Section):
+    name: Name
+    min: values.Count | None = None
+    max: Positive | None = None
+    multiple_of: Positive | None = None
+
+    def check(self) -> None:
+        if self.min and self.max and self.min > self.max:
+            raise ValueError(f"has min {self.min} above max {self.max}.")
+
+
+def _axis(given: object, validate: Callable[[object], _BoundedAxis]) -> object:
+    """An axis is a name, an `Axis`, or a dict with the keys of one."""
+    if isinstance(given, Mapping):
+        return {key: item for key, item in asdict(validate(given)).items() if item is not None}
+    return given if hasattr(given, "multiple_of") else values.name(given)
+
+
+Stem = Annotated[Name, AfterValidator(_stem)]
+_ImageSize = Annotated[values.Shape[Positive], AfterValidator(_width_and_height)]
+_ValueRanges = Dict[Name, Annotated[tuple[Number | None, Number | None], WrapValidator(_bounds)]]
+_Axes = Dict[Integer, Annotated[_BoundedAxis, WrapValidator(_axis)]]
+
+
+def require_distinct(names: Sequence[str]) -> None:
+    """For `Section.check`: refuse a name that two of a file's inputs and outputs share."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"gives the name {name!r} to two inputs or outputs. Rename one.")
+
+
+@dataclass(frozen=True)
+class IrConfig(Section):
+    """`dynamic_axes` is {input or output name: {axis: a name, or a dict with Axis's keys}}."""
+
+    opset_version: Annotated[Integer, Field(ge=7)] | None = None
+    input_names: List[Name] = ()
+    output_names: List[Name] = ()
+    dynamic_axes: Mapping[str, Mapping[int, Any]] | None = None
+    input_shape: _ImageSize | None = None  # width, height
+    optimize: Flag = True
+    stem: Stem = field(default="end2end", metadata={"alias": "save_file"})
+    ignored_inputs: List[Name] = ()  # keywords that the runner accepts and drops
+    value_ranges: _ValueRanges = field(default_factory=dict)
+    narrow: Flag = False  # deliver a file that is right on part of the size range only
+
+    other_keys = ("type", *_FIXED)
+
+    def check(self) -> None:
+        require_distinct(self.input_names + self.output_names)
+
+
+def parse_ir(cfg: Any, ignored: list[str]) -> IrConfig:
+    """Read both sections as one, and add a sentence to `ignored` for each key not acted on."""
+    where = "onnx_config"
+    given: dict[str, Any] = {}
+    for key in ("onnx_config", "ir_config"):  # a base may hold one, and the user's file the other
+        if found := values.mapping(cfg.get(key), key, IrConfig.known_keys()):
+            where, given = key, {**given, **found}
+    for key, always in _FIXED.items():
+        if given.get(key) is not None and values.flag(given[key], f"{where}.{key}") != always:
+            ignored.append(f"{where}.{key}={given[key]} is not acted on.")
+    axes = given.pop("dynamic_axes", None)
+    ir = IrConfig.read(given, where)
+    if axes is None:
+        return ir
+    names = ir.input_names + ir.output_names
+    return replace(ir, dynamic_axes=parse_dynamic_axes(axes, f"{where}.dynamic_axes", names))
+
+
+def parse_value_ranges(given: object, where: str) -> dict[str, Bounds]:
+    """Read {input name: (least, greatest)}. An open side becomes None."""
+    return values.read(_ValueRanges, given, where)
 
 
 def parse_dynamic_axes(
     given: object, where: str, names: Sequence[str]
-) -> dict[str, dict[int, Any]] | None:
-    if given is None:
-        return None
+) -> dict[str, dict[int, Any]]:
+    """Return the axes by tensor name. A list has one entry for each of `names`, in order."""
     if isinstance(given, (list, tuple)):
         if len(given) > len(names):
             raise ConfigError(
@@ -132,42 +147,14 @@ def parse_dynamic_axes(
                 f"{len(names)} names. Name them all, or give a dict by name."
             )
         given = dict(zip(names, given, strict=False))
-    return {
-        values.text(name, f"A key of {where}"): _axes(axes, f"{where}.{name}", str(name))
-        for name, axes in values.mapping(given, where).items()
-        if axes is not None
-    }
-
-
-def _axes(given: object, where: str, tensor: str) -> dict[int, Any]:
-    if isinstance(given, (list, tuple)):
-        prefix = re.sub(r"\W", "_", tensor)
-        numbers = [values.integer(number, f"An axis of {where}") for number in given]
-        return {n: f"{prefix}_axis_{n}".replace("-", "last_") for n in numbers}
-    return {
-        values.integer(number, f"An axis of {where}"): _axis(axis, f"{where}.{number}")
-        for number, axis in values.mapping(given, where).items()
-    }
-
-
-def _axis(given: object, where: str) -> Any:
-    if not isinstance(given, Mapping):
-        return given if hasattr(given, "multiple_of") else values.text(given, where)
-    keys = values.mapping(given, where, ("name", *_BOUNDS))
-    bounds = {
-        key: values.integer(keys[key], f"{where}.{key}", least)
-        for key, least in _BOUNDS.items()
-        if keys.get(key) is not None
-    }
-    if "max" in bounds and bounds.get("min", 0) > bounds["max"]:
-        raise ConfigError(f"{where} has min {bounds['min']} above max {bounds['max']}.")
-    return {"name": values.text(keys.get("name"), f"{where}.name"), **bounds}
-
-
-def _width_and_height(given: object, where: str) -> tuple[int, int] | None:
-    sizes = values.shape(given, where, least=1)
-    if sizes is None:
-        return None
-    if len(sizes) != 2:
-        raise values.wrong(where, "[width, height]", given)
-    return sizes[0], sizes[1]
+    found = {}
+    for key, axes in values.mapping(given, where).items():
+        if axes is None:
+            continue
+        name = values.name(key, f"A key of {where}")
+        if isinstance(axes, (list, tuple)):  # numbers alone
+            prefix = re.sub(r"\W", "_", str(key))
+            numbers = values.read(List[Integer], axes, f"{where}.{name}")
+            axes = {n: f"{prefix}_axis_{n}".replace("-", "last_") for n in numbers}
+        found[name] = values.read(_Axes, axes, f"{where}.{name}")
+    return found

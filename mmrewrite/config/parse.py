@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import difflib
 import importlib
 import os
@@ -18,6 +19,8 @@ from mmrewrite.config import values
 from mmrewrite.config.backend import ShapeRange, parse_build, parse_ranges
 from mmrewrite.config.files import read_config
 from mmrewrite.config.ir import IrConfig, parse_ir, parse_value_ranges
+from mmrewrite.config.model import ModelSpec, refuse_misspellings
+from mmrewrite.config.values import Flag, List, Name
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.environment import Environment, choose_backend, plain_name
 from mmrewrite.core.plugins import load_plugins
@@ -50,7 +53,12 @@ _HOMES = {
 
 @dataclass(frozen=True)
 class DeployConfig:
-    """`raw` is what rules get as `cfg`. `ignored` has a sentence for each key not acted on."""
+    """A config, parsed.
+
+    `raw` is the user's own object, which rules get as `cfg`. `ignored` has a sentence for each key
+    that is not acted on. `partition`, `calib` and the model's keys are validated by the one step
+    that acts on each, so a config may hold anything there if that step doesn't run.
+    """
 
     raw: Any
     backend: str
@@ -63,12 +71,39 @@ class DeployConfig:
     folder: Path | None = None  # of the config file
     strict: bool = False  # rewrite_config.strict
     task: str | None = None  # codebase_config.task
+    block_plugins: tuple[str, ...] = ()  # rewrite_config.block_plugins
 
     def with_ranges(self, value_ranges: object, narrow: object = None) -> DeployConfig:
         """Return the config with the keywords of `export` laid over its own keys."""
         ranges = {**self.ir.value_ranges, **parse_value_ranges(value_ranges, "value_ranges")}
-        flag = self.ir.narrow if narrow is None else bool(values.flag(narrow, "narrow"))
+        flag = self.ir.narrow if narrow is None else values.flag(narrow, "narrow")
         return replace(self, ir=replace(self.ir, value_ranges=ranges, narrow=flag))
+
+    def with_ir(self, **keys: Any) -> DeployConfig:
+        """Return the config with these keys of `onnx_config` replaced, where rules see them too."""
+        raw = copy.copy(self.raw)
+        section = "ir_config" if raw.get("ir_config") else "onnx_config"
+        raw[section] = {**(raw.get(section) or {}), **keys}
+        return replace(self, raw=raw, ir=replace(self.ir, **keys))
+
+    def model_spec(self, **given: str | None) -> ModelSpec:
+        """Return the config's model, with its files located. What is `given` takes its place."""
+        refuse_misspellings(self.raw.keys())
+        given = {key: value for key, value in given.items() if value is not None}
+        own = {key: self.raw.get(key) for key in ModelSpec.known_keys() if key not in given}
+        spec = ModelSpec.read(own, "")
+        file, colon, factory = (spec.model or "").rpartition(":")
+        if file.endswith(".py"):
+            spec = replace(spec, model=f"{self.find(file)}{colon}{factory}")
+        if spec.checkpoint:
+            spec = replace(spec, checkpoint=str(self.find(spec.checkpoint)))
+        return replace(spec, **given)  # type: ignore[arg-type]
+
+    def written_inputs(self) -> list[str]:
+        """Return the config's `inputs` as `--input` takes them, with their files located."""
+        return ModelSpec(inputs=self.raw.get("inputs")).written_inputs(
+            lambda text: str(self.find(text)) if os.path.isfile(self.find(text)) else text
+        )
 
     def find(self, path: str) -> Path:
         """Locate a path that the config names: from the working directory, else beside the file."""
@@ -107,6 +142,7 @@ def parse_config(cfg: Any, backend: object = None) -> DeployConfig:
         folder,
         env.strict,
         None if task is None else str(task),
+        env.block_plugins,
     )
 
 
@@ -134,32 +170,40 @@ def _resembles(key: str, section: str) -> bool:
     return near(key, section, 0.93) or (near(topic, our_topic, 0.75) and near(tail, our_tail, 0.75))
 
 
+@dataclass(frozen=True)
+class _CustomImports(values.Section):
+    imports: List[Name] = ()
+    allow_failed_imports: Flag = False
+
+
+def named_modules(cfg: Any) -> list[tuple[str, str, bool]]:
+    """List each module that the config names, with its key and whether it may fail to import."""
+    custom = _CustomImports.read(cfg.get("custom_imports"), "custom_imports")
+    listed = values.mapping(cfg.get("codebase_config"), "codebase_config").get("module")
+    key = "codebase_config.module"
+    return [
+        *((name, "custom_imports.imports", custom.allow_failed_imports) for name in custom.imports),
+        *((name, key, False) for name in values.read(List[Name], listed, key)),
+    ]
+
+
 def import_modules(cfg: Any, folder: Path | None) -> list[str]:
     """Import what the config names, and return a sentence for each failure that it allows."""
     failures = []
-    custom = values.mapping(
-        cfg.get("custom_imports"), "custom_imports", ("imports", "allow_failed_imports")
-    )
-    lenient = values.flag(custom.get("allow_failed_imports"), "custom_imports.allow_failed_imports")
-    codebase = values.mapping(cfg.get("codebase_config"), "codebase_config")
-    for where, modules, optional in (
-        ("custom_imports.imports", custom.get("imports"), lenient),
-        ("codebase_config.module", codebase.get("module"), False),
-    ):
-        for module in values.names(modules, where):
-            try:
-                with importable_from(Path.cwd(), *([folder] if folder else [])):
-                    importlib.import_module(module)
-            except RewriteError:
-                raise
-            except Exception as error:
-                problem = f"{where} names {module!r}, which failed to import ({summarize(error)})."
-                if not optional:
-                    raise ConfigError(
-                        f"{problem} It is looked for on PYTHONPATH, in the working directory "
-                        "and beside the config."
-                    ) from error
-                failures.append(problem)
+    for module, key, optional in named_modules(cfg):
+        try:
+            with importable_from(Path.cwd(), *([folder] if folder else [])):
+                importlib.import_module(module)
+        except RewriteError:
+            raise
+        except Exception as error:
+            problem = f"{key} names {module!r}, which failed to import ({summarize(error)})."
+            if not optional:
+                raise ConfigError(
+                    f"{problem} It is looked for on PYTHONPATH, in the working directory "
+                    "and beside the config."
+                ) from error
+            failures.append(problem)
     return failures
 
 

@@ -15,6 +15,11 @@ REWRITE_KEYS = ("disable", "strict", "block_plugins")
 
 @dataclass(frozen=True)
 class Environment:
+    """What a rule's conditions are checked against.
+
+    `cfg` is the user's config. `disable`, `block_plugins` and `strict` are its `rewrite_config`.
+    """
+
     backend: str
     ir: str
     cfg: Any
@@ -54,6 +59,7 @@ def plain_name(name: object) -> Any:
 
 
 def section(cfg: Any, key: str) -> Mapping[str, Any]:
+    """Return the dict under `key` in a config, or an empty one."""
     value = cfg.get(key) or {}
     if not isinstance(value, Mapping):
         raise ConfigError(f"{key} must be a dict, not {value!r}.")
@@ -61,6 +67,7 @@ def section(cfg: Any, key: str) -> Mapping[str, Any]:
 
 
 def choose_backend(cfg: Any, backend: object, fallback: str = DEFAULT) -> str:
+    """Return `backend`, or else the config's, or else `fallback`. The first two must agree."""
     given, configured = plain_name(backend), plain_name(section(cfg, "backend_config").get("type"))
     if given is not None and configured is not None and given != configured:
         raise ConfigError(

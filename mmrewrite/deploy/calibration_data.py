@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import inspect
 import itertools
 import os
@@ -17,6 +16,7 @@ import torch
 from torch import nn
 
 from mmrewrite.config import DeployConfig
+from mmrewrite.config.documents import open_text
 from mmrewrite.deploy.sources import describe
 from mmrewrite.deploy.sources.images import IMAGE_SUFFIXES
 from mmrewrite.deploy.sources.inputs import prepare
@@ -197,9 +197,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _lines(path: Path) -> Iterator[Named]:
     try:
-        with open(path, "rb") as raw:
-            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with open(path, encoding="utf-16" if wide else "utf-8-sig") as file:
+        with open_text(path) as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     yield f"sample on line {number} of {path}", line.strip()

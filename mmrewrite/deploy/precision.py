@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from mmrewrite.backends.base import get_backend
-from mmrewrite.config import values
+from mmrewrite.config.calibration import MMDEPLOY_KEYS, CalibConfig
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.errors import ConfigError
+from mmrewrite.quantization import quantize
+from mmrewrite.quantization.calibration import quantizers_in
+from mmrewrite.quantization.recipe import replay_recipe, save_recipe
+from mmrewrite.quantization.samples import Sample
+from mmrewrite.quantization.tolerance import half_tolerance, integer_tolerance
 from mmrewrite.runtime.manifest import RECIPE, Manifest, Part
 
 if TYPE_CHECKING:
     from mmrewrite.capture.inputs import Inputs
     from mmrewrite.config import DeployConfig
-    from mmrewrite.quantization.samples import Sample
-
-_NUMBERS = ("max_error", "max_float", "percentile")
-_KEYS = (
-    *("data", "preprocess", "max_samples"),
-    *(*_NUMBERS, "method", "metric", "keep_float", "symmetric", "weight_bits"),
-)
-_MMDEPLOY_KEYS = ("create_calib", "calib_file")
 
 
 def apply_precision(
@@ -39,12 +34,6 @@ def apply_precision(
     precision = config.build.precision
     if config.calib and precision != "int8":
         _note(f"calib_config is not acted on, as the precision is {precision} and not int8.")
-    if precision == "fp32" and "mmrewrite.quantization" not in sys.modules:
-        return model, None  # no quantizer can exist
-    from mmrewrite.quantization.calibration import quantizers_in
-    from mmrewrite.quantization.recipe import save_recipe
-    from mmrewrite.quantization.tolerance import half_tolerance, integer_tolerance
-
     sample = _as_sample(example)
     quantizers = quantizers_in(model)
     if not any(quantizer.calibrated for quantizer in quantizers):
@@ -81,9 +70,6 @@ def reference_for(
     """
     if manifest.precision != "int8" or part.tolerance is None:
         return model, ""
-    from mmrewrite.quantization.calibration import quantizers_in
-    from mmrewrite.quantization.recipe import replay_recipe
-
     if any(quantizer.calibrated for quantizer in quantizers_in(model)):
         return model, ""
     if RECIPE in manifest.files:
@@ -96,7 +82,7 @@ def reference_for(
             f"The part {part.name} was cut from an INT8 model, and this module is not quantized. "
             "Give that piece of the quantized model, or export again to check it."
         )
-    if values.mapping(config.calib, "calib_config").get("data") is None:
+    if (config.calib or {}).get("data") is None:
         raise ConfigError(
             f"{folder} holds an INT8 deployment without a record of how the float model was "
             "quantized. Give the quantized model, or the export's config with its "
@@ -109,19 +95,16 @@ def reference_for(
 
 
 def _as_sample(example: Inputs) -> Sample:
-    from mmrewrite.quantization.samples import Sample
-
     return Sample(tuple(example.args), dict(example.kwargs), "the example")
 
 
-def _quantized(model: nn.Module, example: Any, config: DeployConfig) -> nn.Module:
+def _quantized(model: nn.Module, example: Sample, config: DeployConfig) -> nn.Module:
     from mmrewrite.deploy.calibration_data import read_samples
-    from mmrewrite.quantization import quantize
 
-    given = values.mapping(config.calib, "calib_config", (*_KEYS, *_MMDEPLOY_KEYS))
-    given = {key: value for key, value in given.items() if value is not None}
-    legacy = " and ".join(key for key in _MMDEPLOY_KEYS if key in given)
-    if "data" not in given:
+    given = config.calib or {}
+    calib = CalibConfig.read(given, "calib_config")
+    legacy = " and ".join(key for key in MMDEPLOY_KEYS if given.get(key) is not None)
+    if calib.data is None:
         raise ConfigError(
             "Precision int8 needs calibration data. Set calib_config.data to a folder of images, "
             "a text file, a .npy or .npz file, or an iterable of args tuples."
@@ -129,28 +112,11 @@ def _quantized(model: nn.Module, example: Any, config: DeployConfig) -> nn.Modul
         )
     if legacy:
         _note(f"calib_config's {legacy}: not acted on, as no HDF5 file is needed.")
-    options = _options(given, config.backend)
-    limit = given.get("max_samples")
-    limit = None if limit is None else values.integer(limit, "calib_config.max_samples", 1)
-    samples = read_samples(given["data"], given.get("preprocess"), limit, model, example, config)
+    options = calib.options()
+    if get_backend(config.backend).symmetric_int8:
+        options = {"symmetric": True, "weight_bits": 8, **options}
+    samples = read_samples(calib.data, calib.preprocess, calib.max_samples, model, example, config)
     return quantize(model, samples, **options)
-
-
-def _options(given: Mapping[str, Any], backend: str) -> dict[str, Any]:
-    symmetric = get_backend(backend).symmetric_int8
-    options: dict[str, Any] = {"symmetric": True, "weight_bits": 8} if symmetric else {}
-    readers = {
-        **dict.fromkeys(_NUMBERS, values.number),
-        "method": lambda value, where: values.text(value, where).lower(),
-        "keep_float": values.names,
-        "symmetric": values.flag,
-        "weight_bits": values.integer,
-    }
-    options |= {k: read(given[k], f"calib_config.{k}") for k, read in readers.items() if k in given}
-    for key in ("metric", "preprocess"):
-        if key in given and not callable(given[key]):
-            raise values.wrong(f"calib_config.{key}", "a function", given[key])
-    return {**options, "metric": given.get("metric")}
 
 
 def _require_integer_backend(name: str) -> None:

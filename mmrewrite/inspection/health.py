@@ -27,7 +27,7 @@ _MODEL_LIBRARIES = ("timm", "transformers")
 
 
 def examine(cfg: Any = None) -> dict[str, Any]:
-    """Return plain JSON. `ok` is false if a plugin, a backend or a rule is broken."""
+    """Describe the installation as JSON. `ok` is false if a plugin, backend or rule is broken."""
     env = Environment.of(cfg)
     load_plugins(env.block_plugins)
     report_progress("Looking for the backends")

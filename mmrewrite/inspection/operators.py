@@ -6,6 +6,7 @@ import fnmatch
 import importlib
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,10 @@ computed at export all the same.
 
 @dataclass(frozen=True)
 class Support:
-    """`calls` is "all", "some" or "complex" for a rule. `rule` is None where none applies."""
+    """What exports one operator: `stock` is PyTorch's own support, and `rule` a rule or None.
+
+    `calls` says which calls the rule takes: "all", "some" or "complex".
+    """
 
     operator: str
     stock: str
@@ -85,6 +89,7 @@ def _operators_of(rule: Rule) -> dict[str, list[Any]]:
 
 
 def as_markdown(entries: list[Support], backend: str) -> str:
+    """Return the manual's page on operator support."""
     lines = [_HEADER.format(backend=backend)]
     ruled = sorted((e for e in entries if e.rule), key=lambda e: (e.family, e.rule, e.calls))
     for family, members in itertools.groupby(ruled, lambda entry: entry.family or ""):
@@ -96,5 +101,5 @@ def as_markdown(entries: list[Support], backend: str) -> str:
     return "\n".join([*lines, _REFUSED, _listed(refused)])
 
 
-def _listed(entries: Any) -> str:
+def _listed(entries: Iterable[Support]) -> str:
     return ", ".join(f"`{entry.operator}`" for entry in entries)

@@ -14,7 +14,10 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def misfit(rule: Rule, target: Any) -> str | None:
-    """`target` is what the rule's registry resolved. Builtins have no signature to compare."""
+    """Say how the rule's parameters differ from its target's, or return None if they fit.
+
+    `target` is what the rule's registry resolved. Builtins have no signature to compare.
+    """
     kind = rule.registry.kind
     if kind == "function":
         return _compare(_parameters(rule.body, 1), _parameters(target.origin, 0))

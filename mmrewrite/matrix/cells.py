@@ -10,34 +10,36 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 import mmrewrite
 from mmrewrite.backends.base import get_backend
 from mmrewrite.config import parse_config, read_config, values
+from mmrewrite.config.model import ModelSpec
+from mmrewrite.config.parse import named_modules
+from mmrewrite.config.values import Dict, List, Name, Positive, Section
 from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.plugins import installed_plugins
-from mmrewrite.deploy.model_spec import written_inputs
 from mmrewrite.deploy.sources.checkpoints import checkpoint_files
 from mmrewrite.errors import ConfigError, did_you_mean
 
 DEFAULT_TIMEOUT = 900.0
 MOST_CELLS = 10_000
 
-_KEYS = ("models", "backends", "precisions", "exclude", "timeout", "cfg_options")
-_MODEL_KEYS = (
-    *("model", "name", "checkpoint", "checkpoint_key", "inputs", "dynamic_axes"),
-    *("model_options", "cfg_options", "timeout"),
-)
 _AXES = ("model", "backend", "precision")
 _LIBRARIES = ("torch", "torchvision", "onnxscript", "timm", "transformers")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`fingerprint` changes with anything that could change the outcome. `skip` is a reason."""
+    """One model, backend and precision, with the `arguments` of its `mmrewrite deploy`.
+
+    `fingerprint` changes with anything that could change the outcome. `skip` says why it can't run.
+    """
 
     model: str
     backend: str
@@ -48,6 +50,36 @@ class Cell:
     timeout: float
     fingerprint: str
     skip: str | None = None
+
+
+@dataclass(frozen=True)
+class _Row(ModelSpec):
+    name: Any = None
+    dynamic_axes: List[Name] = ()
+    cfg_options: Dict[Any, Any] = field(default_factory=dict)
+    timeout: Any = None
+
+    @property
+    def label(self) -> str:
+        return values.name(str(self.model if self.name is None else self.name), "Each model's name")
+
+    def check(self) -> None:
+        if self.model is None:
+            raise ValueError("names no model. Give `model`, as for --model.")
+
+
+def _as_row(entry: object) -> object:
+    return {"model": entry} if isinstance(entry, str) else entry
+
+
+@dataclass(frozen=True)
+class _Matrix(Section):
+    models: Annotated[List[Annotated[_Row, BeforeValidator(_as_row)]], Field(min_length=1)]
+    backends: Annotated[List[Name], Field(min_length=1)]
+    precisions: List[Name] = ()
+    exclude: Any = None
+    timeout: Any = None
+    cfg_options: Dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,45 +94,30 @@ class _Column:
 def read_matrix(
     file: Path, folder: Path, timeout: float | None = None, trust_code: bool = False
 ) -> list[Cell]:
-    """Paths in the file are relative to it. All of it is checked before anything runs."""
-    given = values.mapping(read_config(file).to_dict(), str(file), _KEYS)
-    home = file.absolute().parent
-    models = [_model(entry, index) for index, entry in enumerate(_listed(given, "models"))]
-    precisions = [name.lower() for name in values.names(given.get("precisions"), "precisions")]
-    backends = values.names(_listed(given, "backends"), "backends")
-    if len(models) * len(backends) * max(len(precisions), 1) > MOST_CELLS:
+    """Return the file's cells, with their work directories under `folder`.
+
+    Paths in the file are relative to it. All of it is checked before anything runs.
+    """
+    given = values.mapping(read_config(file).to_dict(), str(file), _Matrix.known_keys())
+    matrix, home = _Matrix.read(given, ""), file.absolute().parent
+    precisions = [name.lower() for name in matrix.precisions]
+    if len(matrix.models) * len(matrix.backends) * max(len(precisions), 1) > MOST_CELLS:
         raise ConfigError(f"{file} has more than {MOST_CELLS:,} cells. Split it.")
-    columns = [column for name in backends for column in _columns(name, precisions, home)]
-    _require_distinct([model["name"] for model in models], "models")
+    columns = [column for name in matrix.backends for column in _columns(name, precisions, home)]
+    _require_distinct([row.label for row in matrix.models], "models")
     _require_distinct([f"{each.label} {each.precision}" for each in columns], "backends")
     flags = ["--trust-code"] if trust_code else []
     cells = []
-    for model, column in itertools.product(models, columns):
-        arguments = (*_arguments(model, column, given.get("cfg_options")), *flags)
-        limits = (timeout, model.get("timeout"), given.get("timeout"), DEFAULT_TIMEOUT)
+    for row, column in itertools.product(matrix.models, columns):
+        arguments = (*_arguments(row, column, matrix.cfg_options), *flags)
+        limits = (timeout, row.timeout, matrix.timeout, DEFAULT_TIMEOUT)
         limit = _seconds(next(limit for limit in limits if limit is not None))
         state = repr((arguments, limit, column.state, _file_states(arguments, home)))
-        place = folder / _slug(model["name"]) / _slug(f"{column.label}-{column.precision}")
-        key = (model["name"], column.label, column.precision)
+        place = folder / _slug(row.label) / _slug(f"{column.label}-{column.precision}")
+        key = (row.label, column.label, column.precision)
         fingerprint = hashlib.sha256(state.encode()).hexdigest()
         cells.append(Cell(*key, arguments, home, place, limit, fingerprint, column.skip))
-    return _without_excluded(cells, given.get("exclude") or [])
-
-
-def _listed(given: Mapping[str, Any], key: str) -> Sequence[Any]:
-    found = [given[key]] if isinstance(given.get(key), str) else given.get(key)
-    if not isinstance(found, (list, tuple)) or not found:
-        raise values.wrong(key, "a list with at least one entry", found)
-    return found
-
-
-def _model(entry: object, index: int) -> dict[str, Any]:
-    where = f"models[{index}]"
-    model = values.mapping(
-        {"model": entry} if isinstance(entry, str) else entry, where, _MODEL_KEYS
-    )
-    spec = values.text(model.get("model"), f"{where}.model")
-    return {**model, "model": spec, "name": values.text(str(model.get("name", spec)), where)}
+    return _without_excluded(cells, matrix.exclude or ())
 
 
 def _columns(name: str, precisions: Sequence[str], home: Path) -> list[_Column]:
@@ -109,7 +126,9 @@ def _columns(name: str, precisions: Sequence[str], home: Path) -> list[_Column]:
     backend = get_backend(config.backend)
     packages = (*_LIBRARIES, *backend.requires, *(each.package for each in installed_plugins()))
     versions = [mmrewrite.__version__, *map(installed_version, packages)]
-    state = repr((config.raw.to_dict(), versions, _imported_states(config.raw)))
+    modules = [sys.modules.get(module) for module, _, _ in named_modules(config.raw)]
+    rules = _states([Path(getattr(module, "__file__", None) or "") for module in modules])
+    state = repr((config.raw.to_dict(), versions, rules))  # rules may read any key
     columns = []
     for precision in precisions or [config.build.precision]:
         if precision not in (*backend.precisions, "fp32", "fp16", "bf16", "int8"):
@@ -121,27 +140,19 @@ def _columns(name: str, precisions: Sequence[str], home: Path) -> list[_Column]:
     return columns
 
 
-def _arguments(model: Mapping[str, Any], column: _Column, shared: object) -> list[str]:
-    options = {
-        **values.mapping(shared, "cfg_options"),
-        **values.mapping(model.get("cfg_options"), "cfg_options"),
-        "backend_config.precision": column.precision,
+def _arguments(row: _Row, column: _Column, shared: Mapping[str, Any]) -> list[str]:
+    options = {**shared, **row.cfg_options, "backend_config.precision": column.precision}
+    given: dict[str, Sequence[str | None]] = {
+        "--model": [row.model],
+        "--checkpoint": [row.checkpoint],
+        "--checkpoint-key": [row.checkpoint_key],
+        "--input": row.written_inputs(),
+        "--dynamic-axes": row.dynamic_axes,
+        "--model-options": [f"{key}={value!r}" for key, value in row.model_options.items()],
+        "--cfg-options": [f"{key}={value!r}" for key, value in options.items()],
     }
-    checkpoint, key = model.get("checkpoint"), model.get("checkpoint_key")
-    given = {
-        "--model": [model["model"]],
-        "--checkpoint": [] if checkpoint is None else [values.text(checkpoint, "checkpoint")],
-        "--checkpoint-key": [] if key is None else [values.text(key, "checkpoint_key")],
-        "--input": written_inputs(model.get("inputs")),
-        "--dynamic-axes": values.names(model.get("dynamic_axes"), "dynamic_axes"),
-        "--model-options": _pairs(values.mapping(model.get("model_options"), "model_options")),
-        "--cfg-options": _pairs(options),
-    }
-    return [column.config, *(f"{flag}={item}" for flag, items in given.items() for item in items)]
-
-
-def _pairs(options: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={value!r}" for key, value in options.items()]
+    pairs = ((flag, item) for flag, items in given.items() for item in items if item is not None)
+    return [column.config, *(f"{flag}={item}" for flag, item in pairs)]
 
 
 def _file_states(arguments: Sequence[str], home: Path) -> list[tuple[str, int, int]]:
@@ -155,17 +166,6 @@ def _file_states(arguments: Sequence[str], home: Path) -> list[tuple[str, int, i
     return _states(paths)
 
 
-def _imported_states(cfg: Any) -> list[tuple[str, int, int]]:
-    """Likewise for the modules that hold the user's rules."""
-    listed = [
-        *values.names((cfg.get("custom_imports") or {}).get("imports"), "custom_imports"),
-        *values.names((cfg.get("codebase_config") or {}).get("module"), "codebase_config"),
-    ]
-    return _states(
-        [Path(getattr(sys.modules.get(name), "__file__", None) or "") for name in listed]
-    )
-
-
 def _states(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
     found = [(path.name, path.stat()) for path in paths if os.path.isfile(path)]
     return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
@@ -174,7 +174,7 @@ def _states(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
 def _seconds(limit: object) -> float:
     if isinstance(limit, float) and 0 < limit < float("inf"):
         return limit
-    return float(values.integer(limit, "timeout", least=1))
+    return float(values.read(Positive, limit, "timeout"))
 
 
 def _slug(name: str) -> str:
@@ -190,10 +190,8 @@ def _require_distinct(names: Sequence[str], where: str) -> None:
 
 
 def _without_excluded(cells: list[Cell], patterns: object) -> list[Cell]:
-    if not isinstance(patterns, (list, tuple)):
-        raise values.wrong("exclude", "a list of dicts", patterns)
     excluded: set[Cell] = set()
-    for index, pattern in enumerate(patterns):
+    for index, pattern in enumerate(values.read(List[Any], patterns, "exclude")):
         wanted = values.mapping(pattern, f"exclude[{index}]", _AXES).items()
         matching = {c for c in cells if all(getattr(c, axis) == value for axis, value in wanted)}
         if not matching:

@@ -36,12 +36,14 @@ class Result:
 
     @property
     def name(self) -> str:
+        """The cell's name in reports, by which it is found in an earlier run."""
         return f"{self.model} on {self.backend} {self.precision}"
 
 
 def write_results(
     results: Sequence[Result], folder: Path, worse: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
+    """Write results.json in one step, and return what it holds. `worse` is from `regressions`."""
     document = {
         "format_version": FORMAT_VERSION,
         "cells": [dataclasses.asdict(result) for result in results],

@@ -23,7 +23,10 @@ def run_matrix(
     scheduler: str | None = None,
     rerun: str | None = None,
 ) -> list[Result]:
-    """Save after every cell, so that a run that is stopped goes on where it was."""
+    """Return each cell's result, running those that `folder` has no current result for.
+
+    Results are saved after every cell, so that a run that is stopped goes on where it was.
+    """
     if jobs < 1:
         raise ConfigError(f"--jobs must be at least 1, not {jobs}.")
     folder.mkdir(parents=True, exist_ok=True)

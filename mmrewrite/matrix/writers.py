@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -36,6 +36,7 @@ def _by_model(results: Sequence[Result]) -> tuple[list[str], dict[str, dict[str,
 
 
 def grid(results: Sequence[Result]) -> list[dict[str, str]]:
+    """Return the statuses as a table: a row a model, and a column a backend and precision."""
     columns, rows = _by_model(results)
     return [
         {"model": model, **{name: row[name].status if name in row else "" for name in columns}}
@@ -44,7 +45,7 @@ def grid(results: Sequence[Result]) -> list[dict[str, str]]:
 
 
 def _markdown(rows: Sequence[Mapping[str, str]]) -> str:
-    def line(cells: Any) -> str:
+    def line(cells: Iterable[str]) -> str:
         escaped = (re.sub(r"([\\|<>*`\[\]&])", r"\\\1", " ".join(cell.split())) for cell in cells)
         return f"| {' | '.join(escaped)} |\n"
 

@@ -28,11 +28,17 @@ def test_a_builtin_config_is_for_the_backend_of_its_name(name):
 
 
 @pytest.mark.parametrize("name", SAME)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, name, encoding):
     (tmp_path / name).write_text(SAME[name], encoding=encoding, newline="\r\n")
     config = parse_config(tmp_path / name)
     assert (config.backend, config.ir.dynamic_axes) == ("ncnn", {"é": {0: "n"}})
+
+
+def test_a_file_in_a_legacy_encoding_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.yaml").write_text("# padding\n" * 2000 + "name: é", encoding="cp1252")
+    with pytest.raises(ConfigError, match="line 2001, is not UTF-8"):
+        parse_config(tmp_path / "a.yaml")
 
 
 def test_yaml_pasted_from_a_web_page(tmp_path):
@@ -85,6 +91,11 @@ LAUGHS = "k0: &k0 [1, 1]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" fo
         ({"a.py": ""}, "is empty"),
         ({"a.json": ""}, "is empty"),
         ({"a.json": '{"a": 1, "a": 2}'}, "twice"),
+        (
+            {"a.json": '{"é": "ééé", // fine\n"b": 1\n"c": 2\n}'},
+            "a.json, line 3, is not JSON.*comma",
+        ),
+        ({"a.json": "[" * 100_000}, "can't be parsed"),
         ({"a.toml": ""}, "not a config"),
     ],
 )

@@ -1,4 +1,7 @@
+import enum
 import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +10,7 @@ from hypothesis import strategies as st
 from mmrewrite import ConfigError, RewriteError
 from mmrewrite.backends import base
 from mmrewrite.config import ShapeRange, parse_config
-from mmrewrite.config.values import literal
+from mmrewrite.config.documents import literal
 from mmrewrite.core.catalog import BACKENDS
 
 
@@ -32,6 +35,25 @@ def test_no_config_means_the_default_backend():
 def test_rules_get_the_users_own_object():
     cfg = {"my_rule_config": {"k": 3}, "ncnn_config": {}}
     assert parse_config(cfg, "ncnn").raw is cfg
+
+
+def test_rules_see_keys_that_are_set_later_and_the_users_object_is_kept():
+    cfg = {"ir_config": {"save_file": "m.v2.onnx"}}
+    config = parse_config(cfg).with_ir(dynamic_axes={"x": {0: "n"}})
+    assert config.raw["ir_config"]["dynamic_axes"] == config.ir.dynamic_axes == {"x": {0: "n"}}
+    assert (config.ir.stem, cfg) == ("m.v2", {"ir_config": {"save_file": "m.v2.onnx"}})
+
+
+def test_keys_that_no_step_acts_on_may_hold_anything():
+    config = parse_config({"model": {"type": "ResNet"}, "calib_config": {"theirs": 1}})
+    assert config.model_spec(model="timm:resnet18").model == "timm:resnet18"
+    with pytest.raises(ConfigError, match=r"^model must be a name"):
+        config.model_spec()
+
+
+def test_the_runtime_does_not_import_pydantic():
+    code = "import sys, mmrewrite.runtime; sys.exit('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -90,6 +112,13 @@ def ranged(**bounds):
         ({"onnx_config": {"opset": 17}}, "opset"),
         ({"onnx_config": {"dynamic_axis": {}}}, "Did you mean 'dynamic_axes'"),
         ({"onnx_config": {"opset_version": "new"}}, "whole number"),
+        ({"onnx_config": {"opset_version": True}}, "whole number"),
+        ({"onnx_config": {"opset_version": float("nan")}}, "must be a finite number"),
+        ({"onnx_config": {"opset_version": enum.Enum("Opset", {"A": "a"}).A}}, "whole number"),
+        ({"ir_config": {"input_shape": [8, 0]}}, r"^ir_config.input_shape\[1\] must be at least 1"),
+        ({"onnx_config": {"input_names": {"a", "b"}}}, "input_names must be a list"),
+        ({"onnx_config": {"dynamic_axes": {"x": {"first": "n"}}}}, "key .*first must be a whole"),
+        ({"onnx_config": {"dynamic_axes": {"x": {0: {"max": 3}}}}}, r"x\[0\].name is missing"),
         ({"onnx_config": {"input_shape": [1, 3, 8, 8]}}, "width, height"),
         ({"onnx_config": {"input_names": ["a"], "output_names": ["a"]}}, "two inputs or outputs"),
         ({"onnx_config": {"dynamic_axes": [{0: "n"}]}}, "Name them all"),

@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--part", help="which file of a model that was cut")
     options.add_model_options(parser)
     options.add_config_options(parser)
-    options.add_json_option(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:

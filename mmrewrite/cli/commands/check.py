@@ -23,7 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
     options.add_config_options(parser)
     options.add_value_ranges_option(parser)
-    options.add_json_option(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:

@@ -16,8 +16,11 @@ from mmrewrite.backends.base import get_backend
 from mmrewrite.cli import mmdeploy, options, summary
 from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig
-from mmrewrite.deploy.model_spec import Subject, example_of
+from mmrewrite.deploy.model_spec import example_of
+from mmrewrite.deploy.sources import Example, SourcedModel
 from mmrewrite.errors import ConfigError
+
+_Axis = tuple[str | None, int, str]  # the input, if it is named; the axis; its name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a further input to check, written like --input; repeat the option for more",
     )
     parser.add_argument("--no-check", action="store_true", help="don't run the exported files")
-    options.add_json_option(parser)
     mmdeploy.add_arguments(parser)
 
 
@@ -60,14 +62,15 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         config = options.config_from(args, terminal)
         if reason := get_backend(config.backend).why_unavailable():
             raise ConfigError(reason)
-        subject = options.subject_from(args, terminal, config)
+        model = options.model_from(args, terminal, config)
+        example, *others = (example_of(config, model, x) for x in (args.input, *args.check_input))
         result = mmrewrite.export(
-            subject.model,
-            subject.args,
-            subject.kwargs,
+            model.module,
+            example.args,
+            dict(example.kwargs),
             work_dir=args.work_dir,
-            cfg=_completed(config, subject, args.dynamic_axes),
-            check_inputs=_check_inputs(args.check_input, config, subject),
+            cfg=_completed(config, model, example, args.dynamic_axes),
+            check_inputs=[mmrewrite.Inputs(other.args, other.kwargs) for other in others],
             check=not args.no_check,
             value_ranges=dict(args.value_ranges),
             narrow=args.narrow,
@@ -75,28 +78,46 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     summary.show_export(result, args.work_dir, terminal, args.json)
 
 
-def _axis(text: str) -> tuple[str | None, int, str]:
+def _axis(text: str) -> _Axis:
     match = re.fullmatch(r"(?:(.+):)?(-?[0-9]{1,3})=(\w+)", text.strip())
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not like 0=batch or mask:1=length")
     return match[1], int(match[2]), match[3]
 
 
-def _completed(config: DeployConfig, subject: Subject, asked: list[tuple[Any, int, str]]) -> Any:
-    """Put what the options and the example say into the config, where rules look for it."""
-    given = config.ir.dynamic_axes or subject.natural_axes(config) or {}
+def _completed(
+    config: DeployConfig, model: SourcedModel, example: Example, asked: list[_Axis]
+) -> DeployConfig:
+    """Add the axes of `--dynamic-axes`, and what the example says of itself, to the config."""
+    given = config.ir.dynamic_axes or _natural_axes(config, example)
     axes = {name: dict(each) for name, each in given.items()}
     for tensor, number, name in asked:
-        axes.setdefault(tensor or subject.first_input(config), {})[number] = name
-    added: dict[str, Any] = {} if axes == (config.ir.dynamic_axes or {}) else {"dynamic_axes": axes}
-    if subject.example.ignored:
-        added["ignored_inputs"] = [*config.ir.ignored_inputs, *subject.example.ignored]
-    if added:
-        key = "ir_config" if config.raw.get("ir_config") else "onnx_config"
-        config.raw[key] = {**(config.raw.get(key) or {}), **added}
-    return config.raw
+        axes.setdefault(tensor or _first_input(config, model, example), {})[number] = name
+    if axes != (config.ir.dynamic_axes or {}):
+        config = config.with_ir(dynamic_axes=axes)
+    if example.ignored:
+        config = config.with_ir(ignored_inputs=(*config.ir.ignored_inputs, *example.ignored))
+    return config
 
 
-def _check_inputs(given: list[list[str]], config: DeployConfig, subject: Subject) -> list[Any]:
-    examples = [example_of(config, subject.source, inputs) for inputs in given]
-    return [mmrewrite.Inputs(example.args, example.kwargs) for example in examples]
+def _natural_axes(config: DeployConfig, example: Example) -> dict[str, Any]:
+    """Text comes in any length, so its axes vary unless the config or backend says no."""
+    axes = example.dynamic_axes
+    if not axes or config.ir.dynamic_axes is not None or example.args:
+        return {}
+    try:
+        names = sorted({str(name) for each in axes.values() for name in each.values()})
+        get_backend(config.backend).validate(config.build, names)
+    except ConfigError:
+        return {}
+    renamed = dict(zip(example.kwargs, config.ir.input_names, strict=False))
+    return {renamed.get(name, name): each for name, each in axes.items()}
+
+
+def _first_input(config: DeployConfig, model: SourcedModel, example: Example) -> str:
+    from mmrewrite.capture.inputs import positional_names
+
+    positional = positional_names(model.module, len(example.args))[: len(example.args)]
+    for name in (*config.ir.input_names, *positional, *example.kwargs):
+        return name
+    raise ConfigError("--dynamic-axes is given, but the model has no input whose axes could vary.")

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import argparse
 
-from mmrewrite.cli.options import add_config_options, add_json_option, config_from
+from mmrewrite.cli.options import add_config_options, config_from
 from mmrewrite.cli.terminal import Terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_options(parser)
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:

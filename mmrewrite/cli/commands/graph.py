@@ -6,14 +6,8 @@ import argparse
 import fnmatch
 from typing import TYPE_CHECKING, Any
 
-from mmrewrite.cli.options import (
-    add_config_options,
-    add_json_option,
-    add_model_options,
-    config_from,
-    subject_from,
-)
-from mmrewrite.cli.terminal import Terminal
+from mmrewrite.cli.options import add_config_options, add_model_options, config_from, model_from
+from mmrewrite.cli.terminal import Terminal, first_few
 from mmrewrite.errors import ConfigError, ExportError, summarize
 
 if TYPE_CHECKING:
@@ -31,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_model_options(parser)
     add_config_options(parser)
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -40,13 +33,15 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     with terminal.working():
         from mmrewrite.capture.inputs import Inputs
         from mmrewrite.checking.model_state import in_eval_mode
+        from mmrewrite.deploy.model_spec import example_of
         from mmrewrite.deploy.partition.survey import Survey
         from mmrewrite.rewriters.context import RewriterContext
 
         config = config_from(args, terminal)
-        subject = subject_from(args, terminal, config)
-        with in_eval_mode(subject.model), RewriterContext(config.raw, config.backend):
-            survey = Survey(subject.model, Inputs(subject.args, subject.kwargs))
+        model = model_from(args, terminal, config)
+        example = example_of(config, model, args.input)
+        with in_eval_mode(model.module), RewriterContext(config.raw, config.backend):
+            survey = Survey(model.module, Inputs(example.args, dict(example.kwargs)))
     calls = _chosen(survey, args.name, args.depth)
     repeated = {call.site for call in survey.calls if call.index}
     rows = [_row(call, call.site in repeated) for call in calls]
@@ -87,5 +82,4 @@ def _row(call: Call, is_repeated: bool) -> dict[str, Any]:
 
 def _cell(tensors: dict[str, str]) -> str:
     shown = [text.replace("float32", "").replace(", ", "x") for text in tensors.values()]
-    more = f" and {len(shown) - _SHOWN} more" if len(shown) > _SHOWN else ""
-    return " ".join(shown[:_SHOWN]) + more
+    return first_few(shown, _SHOWN, " ")

@@ -10,7 +10,6 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from mmrewrite.cli.options import add_json_option
 from mmrewrite.cli.terminal import Terminal
 from mmrewrite.matrix.cells import read_matrix
 from mmrewrite.matrix.results import FAILURES, read_results, regressions
@@ -29,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rerun", choices=("failed", "all"), help="don't keep these cells")
     parser.add_argument("--trust-code", action="store_true", help="run hub models' own code")
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from mmrewrite.cli.options import add_config_options, add_json_option, config_from
+from mmrewrite.cli.options import add_config_options, config_from
 from mmrewrite.cli.terminal import Terminal
 from mmrewrite.errors import ConfigError
 
@@ -15,7 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="by default the config's, or that of `export`")
     parser.add_argument("--markdown", action="store_true", help="print the manual's table")
     add_config_options(parser)
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:

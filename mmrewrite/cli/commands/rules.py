@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from mmrewrite.cli.options import add_config_options, add_json_option, config_from
-from mmrewrite.cli.terminal import Terminal
+from mmrewrite.cli.options import add_config_options, config_from
+from mmrewrite.cli.terminal import Terminal, first_few
 from mmrewrite.inspection.verdicts import verdicts
 
 
@@ -16,7 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--backend", help="by default the config's, or that of `export`")
     add_config_options(parser)
-    add_json_option(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -47,5 +46,4 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def _brief(targets: str) -> str:
     """One operator rule may list dozens of operators."""
-    first, *others = targets.split() or [""]
-    return f"{first} and {len(others)} more" if len(targets) > 40 and others else targets
+    return first_few(targets.split(), 1) if len(targets) > 40 else targets

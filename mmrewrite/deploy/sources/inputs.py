@@ -10,8 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmrewrite.config.documents import read_text
-from mmrewrite.config.values import literal
+from mmrewrite.config.documents import literal, read_text
 from mmrewrite.deploy.sources.base import Example, Size, SourcedModel
 from mmrewrite.deploy.sources.checkpoints import require_file
 from mmrewrite.deploy.sources.images import IMAGE_SUFFIXES, plain_images
