@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import faulthandler
 import importlib
 import os
 import pkgutil
@@ -41,6 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         _tell(error, terminal, args.json)
         return BAD_INPUT if isinstance(error, ConfigError) else FAILED
+
+
+def main_with_crash_dump(*argv: str) -> int:
+    """`main` for a matrix cell's process, which leaves the Python stack on stderr if it crashes."""
+    faulthandler.enable(os.dup(2))  # a copy, as commands hide what is written to 2 itself
+    return main(argv)
 
 
 def _tell(error: Exception, terminal: Terminal, as_json: bool) -> None:

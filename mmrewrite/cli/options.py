@@ -1,23 +1,20 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the config, model and example that they name."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
+import os
 import shlex
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig, parse_config, read_config
 from mmrewrite.config.documents import literal
 from mmrewrite.core.progress import report_progress
-from mmrewrite.deploy.model_spec import model_of
-from mmrewrite.errors import MismatchError
-
-if TYPE_CHECKING:
-    from mmrewrite.cli.terminal import Terminal
-    from mmrewrite.deploy.sources import SourcedModel
+from mmrewrite.deploy.sources import Example, SourcedModel, load_model, read_inputs
+from mmrewrite.errors import ConfigError, MismatchError
 
 
 def add_config_options(parser: argparse.ArgumentParser, positional: bool = False) -> None:
@@ -83,10 +80,29 @@ def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfi
     spec = config.model_spec(
         model=args.model, checkpoint=args.checkpoint, checkpoint_key=args.checkpoint_key
     )
-    spec = dataclasses.replace(spec, model_options=spec.model_options | dict(args.model_options))
-    model = model_of(config, spec, args.trust_code)
+    if spec.model is None:
+        raise ConfigError("No model is named. Give --model SPEC, or `model` in the config.")
+    model = load_model(
+        spec.model,
+        None if spec.checkpoint is None else os.path.expanduser(spec.checkpoint),
+        checkpoint_key=spec.checkpoint_key,
+        trust_code=args.trust_code,
+        options=spec.model_options | dict(args.model_options),
+        block_plugins=config.block_plugins,
+    )
     terminal.notes(model.notes)
     return model
+
+
+def example_from(config: DeployConfig, model: SourcedModel, inputs: Sequence[str]) -> Example:
+    """Use `inputs`, else the config's, else its usual shapes, else the model's own example."""
+    usual = [each.opt for each in config.ranges.values() if each.opt]
+    given = inputs or config.written_inputs() or ["x".join(map(str, shape)) for shape in usual]
+    shape = config.ir.input_shape
+    size = (shape[0], shape[1]) if shape else None
+    if size is None and len(usual) == 1 and len(usual[0]) == 4:
+        size = usual[0][3], usual[0][2]
+    return read_inputs(model, given, size)
 
 
 @contextlib.contextmanager

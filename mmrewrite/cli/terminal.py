@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -120,6 +121,8 @@ def _plain(text: object, style: str = "") -> Text:
 
 
 def _console(file: IO[str]) -> Console:
+    if isinstance(file, io.TextIOWrapper):  # a pipe's code page may lack a character of a name
+        file.reconfigure(errors="backslashreplace")
     return Console(file=file, highlight=False, width=None if file.isatty() else 400)
 
 

@@ -27,7 +27,7 @@ def run_cell(cell: Cell, threads: int | None = None, stop: threading.Event | Non
         tempfile.TemporaryFile() as answer,
         open(cell.work_dir / LOG_NAME, "wb") as log,
         Process.calling(
-            "mmrewrite.cli.supervised:run",
+            "mmrewrite.cli.main:main_with_crash_dump",
             *_deploy(cell),
             "--json",
             our_path=False,  # so that it finds the modules that the printed command would

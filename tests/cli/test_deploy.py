@@ -1,3 +1,4 @@
+import io
 import json
 import runpy
 import shlex
@@ -128,6 +129,13 @@ def test_the_command_in_a_mismatch_repeats_it(tmp_path, capsys):
     again = shlex.split(answer["message"].rpartition(": mmrewrite ")[2])
     assert main([*again, "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["error"] == "MismatchError"
+
+
+def test_a_name_that_stdout_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    names = "--cfg-options=onnx_config.input_names=[café]"
+    assert main(["deploy", "onnxruntime", *CONV, "--input=1x3x8x8", names, "--no-check"]) == 0
+    assert rb"caf\xe9: float32" in sys.stdout.buffer.getvalue()
 
 
 def test_a_traceback_is_shown_when_asked(capsys):

@@ -27,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     with terminal.working():
         from mmrewrite import Inputs
-        from mmrewrite.deploy.model_spec import example_of
         from mmrewrite.inspection.timing import compare_deployments
 
         module = inputs = None
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             model = options.model_from(args, terminal, config)
             module = model.module
             if args.input:
-                example = example_of(config, model, args.input)
+                example = options.example_from(config, model, args.input)
                 inputs = Inputs(example.args, example.kwargs)
         elif args.input or args.checkpoint or args.checkpoint_key:
             raise ConfigError("--input and --checkpoint are read for a model. Give --model too.")

@@ -13,7 +13,6 @@ from pathlib import Path
 import mmrewrite
 from mmrewrite.cli import options, summary
 from mmrewrite.cli.terminal import Terminal
-from mmrewrite.deploy.model_spec import example_of
 from mmrewrite.errors import ConfigError
 
 
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         model = options.model_from(args, terminal, config)
         inputs = None
         if args.input or not args.target.is_dir():
-            example = example_of(config, model, args.input)
+            example = options.example_from(config, model, args.input)
             inputs = mmrewrite.Inputs(example.args, example.kwargs)
         report = mmrewrite.check(
             model.module,

@@ -16,7 +16,6 @@ from mmrewrite.backends.base import get_backend
 from mmrewrite.cli import mmdeploy, options, summary
 from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig
-from mmrewrite.deploy.model_spec import example_of
 from mmrewrite.deploy.sources import Example, SourcedModel
 from mmrewrite.errors import ConfigError
 
@@ -63,7 +62,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         if reason := get_backend(config.backend).why_unavailable():
             raise ConfigError(reason)
         model = options.model_from(args, terminal, config)
-        example, *others = (example_of(config, model, x) for x in (args.input, *args.check_input))
+        example, *others = (
+            options.example_from(config, model, x) for x in (args.input, *args.check_input)
+        )
         result = mmrewrite.export(
             model.module,
             example.args,

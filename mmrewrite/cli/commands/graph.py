@@ -6,7 +6,7 @@ import argparse
 import fnmatch
 from typing import TYPE_CHECKING, Any
 
-from mmrewrite.cli.options import add_config_options, add_model_options, config_from, model_from
+from mmrewrite.cli import options
 from mmrewrite.cli.terminal import Terminal, first_few
 from mmrewrite.errors import ConfigError, ExportError, summarize
 
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--depth", type=int, default=2, help="levels of submodules to show (default 2)"
     )
-    add_model_options(parser)
-    add_config_options(parser)
+    options.add_model_options(parser)
+    options.add_config_options(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -33,13 +33,12 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     with terminal.working():
         from mmrewrite.capture.inputs import Inputs
         from mmrewrite.checking.model_state import in_eval_mode
-        from mmrewrite.deploy.model_spec import example_of
         from mmrewrite.deploy.partition.survey import Survey
         from mmrewrite.rewriters.context import RewriterContext
 
-        config = config_from(args, terminal)
-        model = model_from(args, terminal, config)
-        example = example_of(config, model, args.input)
+        config = options.config_from(args, terminal)
+        model = options.model_from(args, terminal, config)
+        example = options.example_from(config, model, args.input)
         with in_eval_mode(model.module), RewriterContext(config.raw, config.backend):
             survey = Survey(model.module, Inputs(example.args, dict(example.kwargs)))
     calls = _chosen(survey, args.name, args.depth)
