@@ -15,13 +15,13 @@ from mmrewrite.backends.programs import (
     device_of,
     import_operators,
     lowered,
-    nodes_of,
     operator_libraries,
     torch_session,
     usable_device,
 )
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured

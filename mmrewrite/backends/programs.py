@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, NotRunnable, Session
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 if TYPE_CHECKING:
     import torch
@@ -40,13 +41,6 @@ def why_no_torchscript(backend: str) -> str | None:
         f"The {backend} backend needs TorchScript, which torch {torch.__version__} no longer has. "
         'Choose another backend, or: pip install "torch<2.15"'
     )
-
-
-def nodes_of(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
-    """The calls in a graph, and in the branches and loops inside it."""
-    for each in module.modules():
-        nodes = each.graph.nodes if hasattr(each, "graph") else ()
-        yield from (node for node in nodes if node.op == "call_function")
 
 
 def operator_libraries(operators: Iterable[str]) -> list[str]:

@@ -28,6 +28,7 @@ from mmrewrite.checking.programs import walk
 from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.results import BranchResult, CheckResult
 from mmrewrite.torch_compat.export_program import runnable
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 from mmrewrite.torch_compat.watching import Call
 
 MUTATIONS, PROBES = 300, 6  # for one side
@@ -49,7 +50,7 @@ class Branches:
         self._constants = sorted(
             {
                 number
-                for node in _nodes(module)
+                for node in nodes_of(module)
                 if name_of(node) in COMPARISONS
                 for argument in node.args
                 for number in numbers_in(argument)
@@ -59,10 +60,10 @@ class Branches:
     @classmethod
     def of(cls, program: ExportedProgram, reference: Reference) -> Branches | None:
         """Return None if the program has no branch."""
-        if not any(map(is_branch, _nodes(program.graph_module))):
+        if not any(map(is_branch, nodes_of(program.graph_module))):
             return None
         module = runnable(program)
-        found = filter(is_branch, _nodes(module))
+        found = filter(is_branch, nodes_of(module))
         return cls(module, [Side(n, taken) for n in found for taken in (True, False)], reference)
 
     def record(self, tensors: Tensors) -> None:
@@ -184,11 +185,6 @@ def _mutated_values(
         part.fill_(chooser.choice(constants or [0]) + chooser.choice((0, 0, -1, 1)))
     result = result.round() if is_integer(tensor.dtype) else result
     return result.clamp(-(2**24), 2**24).to(tensor.dtype)
-
-
-def _nodes(module: GraphModule) -> list[Node]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    return [node for graph in graphs for node in graph.nodes]
 
 
 def _describe(side: Side) -> str:

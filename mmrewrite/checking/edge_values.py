@@ -194,6 +194,11 @@ _UNORDERED = Style("values in no order", _unordered, _unordered, keeps_structure
 NOT_FINITE = Style("NaN and infinities", _not_finite)
 
 
+def large_integers(integer_bits: int) -> list[Style]:
+    """Return the styles of large integers that fit a backend's integers of this width."""
+    return [style for bits, style in LARGE_INTEGERS.items() if bits < integer_bits]
+
+
 def styles_for(
     example: torch.Tensor, uses: Uses, bounds: ValueRange = (None, None)
 ) -> Iterator[Style]:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from mmrewrite.capture.locations import Line
-from mmrewrite.checking.edge_values import LARGE_INTEGERS, STYLES, Style, styles_for
+from mmrewrite.checking.edge_values import STYLES, Style, large_integers, styles_for
 from mmrewrite.checking.judge import Judge
 from mmrewrite.checking.reference import Outcome, Tensors
 from mmrewrite.checking.value_probes import styled
@@ -70,7 +70,7 @@ def suspects_among(
 ) -> list[Suspect]:
     """Try `styles`, each operand's constants, `mixtures` of the styles, and large integers."""
     found: list[list[Suspect]] = [[] for _ in pieces]
-    large = [style for bits, style in LARGE_INTEGERS.items() if bits < integer_bits]
+    large = large_integers(integer_bits)
     trials = [
         _accepted(piece, _candidates(piece, styles, mixtures, large), large, seen)
         for piece, seen in zip(pieces, found, strict=True)

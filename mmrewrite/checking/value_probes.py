@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 
-from mmrewrite.checking.edge_values import LARGE_INTEGERS, NOT_FINITE, STYLES, Style, styles_for
+from mmrewrite.checking.edge_values import NOT_FINITE, STYLES, Style, large_integers, styles_for
 from mmrewrite.checking.probing import Prober
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import CheckResult
@@ -32,7 +32,7 @@ def probe_values(prober: Prober, result: CheckResult, follows_data: bool) -> boo
         uses = prober.judge.reference.uses[number]
         for style in styles_for(usual[number], uses, prober.signature.bounds(spec)):
             probe_style(prober, style, usual, [number])
-    large = [style for bits, style in LARGE_INTEGERS.items() if bits < prober.integer_bits]
+    large = large_integers(prober.integer_bits)
     for group in _groups([n for n in everything if not usual[n].is_floating_point()]):
         all(probe_style(prober, style, usual, group, apart=False) for style in large)
     unbounded = [n for n in everything if _bounds(prober, n) == (None, None)]

@@ -1,69 +1,100 @@
-"""Questions about the values of an `onnx_ir` graph, and a way to add nodes to one."""
+"""Look-ups and small edits on an `onnx_ir` graph, for every pass that works on one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
-from mmrewrite.core.conditions import Checker
-from mmrewrite.core.environment import Environment, section
+import numpy as np
+
+from mmrewrite.onnx import lazy_ir as ir
 
 Size = int | str | tuple[int, int]  # a number, a name, or (id of a value, axis)
 
+# What a quantized layer does to its weight before rounding it.
+_FOLDABLE: dict[str, Callable[..., Any]] = {
+    "Identity": lambda node, x: x,
+    "Cast": lambda node, x: x.astype(ir.DataType(node.attributes.get_int("to")).numpy()),
+    "CastLike": lambda node, x, like: x.astype(like.dtype),
+    "Mul": lambda node, x, y: x * y,
+    "Div": lambda node, x, y: x / y if x.dtype.kind == "f" else None,
+    "Min": lambda node, *xs: np.minimum(*xs) if len(xs) == 2 else None,
+    "Max": lambda node, *xs: np.maximum(*xs) if len(xs) == 2 else None,
+    "Neg": lambda node, x: -x,
+    "Reshape": lambda node, x, shape: x.reshape(shape) if shape.all() else None,
+    "Transpose": lambda node, x: x.transpose(node.attributes.get_ints("perm")),
+}
 
-@dataclass(frozen=True)
-class Optimizing(Checker):
-    """Holds unless the config says `optimize=False`."""
 
-    def check(self, env: Environment) -> bool:
-        sections = (section(env.cfg, name) for name in ("onnx_config", "ir_config"))
-        return all(options.get("optimize") in (None, True) for options in sections)
+def is_op(node: ir.Node | None, *op_types: str) -> TypeGuard[ir.Node]:
+    """Whether `node` is a standard node of one of these types."""
+    return node is not None and node.op_type in op_types and node.domain == ""
 
 
-def made_by(value: Any, *op_types: str, alone: bool = False) -> Any:
+def find_nodes(model: ir.Model, *op_types: str) -> list[ir.Node]:
+    """List the standard nodes of these types, in branches and loops too."""
+    return [node for node in model.graph.all_nodes() if is_op(node, *op_types)]
+
+
+def made_by(value: ir.Value | None, *op_types: str, alone: bool = False) -> ir.Node | None:
     """Return the standard node that makes `value`, if of these types. `alone`: for one user."""
-    node = None if value is None else value.producer()
-    if node is None or node.domain != "" or node.op_type not in op_types:
+    if value is None or (alone and (len(value.consumers()) != 1 or value.is_graph_output())):
         return None
-    return None if alone and (len(value.consumers()) != 1 or value.is_graph_output()) else node
+    return node if is_op(node := value.producer(), *op_types) else None
 
 
-def attribute(node: Any, name: str, default: Any = None) -> Any:
+def operands(node: ir.Node) -> list[ir.Value]:
+    """Return a node's inputs, less the optional ones that are left out."""
+    return [value for value in node.inputs if value is not None]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """Return an attribute's value, with a tuple for a list."""
     found = node.attributes.get(name)
     if found is None:
         return default
     return tuple(found.value) if isinstance(found.value, Sequence) else found.value
 
 
-def is_float32(value: Any) -> bool:
-    return value.dtype is not None and value.dtype.name == "FLOAT"
+def is_float32(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.FLOAT
 
 
-def holds_flags(value: Any) -> bool:
+def holds_flags(value: ir.Value) -> bool:
     """Whether a value was cast from booleans, and so is 0 or 1."""
     cast = made_by(value, "Cast")
-    return cast is not None and getattr(cast.inputs[0].dtype, "name", None) == "BOOL"
+    return cast is not None and operands(cast)[0].dtype == ir.DataType.BOOL
 
 
-def constant(value: Any, limit: int = 8) -> Any:
+def constant(value: ir.Value | None, limit: float = 8) -> np.ndarray | None:
     """Return a constant of up to `limit` elements as an array. An input's default is not one."""
-    import onnx_ir as ir
-
     if value is None or value.is_graph_input():
         return None
     tensor = ir.convenience.get_const_tensor(value)
-    return tensor.numpy() if tensor is not None and tensor.size <= limit else None
+    return np.asarray(tensor.numpy()) if tensor is not None and tensor.size <= limit else None
 
 
-def scalar(value: Any) -> float | None:
+def folded(value: ir.Value | None) -> np.ndarray | None:
+    """Return the array that `value` always holds, of any size, also if simple nodes compute it."""
+    node = made_by(value, *_FOLDABLE)
+    if (stored := constant(value, math.inf)) is not None or node is None:
+        return stored
+    arrays = list(itertools.takewhile(lambda x: x is not None, map(folded, node.inputs)))
+    result = _FOLDABLE[node.op_type](node, *arrays) if len(arrays) == len(node.inputs) else None
+    return None if result is None else np.asarray(result)
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """Return a constant of one element as a number."""
     array = constant(value, 1)
     return None if array is None or array.size != 1 or array.ndim > 4 else float(array.item())
 
 
-def sizes_of(value: Any) -> list[Size] | None:
+def sizes_of(value: ir.Value | None) -> list[Size] | None:
     """Return a value's shape. Two sizes are equal only if they are known to be."""
-    if value.shape is None:
+    if value is None or value.shape is None:
         return None
     return [
         size if isinstance(size, int) else size.value or (id(value), axis)
@@ -71,7 +102,7 @@ def sizes_of(value: Any) -> list[Size] | None:
     ]
 
 
-def sizes_in(value: Any) -> list[Size] | None:
+def sizes_in(value: ir.Value | None) -> list[Size] | None:
     """Return the contents of a tensor that holds a shape, as far as they can be followed."""
     if (array := constant(value)) is not None:
         return [int(size) for size in array.reshape(-1)]
@@ -88,35 +119,63 @@ def sizes_in(value: Any) -> list[Size] | None:
     return None
 
 
-class Builder:
-    """Puts new nodes just before `anchor`, whose source lines they take."""
+def insert(anchor: ir.Node, op_type: str, *inputs: Any, domain: str = "", **given: Any) -> ir.Value:
+    """Put a node just before `anchor`, whose source lines it takes, and return its output.
 
-    def __init__(self, anchor: Any):
-        self.anchor = anchor
-
-    def __call__(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> Any:
-        import onnx_ir as ir
-
-        values = [self._ints(item) if isinstance(item, list) else item for item in inputs]
-        node = ir.node(op_type, values, attributes, domain=domain)
-        node.metadata_props.update(self.anchor.metadata_props)
-        self.anchor.graph.insert_before(self.anchor, node)
-        return node.outputs[0]
-
-    def _ints(self, numbers: list[int]) -> Any:
-        return self("Constant", value_ints=numbers)
+    An input is a value, None or a list of ints. Further keywords are attributes.
+    """
+    values = [insert(anchor, "Constant", value_ints=x) if type(x) is list else x for x in inputs]
+    node = ir.node(op_type, values, given, domain=domain)
+    node.metadata_props.update(anchor.metadata_props)
+    anchor.prepend(node)
+    return node.outputs[0]
 
 
-def substitute(old: Any, new: Any) -> None:
-    """Give a value's uses, type and shape to a new one, and its name if it is an output."""
-    new.type, new.shape = old.type, old.shape
-    if old.is_graph_output():
-        old.name, new.name = f"{old.name}_replaced", old.name
+def add_initializer(model: ir.Model, name: str, array: np.ndarray) -> ir.Value:
+    """Store `array` in the main graph, under `name` or a numbered form of it."""
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
+    name = next(name for name in names if name not in model.graph.initializers)
+    tensor = ir.tensor(np.array(array, order="C"), name=name)
+    kind, shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
+    value = ir.Value(name=name, type=kind, shape=shape, const_value=tensor)
+    model.graph.register_initializer(value)
+    return value
+
+
+def substitute(old: ir.Value, new: ir.Value) -> None:
+    """Give a value's uses, name and shape to a new one, and its type if that has none."""
+    name, old.name = old.name, f"{new.name or old.name}_replaced"
+    new.name, new.type, new.shape = name or new.name, new.type or old.type, old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def tidy(model: Any) -> None:
-    from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+def bypass(node: ir.Node, replacement: ir.Value) -> bool:
+    """Remove `node` and let its users read `replacement`, unless it makes a graph's output."""
+    if node.graph is None or node.outputs[0].is_graph_output():
+        return False
+    node.outputs[0].replace_all_uses_with(replacement)
+    node.graph.remove(node, safe=True)
+    return True
 
-    RemoveUnusedNodesPass()(model)
-    NameFixPass()(model)
+
+def cast_before(node: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Return `value` as `dtype`, by a cast just before `node`, whose input it is."""
+    cast = insert(node, "Cast", value, to=int(dtype))
+    cast.name = f"{node.outputs[0].name}_input{node.inputs.index(value)}_{dtype.name.lower()}"
+    cast.dtype, cast.shape = dtype, value.shape
+    return cast
+
+
+def cast_after(node: ir.Node, value: ir.Value, used: ir.DataType, wanted: ir.DataType) -> ir.Value:
+    """Give an output of `node` the dtype `used`. Returns its cast to `wanted`, which users read."""
+    cast = ir.Value(type=ir.TensorType(wanted))
+    substitute(value, cast)
+    value.name, value.type = f"{cast.name}_{used.name.lower()}", ir.TensorType(used)
+    node.append(ir.node("Cast", [value], {"to": int(wanted)}, outputs=[cast]))
+    return cast
+
+
+def tidy(model: ir.Model) -> None:
+    """Drop the nodes and initializers that nothing reads, and make all names unique."""
+    ir.RemoveUnusedNodesPass()(model)
+    ir.NameFixPass()(model)

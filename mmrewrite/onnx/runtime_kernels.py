@@ -11,6 +11,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from mmrewrite.onnx.graphs import cast_after, cast_before
+
 # Substitutes in order of preference: those that hold every value, then those that don't.
 _SUBSTITUTES = {
     DataType.BOOL: ((DataType.UINT8, DataType.INT32, DataType.INT64, DataType.FLOAT), ()),
@@ -120,10 +122,10 @@ def _fit(node: ir.Node, inputs: list[str], outputs: list[str], allowed: Allowed)
         if used := next((other for other in exact + lossy if other in allowed(variable)), None):
             for index, value, other in _typed(node.inputs, inputs):
                 if other == variable:
-                    node.replace_input_with(index, _cast_before(node, index, value, used))
+                    node.replace_input_with(index, cast_before(node, value, used))
             for _, value, other in _typed(node.outputs, outputs):
                 if other == variable:
-                    _cast_after(node, value, used, dtype)
+                    cast_after(node, value, used, dtype)
             casts.append(Cast(node.op_type, dtype.name.lower(), used.name.lower(), used in exact))
     return casts
 
@@ -141,19 +143,3 @@ def _infer_dtypes(node: ir.Node, outputs: list[str], bound: Any, allowed: Allowe
             value.dtype = bound[variable]
         elif len(only := allowed(variable) - {None}) == 1:
             value.dtype = next(iter(only))
-
-
-def _cast_before(node: ir.Node, index: int, value: ir.Value, to: DataType) -> ir.Value:
-    name = f"{node.outputs[0].name}_input{index}_{to.name.lower()}"
-    output = ir.Value(name=name, shape=value.shape, type=ir.TensorType(to))
-    node.prepend(ir.node("Cast", [value], {"to": int(to)}, outputs=[output]))
-    return output
-
-
-def _cast_after(node: ir.Node, value: ir.Value, used: DataType, wanted: DataType) -> None:
-    """The cast takes over the value's name and its uses."""
-    name, value.name = value.name, f"{value.name}_{used.name.lower()}"
-    output = ir.Value(name=name, shape=value.shape, type=ir.TensorType(wanted))
-    value.replace_all_uses_with(output, replace_graph_outputs=True)
-    value.type = ir.TensorType(used)
-    node.append(ir.node("Cast", [value], {"to": int(wanted)}, outputs=[output]))

@@ -10,17 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mmrewrite.graph import GRAPH_REWRITERS
-from mmrewrite.onnx.builder import Value, constant, maximum, minimum, where
-from mmrewrite.onnx.builder.value import broadcast
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx.builder import Value, constant, maximum, minimum
 from mmrewrite.rewriters.operator_lowering import translate_by
+from mmrewrite.rules.operators.arithmetic import floor_divmod
 from mmrewrite.rules.operators.common import aten
-
-
-def _remainder(a: Value, b: Value) -> Value:
-    rest = broadcast("Mod", a, b, fmod=1)
-    return where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 _OPERATORS = "add sub mul truediv pow neg eq ne lt le gt ge"
 _FUNCTIONS: dict[Any, Callable[..., Value]] = {
@@ -28,8 +23,8 @@ _FUNCTIONS: dict[Any, Callable[..., Value]] = {
     **dict.fromkeys((torch.sym_float, operator.pos), lambda x: x),
     **dict.fromkeys((aten._local_scalar_dense.default, aten.item.default), Value.reshape),
     operator.abs: Value.abs,
-    operator.mod: _remainder,
-    operator.floordiv: lambda a, b: ((a - _remainder(a, b)) / b).round(),
+    operator.mod: lambda a, b: floor_divmod(a, b)[1],
+    operator.floordiv: lambda a, b: floor_divmod(a, b)[0],
     torch.sym_max: maximum,
     torch.sym_min: minimum,
     torch.sym_sqrt: Value.sqrt,
@@ -37,15 +32,10 @@ _FUNCTIONS: dict[Any, Callable[..., Value]] = {
 
 
 @GRAPH_REWRITERS.register_pass("decomposed", ir="onnx", order=920)
-def python_floats_in_float64(rewriter: Any, program: Any) -> int:
+def python_floats_in_float64(rewriter: GraphRewriter, program: torch.export.ExportedProgram) -> int:
     """Compute and compare numbers such as `t.item() + 0.5` as Python does."""
-    found = [
-        node
-        for module in program.graph_module.modules()
-        for node in module.graph.nodes
-        if node.op == "call_function" and node.target in _FUNCTIONS
-        if any(map(_is_float, (node, *node.args)))
-    ]
+    nodes = nodes_of(program.graph_module, _FUNCTIONS)
+    found = [node for node in nodes if any(map(_is_float, (node, *node.args)))]
     for node in found:
         translate_by(node, functools.partial(_in_float64, _FUNCTIONS[node.target]))
     return len(found)

@@ -7,42 +7,39 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx.builder import Value, constant
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operator_lowering import translate_by
 from mmrewrite.rules.operators.common import decomposition, known
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 
-def _is_integers_by_size(call: Any) -> bool:
+def _is_integers_by_size(call: OperatorCall) -> bool:
     return isinstance(call.other, torch.SymInt) and not call.input.is_floating_point()
 
 
 @decomposition("remainder.Scalar", when=_is_integers_by_size)
-def remainder_by_size(call: Any, x: torch.Tensor, size: Any) -> torch.Tensor:
+def remainder_by_size(call: OperatorCall, x: torch.Tensor, size: Any) -> torch.Tensor:
     """Stock takes the divisor for a constant."""
     return torch.remainder(x, torch.scalar_tensor(size, dtype=x.dtype, device=x.device))
 
 
 @GRAPH_REWRITERS.register_pass("decomposed", ir="onnx")
-def sizes_round_down(rewriter: Any, program: Any) -> int:
+def sizes_round_down(rewriter: GraphRewriter, program: torch.export.ExportedProgram) -> int:
     """a // b = (a - a % b) / b, exactly.
 
     ONNX's Div rounds toward zero, which would turn the ceiling `-(-n // k)` into a floor.
     """
-    changed = 0
-    for module in program.graph_module.modules():
-        if isinstance(module, GraphModule):
-            quotients = module.graph.find_nodes(op="call_function", target=operator.floordiv)
-            signed = [node for node in quotients if _may_be_negative(node)]
-            for node in signed:
-                a, b = node.args
-                node.args = _before(node, operator.sub, a, _before(node, operator.mod, a, b)), b
-            if signed:
-                module.recompile()
-            changed += len(signed)
-    return changed
+    signed = list(filter(_may_be_negative, nodes_of(program.graph_module, [operator.floordiv])))
+    for node in signed:
+        a, b = node.args
+        node.args = _before(node, operator.sub, a, _before(node, operator.mod, a, b)), b
+    for module in filter(None, {node.graph.owning_module for node in signed}):
+        module.recompile()
+    return len(signed)
 
 
 def _two_to(exponent: Value) -> Value:
@@ -57,16 +54,10 @@ _BITWISE: dict[Any, Callable[[Value, Value], Value]] = {
 
 
 @GRAPH_REWRITERS.register_pass("decomposed", ir="onnx", order=910)
-def bits_of_sizes(rewriter: Any, program: Any) -> int:
+def bits_of_sizes(rewriter: GraphRewriter, program: torch.export.ExportedProgram) -> int:
     """`n >> 1` and `n & 1`. Stock's translations take no plain number."""
-    found = [
-        node
-        for module in program.graph_module.modules()
-        if isinstance(module, GraphModule)
-        for node in module.graph.nodes
-        if node.op == "call_function" and node.target in _BITWISE
-        if isinstance(node.meta.get("val"), torch.SymInt)
-    ]
+    nodes = nodes_of(program.graph_module, _BITWISE)
+    found = [node for node in nodes if isinstance(node.meta.get("val"), torch.SymInt)]
     for node in found:
         translate_by(node, lambda a, b, f=_BITWISE[node.target]: f(constant(a), constant(b)))
     return len(found)

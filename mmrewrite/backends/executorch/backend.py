@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.converters import refusal
-from mmrewrite.backends.programs import lowered, nodes_of, torch_session
+from mmrewrite.backends.programs import lowered, torch_session
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.loader import one_call_at_a_time
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured

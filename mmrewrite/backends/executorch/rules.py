@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import aten, decomposition, known
 
 
 @decomposition("empty_like.default", backend="executorch", ir=None)
-def empty_as_zeros(call: Any, x: torch.Tensor, **options: Any) -> torch.Tensor:
+def empty_as_zeros(call: OperatorCall, x: torch.Tensor, **options: Any) -> torch.Tensor:
     """It would become `empty_permuted`, which has no kernel."""
     return torch.zeros_like(x, **options)
 
@@ -46,7 +47,9 @@ def _copied_in_order(node: Node) -> None:
 
 
 @GRAPH_REWRITERS.register_pass("program", backend="executorch", order=900)
-def attention_keeps_its_strides(rewriter: Any, program: Any) -> int:
+def attention_keeps_its_strides(
+    rewriter: GraphRewriter, program: torch.export.ExportedProgram
+) -> int:
     """Taken apart, attention gives another memory layout, and a `view` after it then fails."""
     target = aten.scaled_dot_product_attention.default
     found = [

@@ -14,7 +14,7 @@ import torch
 from mmrewrite.backends.converters import refusal, run_converter
 from mmrewrite.backends.ncnn.layers import name_of
 from mmrewrite.backends.ncnn.simplification import Simplified
-from mmrewrite.backends.programs import lowered, nodes_of
+from mmrewrite.backends.programs import lowered
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.sizes.resizing import resized
@@ -22,6 +22,7 @@ from mmrewrite.capture.torchscript.tracing import lines_of_operator, script_by_t
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.rewriters.interception import suspended
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 Tensors = Sequence[torch.Tensor]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
 from mmrewrite.onnx.graphs import attribute, holds_flags, scalar
@@ -14,7 +15,7 @@ from mmrewrite.onnx.graphs import attribute, holds_flags, scalar
 SHORT = 32  # up to this length, the error is that of any float32 transform
 
 
-def _length_of(node: Any, x: Value) -> int | None:
+def _length_of(node: ir.Node, x: Value) -> int | None:
     """The length of a DFT, or of an STFT's frames, if it is fixed."""
     inputs = [*node.inputs, None, None, None]
     if node.op_type == "STFT":
@@ -36,7 +37,7 @@ def _in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
-def transforms_in_float64(rewriter: Any, model: Any) -> int:
+def transforms_in_float64(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Unless n is a power of two, it uses the angles pi k² / n, which float32 can't hold.
 
     The error is then about n / 10⁷ of the spectrum's scale.
@@ -53,6 +54,6 @@ def _sum_in_halves(g: NodeBuilder, x: Value, axes: Value | None = None) -> Value
 
 @GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
 @GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=950)
-def exact_integer_sums(rewriter: Any, model: Any) -> int:
+def exact_integer_sums(rewriter: GraphRewriter, model: ir.Model) -> int:
     """sum(x) = 2**26 sum(high) + sum(low). It adds int64 in float64, which ends at 2**53."""
     return replace_nodes(model, ("ReduceSum",), _sum_in_halves)

@@ -6,10 +6,19 @@ from typing import Any
 
 import torch
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, constant
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
-from mmrewrite.onnx.graphs import holds_flags
+from mmrewrite.onnx.graphs import (
+    attribute,
+    cast_after,
+    cast_before,
+    find_nodes,
+    holds_flags,
+    operands,
+)
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
 
 LARGEST_K = 3840
@@ -31,7 +40,12 @@ def _is_beyond(k: Any) -> bool:
 
 @OPERATOR_REWRITERS.register_decomposition("topk", "tensorrt", when=lambda call: _is_beyond(call.k))
 def topk_in_pieces(
-    call: Any, x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    call: OperatorCall,
+    x: torch.Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
 ) -> Any:
     """top(a + b) = top(a), then top(b) of the rest. TensorRT's TopK takes k up to 3840.
 
@@ -53,10 +67,9 @@ def topk_in_pieces(
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=900)
-def sorted_topk(rewriter: Any, model: Any) -> int:
+def sorted_topk(rewriter: GraphRewriter, model: ir.Model) -> int:
     """A sorted result is a right unsorted one, and TensorRT gives no other."""
-    nodes = (node for node in model.graph.all_nodes() if node.op_type == "TopK")
-    unsorted = [node for node in nodes if not node.attributes.get_int("sorted", 1)]
+    unsorted = [node for node in find_nodes(model, "TopK") if not attribute(node, "sorted", 1)]
     for node in unsorted:
         del node.attributes["sorted"]
     return len(unsorted)
@@ -74,7 +87,7 @@ def _sums_of_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=890)
-def integer_sums_by_digits(rewriter: Any, model: Any) -> int:
+def integer_sums_by_digits(rewriter: GraphRewriter, model: ir.Model) -> int:
     """cumsum(x) = sum of 256**k cumsum(digit k of x). Its CumSum takes floats only.
 
     This is exact for any integers up to a length of 65,536.
@@ -83,41 +96,20 @@ def integer_sums_by_digits(rewriter: Any, model: Any) -> int:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=900)
-def documented_dtypes(rewriter: Any, model: Any) -> int:
+def documented_dtypes(rewriter: GraphRewriter, model: ir.Model) -> int:
     """op(x) = op(x.to(wider)).to(x.dtype), where TensorRT documents op for the wider dtype only."""
-    import onnx_ir as ir
-
     changes = 0
-    for node in list(model.graph.all_nodes()):
-        lacking, wider = _CASTS.get(node.op_type, ((), ""))
-        dtype = node.inputs[0].dtype if lacking and not node.domain else None
+    for node in find_nodes(model, *_CASTS):
+        lacking, wider = _CASTS[node.op_type]
+        dtype = operands(node)[0].dtype
         if dtype is None or dtype.name not in lacking:
             continue
         for index, value in enumerate(node.inputs[:1] if node.op_type == "CumSum" else node.inputs):
             if value is not None and value.dtype == dtype:
-                node.prepend(cast := _cast(value, ir.DataType[wider]))
-                node.replace_input_with(index, cast.outputs[0])
+                node.replace_input_with(index, cast_before(node, value, ir.DataType[wider]))
         if node.op_type not in ("Equal", "NonZero"):
-            _cast_back(node, ir.DataType[wider], dtype)
+            cast_after(node, node.outputs[0], ir.DataType[wider], dtype)
         if node.op_type == "CumSum":
             rewriter.note("An integer CumSum runs in float32, which is exact up to 2**24.")
         changes += 1
     return changes
-
-
-def _cast(value: Any, dtype: Any) -> Any:
-    import onnx_ir as ir
-
-    node = ir.node("Cast", [value], {"to": int(dtype)})
-    node.outputs[0].dtype, node.outputs[0].shape = dtype, value.shape
-    return node
-
-
-def _cast_back(node: Any, wider: Any, dtype: Any) -> None:
-    import onnx_ir as ir
-
-    result = node.outputs[0]
-    node.append(cast := _cast(result, dtype))
-    result.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
-    cast.replace_input_with(0, result)
-    result.type = ir.TensorType(wider)

@@ -110,7 +110,7 @@ def remember(model: SourcedModel) -> None:
     _loaded[id(model.module)] = model
 
 
-def describe(module: nn.Module, trust_code: bool = False) -> SourcedModel:
+def describe(module: Any, trust_code: bool = False) -> SourcedModel:
     """Return a model that is already built, with its library's preprocessing if that is known."""
     if known := _loaded.get(id(module)):
         return known

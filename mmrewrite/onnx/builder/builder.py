@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder.value import CURRENT, Value
 
 if TYPE_CHECKING:
@@ -24,18 +25,16 @@ class Builder:
     """
 
     def __init__(self, call: OperatorCall, node: torch.fx.Node):
-        import onnx_ir
-
         from mmrewrite.torch_compat import torchlib
 
-        self._ir, self._torchlib = onnx_ir, torchlib
+        self._torchlib = torchlib
         self._root = self.nodes = torchlib.recorded_nodes()
         self._names = (f"{node.name}__t{count}" for count in itertools.count())
         self._constants: dict[tuple[torch.dtype, str], Value] = {}
         self.call, self.cfg, self.backend, self.note = call, call.cfg, call.backend, call.note
         self.node, self.opset = node, torchlib.target_opset()
         result = node.meta.get("val")
-        self.results = list(result) if isinstance(result, (list, tuple)) else [result]
+        self.results: list[Any] = list(result) if isinstance(result, (list, tuple)) else [result]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -64,11 +63,11 @@ class Builder:
         domain, _, op_type = op_type.rpartition("::")
         given = {name: self._attribute(v) for name, v in attributes.items() if v is not None}
         self.nodes.append(
-            self._ir.Node(
+            ir.Node(
                 domain,
                 op_type,
                 [None if value is None else value.onnx for value in inputs],
-                self._ir.convenience.convert_attributes(given),
+                ir.convenience.convert_attributes(given),
                 outputs=[output.onnx for output in outputs],
                 version=1 if domain and version == BASE_OPSET else version,
             )
@@ -105,7 +104,8 @@ class Builder:
         return value
 
     @contextlib.contextmanager
-    def adding_to(self, nodes: list[Any]) -> Iterator[None]:
+    def adding_to(self, nodes: list[ir.Node]) -> Iterator[None]:
+        """Within the block, operations on values append their nodes to `nodes`."""
         outer, self.nodes = self.nodes, nodes
         token = CURRENT.set(self)
         try:
@@ -114,15 +114,15 @@ class Builder:
             CURRENT.reset(token)
             self.nodes = outer
 
-    def subgraph(self, body: Any, inputs: Sequence[Value] = ()) -> tuple[Any, list[Value]]:
+    def subgraph(self, body: Any, inputs: Sequence[Value] = ()) -> tuple[ir.Graph, list[Value]]:
         """Record `body(*inputs)`, which returns values, as the graph of a Loop or an If."""
-        nodes: list[Any] = []
+        nodes: list[ir.Node] = []
         with self.adding_to(nodes):
             outputs = [self.op("Identity", value) for value in body(*inputs)]
         for value in (*inputs, *outputs):
-            value.onnx.shape = self._ir.Shape(value.dims)
+            value.onnx.shape = ir.Shape(value.dims)
         ends = ([value.onnx for value in values] for values in (inputs, outputs))
-        return self._ir.Graph(*ends, nodes=nodes, name=next(self._names)), outputs
+        return ir.Graph(*ends, nodes=nodes, name=next(self._names)), outputs
 
     def stock(self, *args: Any, op: Any = None, **kwargs: Any) -> Any:
         """Translate a call of `op`, by default the rule's own operator, as PyTorch would."""
@@ -147,11 +147,12 @@ class Builder:
         if not isinstance(argument, Value):
             return self._torchlib.onnx_argument(argument)
         if argument.onnx.shape is None:  # torchlib reads the rank
-            argument.onnx.shape = self._ir.Shape(argument.dims)
+            argument.onnx.shape = ir.Shape(argument.dims)
         return argument.onnx
 
 
 def dtype_of(result: Any) -> torch.dtype:
+    """Return the dtype that a traced tensor or number has in ONNX."""
     if isinstance(result, torch.Tensor):
         return result.dtype.to_real() if result.is_complex() else result.dtype
     if isinstance(result, (bool, torch.SymBool)):

@@ -22,6 +22,7 @@ __all__ = ["constant"]
 
 
 def where(condition: Value, yes: Any, no: Any) -> Value:
+    """Return `yes` where `condition` holds, and `no` elsewhere. Either may be a number."""
     yes, no = promote(yes, no)
     if yes.dtype is torch.bool:
         return (condition & yes) | (~condition & no)
@@ -30,27 +31,33 @@ def where(condition: Value, yes: Any, no: Any) -> Value:
 
 
 def maximum(a: Any, b: Any) -> Any:
+    """Return the larger of each pair. Two Python numbers give a Python number."""
     return broadcast("Max", a, b) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
+    """Return the smaller of each pair. Two Python numbers give a Python number."""
     return broadcast("Min", a, b) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
 
 
 def cat(values: Sequence[Value], dim: int = 0) -> Value:
+    """Join values along an existing axis, in their common dtype."""
     return emit("Concat", *promote(*values), axis=dim)
 
 
 def stack(values: Sequence[Value], dim: int = 0) -> Value:
+    """Join values along a new axis, in their common dtype."""
     return cat([value.unsqueeze(dim) for value in values], dim)
 
 
 def arange(stop: Size) -> Value:
+    """Return 0, 1, ..., `stop` - 1 in int64."""
     bounds = (constant(bound, torch.int64) for bound in (0, stop, 1))
     return emit("Range", *bounds).shaped([stop])
 
 
 def full(shape: Sequence[Size], fill: Any, dtype: torch.dtype) -> Value:
+    """Return a value of this shape and dtype, filled with a number."""
     return constant(fill, dtype).expand(*shape).shaped(shape)
 
 

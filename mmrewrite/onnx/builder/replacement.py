@@ -4,34 +4,31 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder.builder import BASE_OPSET, Builder
 from mmrewrite.onnx.builder.value import Value
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
+from mmrewrite.onnx.graphs import find_nodes, operands, substitute
 
 
 class NodeBuilder(Builder):
     """Builds what takes the place of the ONNX node `replaced`."""
 
     def __init__(self, replaced: ir.Node, prefix: str):
-        import onnx_ir
-
         from mmrewrite.torch_compat import torchlib
 
-        self._ir, self._torchlib = onnx_ir, torchlib
+        self._torchlib = torchlib
         self._root = self.nodes = []
         self._names = (f"{prefix}_{count}" for count in itertools.count())
         self._constants = {}
         self.replaced = replaced
 
     def fresh(self, dtype: torch.dtype, ndim: int) -> Value:
-        kind = self._ir.TensorType(self._torchlib.onnx_dtype(dtype))
-        return Value(self._ir.Value(name=next(self._names), type=kind), dtype, (None,) * ndim)
+        kind = ir.TensorType(self._torchlib.onnx_dtype(dtype))
+        return Value(ir.Value(name=next(self._names), type=kind), dtype, (None,) * ndim)
 
     def again(self, *inputs: Value | None, **options: Any) -> Any:
         """Add a node like the replaced one. `options` are those of `op`, or changed attributes."""
@@ -47,26 +44,23 @@ def replace_nodes(model: ir.Model, op_types: Collection[str], body: Callable[...
     The body returns a value for each output, or None to leave the node. An input whose rank the
     model doesn't record has an `ndim` of 0 and an `onnx.shape` of None.
     """
-    from onnx_ir.passes.common import ShapeInferencePass
-
     if model.opset_imports.get("", 0) < BASE_OPSET:
         return 0
-    nodes = [n for n in model.graph.all_nodes() if n.op_type in op_types and not n.domain]
+    nodes = find_nodes(model, *op_types)
     if not all(map(_is_typed, nodes)):
-        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+        ir.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     prefixes = (f"{body.__name__}_{count}" for count in itertools.count())
     return sum(_replace(node, body, next(prefixes)) for node in nodes if _is_typed(node))
 
 
 def _is_typed(node: ir.Node) -> bool:
-    return all(value is None or value.dtype is not None for value in node.inputs)
+    return all(value.dtype is not None for value in operands(node))
 
 
 def _as_value(value: ir.Value) -> Value:
-    from onnx_ir.tensor_adapters import to_torch_dtype
-
+    assert value.dtype is not None
     dims = [size if isinstance(size, int) else None for size in value.shape or ()]
-    return Value(value, to_torch_dtype(value.dtype), dims)
+    return Value(value, ir.tensor_adapters.to_torch_dtype(value.dtype), dims)
 
 
 def _replace(node: ir.Node, body: Callable[..., Any], prefix: str) -> bool:
@@ -77,12 +71,11 @@ def _replace(node: ir.Node, body: Callable[..., Any], prefix: str) -> bool:
             return False
         made = made if isinstance(made, (list, tuple)) else [made]
         results = [(v if v.onnx.producer() in g.nodes else g.op("Identity", v)).onnx for v in made]
-    node.graph.insert_before(node, g.nodes)
+    node.prepend(g.nodes)
     for new in g.nodes:
         new.metadata_props.update(node.metadata_props)  # the model's line
     for old, result in zip(node.outputs, results, strict=False):
-        name, old.name = old.name, f"{result.name}_replaced"
-        result.name, result.shape = name or result.name, old.shape
-        old.replace_all_uses_with(result, replace_graph_outputs=True)
+        substitute(old, result)
+    assert node.graph is not None
     node.graph.remove(node, safe=True)
     return True

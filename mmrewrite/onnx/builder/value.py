@@ -19,6 +19,7 @@ _END = 2**63 - 1
 
 
 def emit(op_type: str, *inputs: Any, **options: Any) -> Any:
+    """Add a node to the translation under way, as `Builder.op` does."""
     return CURRENT.get().op(op_type, *inputs, **options)
 
 
@@ -49,6 +50,7 @@ def promote(*operands: Any) -> list[Value]:
 
 
 def broadcast(op_type: str, *operands: Any, **options: Any) -> Value:
+    """Add an elementwise node on values and numbers, in their common dtype."""
     values = promote(*operands)
     return emit(op_type, *values, ndim=max(value.ndim for value in values), **options)
 
@@ -84,7 +86,10 @@ def _reduction(op_type: str) -> Any:
 
 
 class Value:
-    """`dtype` and `ndim` are always known. `dims` holds each size if it is static, else None."""
+    """A tensor in the ONNX graph. Its operators and methods add nodes, and do what torch's do.
+
+    `dtype` and `ndim` are always known. `dims` holds each size if it is static, and else None.
+    """
 
     is_complex = False  # true of an argument whose last axis holds a real and an imaginary part
 
@@ -137,7 +142,7 @@ class Value:
         return ~(~self.to(torch.bool)).any(dim, keepdim)
 
     def argmax(self, dim: int, keepdim: bool = False) -> Value:
-        """The first of the largest."""
+        """Return the index of the first of the largest elements along `dim`."""
         x = self.to(torch.int32) if self.dtype is torch.bool else self
         ndim = self.ndim - (not keepdim)
         return emit("ArgMax", x, axis=dim, keepdims=keepdim, dtype=torch.int64, ndim=ndim)
@@ -162,9 +167,11 @@ class Value:
 
     @property
     def shape(self) -> list[Size]:
+        """Each axis's `size`."""
         return [self.size(dim) for dim in range(self.ndim)]
 
     def size(self, dim: int) -> Size:
+        """Return an int if the size is static, and otherwise a 0-d int64 value."""
         if self.dims[dim] is not None:
             return self.dims[dim]
         dim %= self.ndim
@@ -190,6 +197,7 @@ class Value:
     # Layout
 
     def reshape(self, *shape: Size) -> Value:
+        """As in torch, with each size an int or a 0-d value. No sizes make a scalar."""
         return emit("Reshape", self, sizes(shape), allowzero=1).shaped(shape)
 
     def flatten(self, start: int = 0, end: int = -1) -> Value:
@@ -230,6 +238,7 @@ class Value:
         return self.movedim(-1, -2)
 
     def slice(self, dim: int, start: Size = 0, stop: Size = _END, step: Size = 1) -> Value:
+        """Return `x[..., start:stop:step, ...]` along `dim`. The bounds may be values."""
         bounds = (sizes([bound]) for bound in (start, stop, dim, step))
         return emit("Slice", self, *bounds).shaped(self._with(dim, None))
 
@@ -237,6 +246,7 @@ class Value:
         return self.slice(dim, -1, -_END, -1).shaped(self.dims)
 
     def pad(self, dim: int, before: Size, after: Size, fill: Any = 0) -> Value:
+        """Add elements equal to `fill` at the two ends of `dim`."""
         amounts = [0] * (2 * self.ndim)
         amounts[dim % self.ndim], amounts[dim % self.ndim + self.ndim] = before, after
         padded = emit("Pad", self, sizes(amounts), constant(fill, self.dtype))
@@ -253,7 +263,7 @@ class Value:
         return emit("GatherElements", self, index, axis=dim).shaped(index.dims)
 
     def scatter(self, dim: int, index: Value, source: Any, reduce: str = "none") -> Value:
-        """`reduce` is "none", "add", "mul", "max" or "min"."""
+        """Write `source` at `index`, or combine it by `reduce`: "add", "mul", "max" or "min"."""
         source = constant(source, self.dtype)
         source = source if source.ndim else source.expand_as(index)
         scattered = emit("ScatterElements", self, index, source, axis=dim, reduction=reduce)

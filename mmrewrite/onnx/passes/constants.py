@@ -7,39 +7,42 @@ Conv(DQ(x), DQ(W), b)  ->  Conv(DQ(x), DQ(W), DQ(int32 b)), with scale(b) = scal
 from __future__ import annotations
 
 import numpy as np
-import onnx_ir as ir
 
-from mmrewrite.onnx.passes.editing import (
+from mmrewrite.onnx import lazy_ir as ir
+from mmrewrite.onnx.graphs import (
     add_initializer,
+    attribute,
     bypass,
-    constant,
-    drop_unused,
+    find_nodes,
+    folded,
+    insert,
     is_op,
-    nodes_of,
+    made_by,
+    tidy,
 )
 
 
 def store_weights(model: ir.Model) -> int:
     changes = 0
-    for node in nodes_of(model, "QuantizeLinear", "DequantizeLinear"):
+    for node in find_nodes(model, "QuantizeLinear", "DequantizeLinear"):
         for index, value in enumerate(node.inputs[1:], 1):
-            if value is not None and value.producer() and (array := constant(value)) is not None:
+            if value is not None and value.producer() and (array := folded(value)) is not None:
                 node.replace_input_with(index, add_initializer(model, f"{value.name}.kept", array))
-    for node in nodes_of(model, "QuantizeLinear"):
+    for node in find_nodes(model, "QuantizeLinear"):
         integers = _rounded(node)
         if integers is not None and not node.outputs[0].is_graph_output():
             users = node.outputs[0].consumers()
             if len(users) == 1 and _absorb_transpose(users[0], integers.ndim):
                 integers = integers.T
             changes += bypass(node, add_initializer(model, f"{node.outputs[0].name}.int", integers))
-    drop_unused(model)
+    tidy(model)
     return changes
 
 
 def _rounded(node: ir.Node) -> np.ndarray | None:
-    if len(node.inputs) != 3 or node.attributes.get_int("block_size", 0):
+    if len(node.inputs) != 3 or attribute(node, "block_size"):
         return None
-    x, scale, zero = (constant(value) for value in node.inputs)
+    x, scale, zero = (folded(value) for value in node.inputs)
     if x is None or scale is None or zero is None or zero.dtype not in (np.int8, np.uint8):
         return None
     if scale.size > 1:
@@ -70,8 +73,8 @@ def _absorb_transpose(dequantize: ir.Node, rank: int) -> bool:
 
 def store_biases(model: ir.Model) -> int:
     changes = 0
-    for node in nodes_of(model, "Conv", "Gemm"):
-        bias = constant(node.inputs[2]) if len(node.inputs) > 2 else None
+    for node in find_nodes(model, "Conv", "Gemm"):
+        bias = folded(node.inputs[2]) if len(node.inputs) > 2 else None
         scale = _accumulator_scale(node)
         if bias is None or scale is None or bias.ndim != 1 or scale.size not in (1, bias.size):
             continue
@@ -83,25 +86,22 @@ def store_biases(model: ir.Model) -> int:
         parts = {"int": steps.astype(np.int32), "scale": scale}
         parts["zero"] = np.zeros(scale.shape, np.int32)
         inputs = [add_initializer(model, f"{name}.{part}", array) for part, array in parts.items()]
-        dequantize = ir.node("DequantizeLinear", inputs, {"axis": 0})
-        dequantize.outputs[0].name = name
-        node.prepend(dequantize)
-        node.replace_input_with(2, dequantize.outputs[0])
+        node.replace_input_with(2, insert(node, "DequantizeLinear", *inputs, axis=0))
         changes += 1
-    drop_unused(model)
+    tidy(model)
     return changes
 
 
 def _accumulator_scale(node: ir.Node) -> np.ndarray | None:
-    operands = [value.producer() for value in node.inputs[:2]]
-    if not all(is_op(operand, "DequantizeLinear") for operand in operands):
+    operands = [n for value in node.inputs[:2] if (n := made_by(value, "DequantizeLinear"))]
+    if len(operands) != 2:
         return None
     if any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
         return None
-    x, weight = (constant(operand.inputs[1]) for operand in operands)
+    x, weight = (folded(operand.inputs[1]) for operand in operands)
     if x is None or weight is None or x.size != 1 or x.dtype != np.float32:
         return None
-    outputs_axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
+    outputs_axis = 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
     if weight.size > 1 and operands[1].attributes.get_int("axis", 1) != outputs_axis:
         return None
     return np.asarray(x.reshape(()) * weight)
@@ -110,18 +110,18 @@ def _accumulator_scale(node: ir.Node) -> np.ndarray | None:
 def raise_bias_ranks(model: ir.Model) -> int:
     """Give the bias after a batched integer product the product's rank, with leading ones."""
     changes = 0
-    for node in nodes_of(model, "MatMul"):
+    for node in find_nodes(model, "MatMul"):
         product = node.outputs[0]
         if product.shape is None or len(product.shape) < 3:
             continue
-        if not all(is_op(value.producer(), "DequantizeLinear") for value in node.inputs):
+        if not all(made_by(value, "DequantizeLinear") for value in node.inputs):
             continue
         for user, index in list(product.uses()):
-            bias = constant(user.inputs[1 - index]) if is_op(user, "Add") else None
+            bias = folded(user.inputs[1 - index]) if is_op(user, "Add") else None
             if bias is not None and bias.ndim == 1:
                 raised = bias.reshape(*[1] * (len(product.shape) - 1), -1)
                 name = f"{product.name}.bias"
                 user.replace_input_with(1 - index, add_initializer(model, name, raised))
                 changes += 1
-    drop_unused(model)
+    tidy(model)
     return changes

@@ -7,14 +7,9 @@ reductions and masks stay in float32, and so do the model's inputs and outputs.
 from __future__ import annotations
 
 import numpy as np
-import onnx_ir as ir
 
-from mmrewrite.onnx.passes.editing import (
-    add_initializer,
-    constant,
-    drop_unused,
-    is_op,
-)
+from mmrewrite.onnx import lazy_ir as ir
+from mmrewrite.onnx.graphs import add_initializer, cast_after, cast_before, folded, is_op, tidy
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 LARGEST = float(np.finfo(np.float16).max)
@@ -31,7 +26,7 @@ def convert_to_half(model: ir.Model) -> int:
     """Convert the main graph, and return the number of nodes that now run in float16."""
     converter = _Converter(model)
     changes = sum(converter.convert(node) for node in list(model.graph))
-    drop_unused(model)
+    tidy(model)
     return changes
 
 
@@ -48,7 +43,9 @@ class _Converter:
             if value in floats:
                 node.replace_input_with(index, self._half_of(value, node))
         for value in node.outputs:
-            self._cast_back(node, value)
+            single = cast_after(node, value, HALF, SINGLE)  # dropped if no user needs it
+            if not is_op(node, "Gather"):  # a language model's residual sums can outgrow float16
+                self.halves[single] = value
         return True
 
     def _should_convert(self, node: ir.Node, floats: list[ir.Value]) -> bool:
@@ -56,7 +53,7 @@ class _Converter:
             return False
         if any(value is not None and value.dtype is None for value in node.inputs):
             return False
-        fixed = {value: array for value in floats if (array := constant(value)) is not None}
+        fixed = {value: array for value in floats if (array := folded(value)) is not None}
         if not all(_fits(array) for array in fixed.values()):
             return False
         computed = [value for value in floats if value not in fixed]
@@ -68,34 +65,15 @@ class _Converter:
 
     def _half_of(self, value: ir.Value, user: ir.Node) -> ir.Value:
         if value not in self.halves:
-            name = f"{value.name}.half"
-            if (array := constant(value)) is not None:
-                self.halves[value] = add_initializer(self.model, name, array.astype(np.float16))
+            if (array := folded(value)) is not None:
+                half = array.astype(np.float16)
+                self.halves[value] = add_initializer(self.model, f"{value.name}.half", half)
             else:
-                user.prepend(cast := _cast(value, HALF, name))
-                self.halves[value] = cast.outputs[0]
+                self.halves[value] = cast_before(user, value, HALF)
         return self.halves[value]
-
-    def _cast_back(self, node: ir.Node, value: ir.Value) -> None:
-        """Users read float32 under the old name. A cast that none of them needs is dropped."""
-        name, uses = value.name, list(value.uses())
-        value.name, value.type = f"{name}.half", ir.TensorType(HALF)
-        node.append(cast := _cast(value, SINGLE, name))
-        for user, index in uses:
-            user.replace_input_with(index, cast.outputs[0])
-        for index, output in enumerate(self.model.graph.outputs):
-            if output is value:
-                self.model.graph.outputs[index] = cast.outputs[0]
-        if not is_op(node, "Gather"):  # a language model's residual sums can outgrow float16
-            self.halves[cast.outputs[0]] = value
 
 
 def _fits(array: np.ndarray) -> bool:
     """The largest value must neither overflow nor vanish."""
     largest = np.abs(array).max(initial=0)
     return bool(largest == 0 or np.finfo(np.float16).tiny <= largest <= LARGEST)
-
-
-def _cast(value: ir.Value, to: ir.DataType, name: str) -> ir.Node:
-    result = ir.Value(name=name, type=ir.TensorType(to), shape=value.shape)
-    return ir.node("Cast", [value], {"to": int(to)}, outputs=[result])

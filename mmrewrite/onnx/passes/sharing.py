@@ -8,16 +8,9 @@ Q(DQ(q))  ->  q, on the same grid
 from __future__ import annotations
 
 import numpy as np
-import onnx_ir as ir
-from onnx_ir.passes.common import CommonSubexpressionEliminationPass, DeduplicateInitializersPass
 
-from mmrewrite.onnx.passes.editing import (
-    bypass,
-    constant,
-    drop_unused,
-    is_op,
-    nodes_of,
-)
+from mmrewrite.onnx import lazy_ir as ir
+from mmrewrite.onnx.graphs import bypass, find_nodes, folded, insert, made_by, operands, tidy
 
 _LONGEST_SMOOTHING = 2**16
 # Runtimes carry DequantizeLinear across these.
@@ -26,22 +19,23 @@ _MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "I
 
 def share_quantizers(model: ir.Model) -> int:
     before = sum(1 for _ in model.graph.all_nodes())
-    for node in nodes_of(model, "Relu", "Clip", "QuantizeLinear"):
-        source = node.inputs[0].producer()
-        grid = _grid(source) if is_op(source, "DequantizeLinear") else None
-        if grid and node.op_type == "QuantizeLinear" and _grid(node) == grid:
-            bypass(node, source.inputs[0])
-        elif grid and node.op_type != "QuantizeLinear" and _lies_within(grid, node):
-            bypass(node, node.inputs[0])
-    drop_unused(model)
-    DeduplicateInitializersPass(size_limit=_LONGEST_SMOOTHING)(model)
-    CommonSubexpressionEliminationPass()(model)
+    for node in find_nodes(model, "Relu", "Clip", "QuantizeLinear"):
+        source = made_by(node.inputs[0], "DequantizeLinear")
+        if source is None or (grid := _grid(source)) is None:
+            continue
+        if node.op_type == "QuantizeLinear" and _grid(node) == grid:
+            bypass(node, operands(source)[0])
+        elif node.op_type != "QuantizeLinear" and _lies_within(grid, node):
+            bypass(node, source.outputs[0])
+    tidy(model)
+    ir.DeduplicateInitializersPass(size_limit=_LONGEST_SMOOTHING)(model)
+    ir.CommonSubexpressionEliminationPass()(model)
     return max(before - sum(1 for _ in model.graph.all_nodes()), 0)
 
 
 def _grid(node: ir.Node) -> tuple[float, int, np.dtype] | None:
     """Return the scale, zero point and type, if they are fixed and hold for the whole tensor."""
-    scale, zero = map(constant, node.inputs[1:]) if len(node.inputs) == 3 else (None, None)
+    scale, zero = map(folded, node.inputs[1:]) if len(node.inputs) == 3 else (None, None)
     if scale is None or zero is None or scale.size != 1 or zero.dtype not in (np.int8, np.uint8):
         return None
     return scale.item(), zero.item(), zero.dtype
@@ -52,7 +46,7 @@ def _lies_within(grid: tuple[float, int, np.dtype], node: ir.Node) -> bool:
     bounds = [0.0 if node.op_type == "Relu" else -np.inf, np.inf]
     for index, value in enumerate(node.inputs[1:]):
         if value is not None:
-            if (given := constant(value)) is None:
+            if (given := folded(value)) is None:
                 return False
             bounds[index] = given.item()
     slack = scale / 1000  # 255 * (6 / 255) may round to just over 6
@@ -63,14 +57,13 @@ def _lies_within(grid: tuple[float, int, np.dtype], node: ir.Node) -> bool:
 def shield_float_layers(model: ir.Model) -> int:
     """Conv(DQ(x), W) -> Conv(Sum(DQ(x)), W), for a layer whose weight is not quantized."""
     changes = 0
-    for node in nodes_of(model, "Conv", "ConvTranspose", "Gemm", "MatMul"):
-        x, weight = node.inputs[:2]
-        source = x.producer()
-        while is_op(source, *_MOVES):
-            source = source.inputs[0].producer()
-        if is_op(source, "DequantizeLinear") and constant(weight) is not None:
-            copy = ir.Value(name=f"{node.outputs[0].name}.input", type=x.type, shape=x.shape)
-            node.prepend(ir.node("Sum", [x], outputs=[copy]))
+    for node in find_nodes(model, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+        x = source = operands(node)[0]
+        while move := made_by(source, *_MOVES):
+            source = operands(move)[0]
+        if made_by(source, "DequantizeLinear") and folded(node.inputs[1]) is not None:
+            copy = insert(node, "Sum", x)
+            copy.name, copy.type, copy.shape = f"{node.outputs[0].name}.input", x.type, x.shape
             node.replace_input_with(0, copy)
             changes += 1
     return changes

@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from mmrewrite.graph.registry import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import (
-    Builder,
-    Optimizing,
+    insert,
     is_float32,
+    is_op,
     made_by,
     scalar,
     sizes_of,
     substitute,
     tidy,
 )
+from mmrewrite.rules.graph import Optimizing
 
 # The argument of tanh as a polynomial in x, from the highest power down.
 _CUBIC = math.sqrt(2 / math.pi) * np.array([0.044715, 0, 1, 0])
@@ -29,24 +31,24 @@ _MAX_DEPTH = 6
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=100, extra_checkers=Optimizing())
-def fuse_tanh_gelu(rewriter: Any, model: Any) -> int:
+def fuse_tanh_gelu(rewriter: GraphRewriter, model: ir.Model) -> int:
     if model.opset_imports.get("", 0) < 20:  # which brought Gelu
         return 0
     count = 0
-    for tanh in [node for node in model.graph if (node.domain, node.op_type) == ("", "Tanh")]:
+    for tanh in [node for node in model.graph if is_op(node, "Tanh")]:
         x, result = _around(tanh.outputs[0])
         if x is None or not is_float32(x) or sizes_of(x) is None or sizes_of(x) != sizes_of(result):
             continue
         terms = _polynomial(tanh.inputs[0], x, _MAX_DEPTH)
         if terms is not None and len(terms) == 4 and np.allclose(terms, _CUBIC, rtol=1e-6, atol=0):
-            substitute(result, Builder(result.producer())("Gelu", x, approximate="tanh"))
+            substitute(result, insert(result.producer(), "Gelu", x, approximate="tanh"))
             count += 1
     if count:
         tidy(model)
     return count
 
 
-def _around(tanh: Any) -> tuple[Any, Any]:
+def _around(tanh: ir.Value) -> tuple[Any, Any]:
     """Find `x` and the result of `0.5 * x * (1 + tanh)`, however its factors are grouped."""
     result, others = _next_step(tanh, "Add")
     if [scalar(item) for item in others] != [1]:
@@ -60,16 +62,16 @@ def _around(tanh: Any) -> tuple[Any, Any]:
     return (variables[0], result) if len(factors) == 2 and len(variables) == 1 else (None, None)
 
 
-def _next_step(value: Any, op_type: str) -> tuple[Any, list[Any]]:
+def _next_step(value: ir.Value, op_type: str) -> tuple[Any, list[Any]]:
     """Return the result and the other operand of the only use of `value`, if of that type."""
     uses = list(value.uses())
-    if len(uses) != 1 or not made_by(uses[0].node.outputs[0], op_type):
+    if len(uses) != 1 or not is_op(uses[0].node, op_type):
         return None, []
     node, index = uses[0]
     return node.outputs[0], [node.inputs[1 - index]]
 
 
-def _polynomial(value: Any, x: Any, depth: int) -> Any:
+def _polynomial(value: ir.Value | None, x: ir.Value, depth: int) -> Any:
     if value is x:
         return np.array([1.0, 0.0])
     if (number := scalar(value)) is not None:

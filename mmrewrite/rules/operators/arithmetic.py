@@ -10,6 +10,7 @@ import torch
 
 from mmrewrite.onnx.builder import Builder, Value, constant, loop, maximum, where
 from mmrewrite.onnx.builder.value import broadcast, emit
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import INF, NAN, aten, clamp, decomposition, translation
 
 
@@ -133,7 +134,7 @@ def logit_odd_eps(g: Builder, x: Value, eps: float) -> Value:
     return (z / (1 - z)).log()
 
 
-def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """Python's divmod for floats. floor(a / b) is one too many for 1 // 0.1."""
     rest = broadcast("Mod", a, b, fmod=1)
     wraps = (rest != 0) & ((rest < 0) != (b < 0))
@@ -141,21 +142,21 @@ def _floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return where(b == 0, a / b, quotient), where(wraps, rest + b, rest)
 
 
-def _has_float_result(call: Any) -> bool:
+def _has_float_result(call: OperatorCall) -> bool:
     return bool(torch.result_type(*call.args[:2]).is_floating_point)
 
 
 @translation("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", when=_has_float_result)
 def exact_remainder(g: Builder, a: Any, b: Any) -> Value:
-    return _floor_divmod(*operands(g, a, b))[1]
+    return floor_divmod(*operands(g, a, b))[1]
 
 
-def _rounds_wrongly(call: Any) -> bool:
+def _rounds_wrongly(call: OperatorCall) -> bool:
     mode = call.rounding_mode
     return mode == "floor" or (mode == "trunc" and not _has_float_result(call))
 
 
-def _is_float_or_of_number(call: Any) -> bool:
+def _is_float_or_of_number(call: OperatorCall) -> bool:
     return _has_float_result(call) or not isinstance(call.input, torch.Tensor)
 
 
@@ -165,7 +166,7 @@ def exact_quotient(g: Builder, a: Any, b: Any, rounding_mode: str = "floor") -> 
     """Stock divides integers as float32, which is wrong above 2**24."""
     a, b = operands(g, a, b)
     if a.dtype.is_floating_point:
-        return _floor_divmod(a, b)[0]
+        return floor_divmod(a, b)[0]
     if rounding_mode == "trunc":
         return a / b
     return a / b - ((a % b != 0) & ((a < 0) != (b < 0))).to(a.dtype)  # a // b could overflow
@@ -230,29 +231,31 @@ _ALIASES = {
 }  # fmt: skip
 
 
-def _needs_promotion(call: Any) -> bool:
+def _needs_promotion(call: OperatorCall) -> bool:
     a, b = call.args[:2]
     dtype = getattr(b, "dtype", a.dtype)
     return bool(dtype != a.dtype or not a.is_floating_point() or call.kwargs)
 
 
 @decomposition(" ".join(_ALIASES), when=_needs_promotion, numbers="real")
-def promote_alias(call: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def promote_alias(call: OperatorCall, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The exporter promotes the operands of `div`, but not those of its alias `divide`."""
     return getattr(torch, _ALIASES[call.op.overloadpacket.__name__])(*args, **kwargs)
 
 
-def _has_mixed_bounds(call: Any) -> bool:
+def _has_mixed_bounds(call: OperatorCall) -> bool:
     return {type(call.min), type(call.max)} == {int, float}
 
 
 @decomposition("clamp.default", when=_has_mixed_bounds, numbers="real")
-def clamp_between_floats(call: Any, x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+def clamp_between_floats(
+    call: OperatorCall, x: torch.Tensor, low: float, high: float
+) -> torch.Tensor:
     """The exporter promotes the 0 of `clamp(0, 0.5)` to a tensor, and then finds no overload."""
     return x.clamp(float(low), float(high))
 
 
-def _is_one_sided(call: Any) -> bool:
+def _is_one_sided(call: OperatorCall) -> bool:
     bounds = [call.arguments.get(name) for name in ("min", "max")]
     return bool(call.input.is_floating_point() and sum(bound is None for bound in bounds) == 1)
 

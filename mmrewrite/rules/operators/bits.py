@@ -9,6 +9,7 @@ import torch
 
 from mmrewrite.onnx.builder import Builder, Value, constant, maximum, where
 from mmrewrite.onnx.builder.value import broadcast
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.arithmetic import is_negative, operands, with_sign
 from mmrewrite.rules.operators.common import INF, NAN, clamp, translation
 
@@ -25,7 +26,7 @@ SHIFTS = (
 )
 
 
-def shifts_left(call: Any) -> bool:
+def shifts_left(call: OperatorCall) -> bool:
     return "left" in call.op.name() or "lshift" in call.op.name()
 
 
@@ -109,7 +110,7 @@ def _from_bits(bits: Value, dtype: torch.dtype) -> Value:
     return with_sign(size, (_shifted(bits, width - 1, "RIGHT") & 1) == 1)
 
 
-def _is_ieee(call: Any) -> bool:
+def _is_ieee(call: OperatorCall) -> bool:
     return all(t.itemsize > 1 or not t.is_floating_point for t in (call.input.dtype, call.dtype))
 
 

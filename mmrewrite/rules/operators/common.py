@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mmrewrite.onnx.builder import Size, Value, arange, constant, where
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
 
 translation = functools.partial(OPERATOR_REWRITERS.register_translation, ir="onnx")
@@ -19,7 +20,7 @@ INF, NAN = float("inf"), float("nan")
 
 
 def known(condition: Any) -> bool:
-    """Whether a condition on sizes holds at every size. Asking assumes nothing."""
+    """Whether a condition on sizes holds at every size. This adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return bool(statically_known_true(condition))
@@ -34,22 +35,22 @@ def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.ndim == b.ndim and all(known(m == n) for m, n in zip(a.shape, b.shape, strict=True))
 
 
-def is_float(call: Any) -> bool:
+def is_float(call: OperatorCall) -> bool:
     return bool(call.input.is_floating_point())
 
 
-def is_dynamic(call: Any) -> bool:
+def is_dynamic(call: OperatorCall) -> bool:
     """Whether any tensor among the arguments has a dynamic size."""
     tensors = (value for value in call.arguments.values() if isinstance(value, torch.Tensor))
     return not all(static(*tensor.shape) for tensor in tensors)
 
 
-def may_be_empty(call: Any) -> bool:
+def may_be_empty(call: OperatorCall) -> bool:
     return not all(known(size > 0) for size in call.input.shape)
 
 
 def at_least_1d(x: Value) -> Value:
-    """torch lets a scalar have an axis 0 and -1. The result is made a scalar again for us."""
+    """Give a scalar the axis that torch lets it have. A result is made a scalar again."""
     return x if x.ndim else x.unsqueeze(0)
 
 
@@ -59,6 +60,7 @@ def positions(x: Value, dim: int) -> Value:
 
 
 def along(vector: Value, dim: int, ndim: int) -> Value:
+    """Shape a vector to broadcast along axis `dim` of a tensor with `ndim` axes."""
     for _ in range(ndim - 1 - dim % ndim):
         vector = vector.unsqueeze(-1)
     return vector

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from mmrewrite.onnx.builder import Builder, Value, constant, stack, where
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.arithmetic import angle_of, is_negative, length_of, with_sign
 from mmrewrite.rules.operators.common import aten, translation
 from mmrewrite.rules.operators.layout import spelt_out
@@ -127,7 +128,7 @@ def _is_real(x: Any) -> bool:
     return not (x.is_complex if isinstance(x, Value) else isinstance(x, complex))
 
 
-def _is_mixed(call: Any) -> bool:
+def _is_mixed(call: OperatorCall) -> bool:
     return len({getattr(x, "dtype", None) for x in call.args[:2]}) > 1 or bool(call.kwargs)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mmrewrite.onnx.builder import Builder, Size, Value, arange
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import (
     along,
     aten,
@@ -18,7 +19,7 @@ from mmrewrite.rules.operators.common import (
 )
 
 
-def _pads_past_stride(call: Any) -> bool:
+def _pads_past_stride(call: OperatorCall) -> bool:
     pairs = zip(call.output_padding, call.stride, strict=False)
     return (
         call.transposed
@@ -51,13 +52,20 @@ def transposed_convolution_padded(
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
-def _has_dynamic_groups(call: Any) -> bool:
+def _has_dynamic_groups(call: OperatorCall) -> bool:
     return not static(call.groups)
 
 
 @decomposition("conv1d.default conv2d.default conv3d.default", when=_has_dynamic_groups)
 def convolution_in_general_form(
-    call: Any, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any
+    call: OperatorCall,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
 ) -> torch.Tensor:
     return aten.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups)  # type: ignore[no-any-return]
 

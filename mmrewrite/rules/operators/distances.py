@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mmrewrite.onnx.builder import Builder, Value, arange, loop, maximum
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import INF, clamp, decomposition, translation
 
 
@@ -58,7 +59,9 @@ def pair_distances(g: Builder, x: Value, p: float) -> Value:
 
 
 @decomposition("cov", shapes=True, numbers="real")
-def covariance(call: Any, x: torch.Tensor, correction: int, fweights: Any, aweights: Any) -> Any:
+def covariance(
+    call: OperatorCall, x: torch.Tensor, correction: int, fweights: Any, aweights: Any
+) -> Any:
     """PyTorch's own looks at the values to warn about them, which can't be traced."""
     x = torch.atleast_2d(x if x.is_floating_point() else x.float())
     weights = torch.ones_like(x[0])
@@ -72,7 +75,7 @@ def covariance(call: Any, x: torch.Tensor, correction: int, fweights: Any, aweig
 
 
 @decomposition("corrcoef", shapes=True, numbers="real")
-def correlation(call: Any, x: torch.Tensor) -> torch.Tensor:
+def correlation(call: OperatorCall, x: torch.Tensor) -> torch.Tensor:
     c = covariance(call, x, 1, None, None)
     if c.ndim == 0:
         return c / c

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from mmrewrite.graph.registry import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 
 
 @GRAPH_REWRITERS.register_pass("onnx", backend="onnxruntime", order=900)
-def cast_around_missing_kernels(rewriter: Any, model: Any) -> int:
+def cast_around_missing_kernels(rewriter: GraphRewriter, model: ir.Model) -> int:
     from mmrewrite.onnx.runtime_kernels import cast_around
 
     casts = cast_around(model)

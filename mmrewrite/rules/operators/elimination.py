@@ -22,6 +22,7 @@ from mmrewrite.onnx.builder import (
     stack,
     where,
 )
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import NAN, aten, decomposition, translation
 from mmrewrite.rules.operators.matrices import (
     batched,
@@ -94,12 +95,12 @@ def _permutation(order: Value) -> Value:
     return order.unsqueeze(-2) == arange(order.size(-1)).unsqueeze(-1)
 
 
-def _pivots(call: Any) -> bool:
+def _pivots(call: OperatorCall) -> bool:
     return bool(call.pivot)
 
 
 @decomposition("_linalg_check_errors")
-def no_singularity_error(call: Any, *args: Any, **kwargs: Any) -> None:
+def no_singularity_error(call: OperatorCall, *args: Any, **kwargs: Any) -> None:
     call.note("ONNX can't raise an error: a singular matrix gives infinities or NaN.")
 
 

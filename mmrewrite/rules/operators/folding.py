@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from mmrewrite.graph.registry import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx.builder import Value, constant
 from mmrewrite.rewriters.operator_lowering import translate_by
 from mmrewrite.torch_compat.overloads import writes_or_is_random
@@ -40,7 +40,7 @@ def _is_pure(node: Node) -> bool:
     return not writes_or_is_random(node.target) and "quantize" not in name
 
 
-def _weights(program: Any) -> dict[str, torch.Tensor]:
+def _weights(program: torch.export.ExportedProgram) -> dict[str, torch.Tensor]:
     stored = {**program.state_dict, **program.constants}
     changing = set(program.graph_signature.buffers_to_mutate.values())
     specs = program.graph_signature.input_specs
@@ -49,7 +49,7 @@ def _weights(program: Any) -> dict[str, torch.Tensor]:
 
 
 @GRAPH_REWRITERS.register_pass("decomposed", ir="onnx", order=900)
-def fold_weights(rewriter: Any, program: Any) -> int:
+def fold_weights(rewriter: GraphRewriter, program: torch.export.ExportedProgram) -> int:
     nodes = list(program.graph.nodes)
     if not any(map(_is_costly, nodes)):
         return 0

@@ -9,7 +9,7 @@ import torch
 
 from mmrewrite.capture.sizes.derived_sizes import example_of, require
 from mmrewrite.onnx.builder import Builder, Size, Value, arange, cat, constant, full
-from mmrewrite.rewriters.operator_call import bind
+from mmrewrite.rewriters.operator_call import OperatorCall, bind
 from mmrewrite.rules.operators.common import aten, capture, is_dynamic, translation
 from mmrewrite.rules.operators.complex_numbers import Complex
 from mmrewrite.torch_compat.fake_kernels import is_traced
@@ -44,7 +44,7 @@ def inverse_real_transform(g: Builder, z: Value, dims: list[int], scaling: int, 
     return x if scaling == 2 else x * (count.sqrt() if scaling else count)
 
 
-def _has_real_window(call: Any) -> bool:
+def _has_real_window(call: OperatorCall) -> bool:
     return call.window is None or not call.window.is_complex()
 
 
@@ -66,7 +66,7 @@ def _stft_shapes(
     return spectrum if wanted else torch.view_as_real(spectrum)
 
 
-def _is_beyond_stock(call: Any) -> bool:
+def _is_beyond_stock(call: OperatorCall) -> bool:
     unusual = is_dynamic(call) or call.input.is_complex()
     return unusual and _has_real_window(call) and not call.align_to_window
 

@@ -10,6 +10,7 @@ import torch
 
 from mmrewrite.onnx.builder import Builder, Value, arange, constant, loop, maximum, where
 from mmrewrite.onnx.builder.value import sizes
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.arithmetic import log_add_exp
 from mmrewrite.rules.operators.common import (
     INF,
@@ -25,7 +26,7 @@ from mmrewrite.torch_compat.fake_kernels import is_traced
 F = torch.nn.functional
 
 
-def _is_4d(call: Any) -> bool:
+def _is_4d(call: OperatorCall) -> bool:
     return bool(call.query.ndim == call.key.ndim == call.value.ndim == 4)
 
 
@@ -44,7 +45,7 @@ def attention_empty_rows(
 
 @decomposition("scaled_dot_product_attention", when=lambda call: not _is_4d(call))
 def attention_any_rank(
-    call: Any,
+    call: OperatorCall,
     q: Any,
     k: Any,
     v: Any,
@@ -105,13 +106,19 @@ def batch_norm_without_statistics(origin: Any, x: torch.Tensor, *args: Any, **kw
     return (y, x.new_zeros(0), x.new_zeros(0)) if known(mean.numel() == 0) else (y, mean, precision)
 
 
-def _is_soft(call: Any) -> bool:
+def _is_soft(call: OperatorCall) -> bool:
     return bool(call.target.is_floating_point() or call.label_smoothing or call.input.ndim == 1)
 
 
 @decomposition("cross_entropy_loss", when=lambda call: _is_soft(call) or may_be_empty(call))
 def soft_cross_entropy(
-    call: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, smoothing: float
+    call: OperatorCall,
+    x: Any,
+    target: Any,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    smoothing: float,
 ) -> torch.Tensor:
     """ONNX's loss takes only class indices and fails on none. Stock drops `label_smoothing`."""
     dim = min(1, x.ndim - 1)

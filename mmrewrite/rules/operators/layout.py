@@ -19,6 +19,7 @@ from mmrewrite.onnx.builder import (
     minimum,
     where,
 )
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import (
     capture,
     decomposition,
@@ -30,7 +31,7 @@ from mmrewrite.rules.operators.common import (
 from mmrewrite.torch_compat.fake_kernels import is_traced
 
 
-def _stays(call: Any) -> bool:
+def _stays(call: OperatorCall) -> bool:
     return not call.input.ndim or not known(call.input.shape[call.dim] == 1)
 
 
@@ -49,13 +50,13 @@ def copy_broadcast(g: Builder, x: Value, source: Value, _: bool) -> Value:
     "stack hstack vstack dstack column_stack",
     when=lambda call: len({x.dtype for x in call.tensors}) > 1,
 )
-def stack_promoted(call: Any, tensors: Sequence[torch.Tensor], *rest: Any) -> Any:
+def stack_promoted(call: OperatorCall, tensors: Sequence[torch.Tensor], *rest: Any) -> Any:
     """Stock joins tensors of different dtypes as they are, which makes an invalid file."""
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
     return call.op([x.to(dtype) for x in tensors], *rest)
 
 
-def _crops(call: Any) -> bool:
+def _crops(call: OperatorCall) -> bool:
     mode = call.arguments.get("mode")
     amounts = call.pad if mode else call.padding
     return mode == "circular" or (mode != "constant" and any(known(n < 0) for n in amounts))
@@ -105,7 +106,7 @@ def spelt_out(equation: str, operands: Sequence[Any]) -> str:
     return f"{','.join(terms)}->{output.replace('...', spare)}"
 
 
-def _ellipses_differ(call: Any) -> bool:
+def _ellipses_differ(call: OperatorCall) -> bool:
     ranks = set(_ellipsis_ranks(call.equation, call.tensors)) - {None}
     return len(ranks) > 1 or (bool(ranks) and "..." not in call.equation.rpartition("->")[2])
 
@@ -122,7 +123,7 @@ def join_broadcast(g: Builder, a: Value, b: Value) -> Value:
     return joined.shaped([None] * (joined.ndim + 1))
 
 
-def _rolls_by_size(call: Any) -> bool:
+def _rolls_by_size(call: OperatorCall) -> bool:
     return not static(*call.shifts) or (call.input.is_complex() and not static(*call.input.shape))
 
 
@@ -137,7 +138,7 @@ def roll_by_size(g: Builder, x: Value, shifts: Sequence[Size], dims: Sequence[in
     return y if dims else y.reshape(*x.shape)
 
 
-def _splits_by_size(call: Any) -> bool:
+def _splits_by_size(call: OperatorCall) -> bool:
     return not static(call.split_size) or bool(call.input.is_complex())
 
 

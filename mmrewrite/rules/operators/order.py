@@ -9,6 +9,7 @@ import torch
 from mmrewrite.onnx.builder import Builder, Size, Value, constant, loop, sort, where
 from mmrewrite.onnx.builder.functions import topk
 from mmrewrite.onnx.builder.value import promote
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import (
     NAN,
     at_least_1d,
@@ -128,7 +129,7 @@ def bucket_of(g: Builder, x: Any, edges: Value, right: bool, **_: Any) -> Value:
     return search(edges, _operand(x, edges), right)
 
 
-def _many_candidates(call: Any) -> bool:
+def _many_candidates(call: OperatorCall) -> bool:
     candidates = call.test_elements.numel()
     return is_dynamic(call) or not static(candidates) or candidates >= 10
 

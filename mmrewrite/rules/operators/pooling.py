@@ -17,6 +17,7 @@ from mmrewrite.onnx.builder import (
     minimum,
     where,
 )
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import along, capture, per_axis, static, translation
 from mmrewrite.rules.operators.reductions import extreme
 from mmrewrite.torch_compat.fake_kernels import is_traced
@@ -37,7 +38,7 @@ def _windows(n: Size, count: Size) -> tuple[Value, Value]:
     return minimum(index, stop - 1), index < stop
 
 
-def _is_uneven(call: Any) -> bool:
+def _is_uneven(call: OperatorCall) -> bool:
     """Whether the windows may differ in size, so that no plain pool will do."""
     wanted = call.output_size
     pairs = zip(call.input.shape[-len(wanted) :], wanted, strict=True)
@@ -48,7 +49,7 @@ def _pooled(x: torch.Tensor, wanted: Sequence[Any]) -> torch.Tensor:
     return x.new_empty(*x.shape[: -len(wanted)], *wanted)
 
 
-def _is_uneven_mean(call: Any) -> bool:
+def _is_uneven_mean(call: OperatorCall) -> bool:
     return _is_uneven(call) and not all(static(n) and n == 1 for n in call.output_size)
 
 
@@ -118,7 +119,7 @@ def adaptive_max(g: Builder, x: Value, wanted: Sequence[Size]) -> Any:
     return x, places
 
 
-def _has_other_divisor(call: Any) -> bool:
+def _has_other_divisor(call: OperatorCall) -> bool:
     overridden = call.arguments.get("divisor_override") is not None
     return overridden or (call.ceil_mode and (call.count_include_pad or any(call.padding)))
 

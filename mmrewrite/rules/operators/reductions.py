@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mmrewrite.onnx.builder import Builder, Value, constant, maximum, where
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import (
     NAN,
     at_least_1d,
@@ -37,7 +38,7 @@ def extreme(g: Builder, x: Value, dim: int, largest: bool) -> tuple[Value, Value
     return _spoilt(x, dim, True, x.amax(dim, True) if largest else x.amin(dim, True)), index
 
 
-def _has_no_axes(call: Any) -> bool:
+def _has_no_axes(call: OperatorCall) -> bool:
     return not call.dim or not call.input.ndim
 
 
@@ -54,7 +55,7 @@ def extreme_with_index(g: Builder, x: Value, dim: int, keepdim: bool) -> Any:
     return found if keepdim else [value.squeeze(dim) for value in found]
 
 
-def _keeps_all_axes(call: Any) -> bool:
+def _keeps_all_axes(call: OperatorCall) -> bool:
     return call.dim is None and call.keepdim
 
 
@@ -74,7 +75,7 @@ def norm_of_all(g: Builder, x: Value, order: float, *_: Any, **__: Any) -> Value
     return norm.reshape(*[1] * g.results[0].ndim)
 
 
-def _may_reduce_nothing(call: Any) -> bool:
+def _may_reduce_nothing(call: OperatorCall) -> bool:
     shape, dim = call.input.shape, call.arguments.get("dim", call.arguments.get("dims"))
     dims = [dim] if isinstance(dim, int) else dim or range(len(shape))
     return bool(shape) and not all(known(shape[d] > 0) for d in dims)
@@ -86,7 +87,7 @@ def any_of_nothing(g: Builder, x: Value, dim: Any = None, keepdim: bool = False)
     return x.any(dim, keepdim)
 
 
-def _changes_dtype(call: Any) -> bool:
+def _changes_dtype(call: OperatorCall) -> bool:
     return call.dtype not in (None, call.input.dtype) or not call.input.ndim or call.dim is None
 
 
@@ -125,7 +126,7 @@ def log_sum_of_selection(g: Builder, x: Value, dim: Any, keepdim: bool) -> Value
 
 
 @decomposition("mse_loss", when=may_be_empty)
-def squared_error_of_nothing(call: Any, x: Any, target: Any, reduction: int) -> Any:
+def squared_error_of_nothing(call: OperatorCall, x: Any, target: Any, reduction: int) -> Any:
     """Stock's translation has a mean of its own."""
     return (x - target).square().mean() if reduction == 1 else NotImplemented
 

@@ -18,6 +18,7 @@ from mmrewrite.onnx.builder import (
     minimum,
     where,
 )
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.arithmetic import two_product
 from mmrewrite.rules.operators.common import along, decomposition, known, static, translation
 
@@ -102,7 +103,7 @@ def _resize_agrees(name: str, n: Any, count: Any, factor: float | None, by_facto
     return halves and (by_factor or (static(n) and (n * factor).is_integer()))
 
 
-def _needs_own_taps(call: Any) -> bool:
+def _needs_own_taps(call: OperatorCall) -> bool:
     name, rank = call.op.name(), call.input.ndim - 2
     if "exact" in name or ("_aa" in name and call.align_corners):
         return True
@@ -161,7 +162,9 @@ def sample_volume(g: Builder, x: Value, grid: Value, mode: int, padding: int, co
 
 
 @decomposition("affine_grid_generator", when=lambda call: not static(*call.size[2:]), shapes=True)
-def affine_grid_any_size(call: Any, theta: torch.Tensor, size: Sequence[Any], corners: bool) -> Any:
+def affine_grid_any_size(
+    call: OperatorCall, theta: torch.Tensor, size: Sequence[Any], corners: bool
+) -> Any:
     """Add up a term for each axis. PyTorch's own builds its base grid at the example's size."""
     rank = len(size) - 2
     theta = theta.reshape(theta.shape[0], *[1] * rank, rank, rank + 1)

@@ -19,6 +19,7 @@ from mmrewrite.onnx.builder import (
     minimum,
     where,
 )
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import (
     INF,
     NAN,
@@ -71,13 +72,13 @@ def _cut(source: Any, index: Value, dtype: torch.dtype) -> Value:
     return source.expand_as(at_least_1d(index))
 
 
-def _is_irregular(call: Any) -> bool:
+def _is_irregular(call: OperatorCall) -> bool:
     source = call.arguments.get("src", call.index)
     ranks = (call.input.ndim, call.index.ndim)
     return 0 in ranks or not same_shape(source, call.index) or call.input.dtype is torch.bool
 
 
-def _is_beyond_stock(call: Any) -> bool:
+def _is_beyond_stock(call: OperatorCall) -> bool:
     extreme = call.reduce in ("amax", "amin") and call.input.is_floating_point()
     return call.reduce == "mean" or extreme or _is_irregular(call)
 
@@ -123,7 +124,7 @@ def _segment_shapes(x: Any, _: str, lengths: Any, offsets: Any, axis: int, **__:
     return x.new_empty(*x.shape[:axis], count, *x.shape[axis + 1 :])
 
 
-def _has_one_row_of_segments(call: Any) -> bool:
+def _has_one_row_of_segments(call: OperatorCall) -> bool:
     return bool(call.axis == 0 and call.indices is None)
 
 
@@ -163,7 +164,7 @@ def _is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _mixes_masks(call: Any) -> bool:
+def _mixes_masks(call: OperatorCall) -> bool:
     given = [index for index in call.indices if index is not None]
     several = len(call.indices) > 1 and any(map(_is_mask, given))
     return bool(given) and (several or (len(given) > 1 and is_dynamic(call)))
@@ -235,7 +236,9 @@ def put_diagonal(g: Builder, x: Value, source: Value, offset: int, first: int, s
 
 
 @decomposition("take_along_dim", when=lambda c: c.dim is not None and is_dynamic(c), shapes=True)
-def take_along_any_size(call: Any, x: torch.Tensor, index: torch.Tensor, dim: int) -> torch.Tensor:
+def take_along_any_size(
+    call: OperatorCall, x: torch.Tensor, index: torch.Tensor, dim: int
+) -> torch.Tensor:
     """PyTorch's own broadcasts to the example's sizes."""
     dim %= x.ndim
     shape = list(

@@ -10,6 +10,7 @@ import torch
 
 from mmrewrite.onnx.builder import Builder, Value, arange, cat, loop, stack
 from mmrewrite.onnx.builder.value import emit
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import capture, decomposition, static, translation
 from mmrewrite.torch_compat.fake_kernels import is_traced, new_size
 
@@ -22,12 +23,14 @@ _CELLS: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 }
 
 
-def _has_dynamic_lengths(call: Any) -> bool:
+def _has_dynamic_lengths(call: OperatorCall) -> bool:
     return not all(static(x.shape[0]) for x in call.sequences)
 
 
 @decomposition("pad_sequence", when=_has_dynamic_lengths, shapes=True)
-def pad_to_longest(call: Any, sequences: Any, batch_first: bool, fill: float, side: str) -> Any:
+def pad_to_longest(
+    call: OperatorCall, sequences: Any, batch_first: bool, fill: float, side: str
+) -> Any:
     """PyTorch's own compares the lengths, and so assumes that the same one is always longest."""
     longest = functools.reduce(torch.sym_max, (x.shape[0] for x in sequences))
     padded = []
@@ -120,7 +123,7 @@ def _recurrent_shapes(x: torch.Tensor, hidden: Any, bidirectional: bool) -> Any:
     return x.new_empty(*x.shape[:-1], states[0].shape[-1] * (1 + bidirectional)), *states
 
 
-def _is_plain(call: Any) -> bool:
+def _is_plain(call: OperatorCall) -> bool:
     """ONNX's layers have neither projections nor dropout."""
     widths = {state.shape[-1] for state in _states(call.hx)}
     return len(widths) == 1 and not (call.train and call.dropout)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Builder, Value, constant, full, loop, maximum, sort
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.graphs import attribute, find_nodes, insert, operands, scalar, substitute, tidy
 from mmrewrite.rules.operators.common import INF, at_least_1d, positions, translation
 from mmrewrite.rules.operators.fourier import inverse_real_transform
 from mmrewrite.rules.operators.resizing import resample
@@ -59,7 +62,7 @@ def _extreme_of_halves(g: NodeBuilder, x: Value, axes: Value | None = None) -> A
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def infinite_extremes(rewriter: Any, model: Any) -> int:
+def infinite_extremes(rewriter: GraphRewriter, model: ir.Model) -> int:
     """max(x) = 2 max(x / 2). Its maximum of a row that is masked with -inf is the lowest float."""
     return replace_nodes(model, ("ReduceMax", "ReduceMin"), _extreme_of_halves)
 
@@ -72,19 +75,20 @@ def _equals_infinity(g: NodeBuilder, x: Value) -> Any:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def compare_with_infinity(rewriter: Any, model: Any) -> int:
+def compare_with_infinity(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Its IsInf is always false once it is fused with the node before."""
     return replace_nodes(model, ("IsInf",), _equals_infinity)
 
 
 def _nothing_gathered(g: NodeBuilder, x: Value, index: Value) -> Any:
     shape = g.replaced.outputs[0].shape
-    is_empty = 0 in index.dims and shape is not None and shape.is_static()
-    return full(list(shape), 0, x.dtype) if is_empty else None
+    if 0 not in index.dims or shape is None or not shape.is_static():
+        return None
+    return full(list(shape), 0, x.dtype)
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def gather_nothing(rewriter: Any, model: Any) -> int:
+def gather_nothing(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Its Gather kills the process if the indices are empty at every call."""
     return replace_nodes(model, ("Gather",), _nothing_gathered)
 
@@ -99,51 +103,40 @@ def _unique_of_padded(g: NodeBuilder, x: Value) -> Any:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def unique_of_nothing(rewriter: Any, model: Any) -> int:
+def unique_of_nothing(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Give an empty Unique one element, and drop it again. With none, its results are garbage."""
     return replace_nodes(model, ("Unique",), _unique_of_padded)
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=900)
-def plain_transforms(rewriter: Any, model: Any) -> int:
+def plain_transforms(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Leave only two-sided DFTs along axis 1: rfft(x) = fft(x)[: n // 2 + 1].
 
     It ignores the `axis` input, and its one-sided DFT takes the last axis, of 1, for data.
     """
-    nodes = [node for node in model.graph.all_nodes() if node.op_type == "DFT"]
-    if not nodes:
-        return 0
-    import onnx_ir as ir
-
     changes = 0
-    for node in nodes:
-        shape = node.inputs[0].shape or node.outputs[0].shape
-        inverse, onesided = (node.attributes.get_int(name, 0) for name in ("inverse", "onesided"))
-        if shape is not None and not (inverse and onesided):
-            tape = ir.tape.Tape()
-            result = _transform(tape, node, len(shape), rewriter.opset)
-            ir.convenience.replace_nodes_and_values(
-                node.graph, node, [node], tape.nodes, node.outputs, [result]
-            )
+    for node in find_nodes(model, "DFT"):
+        shape = operands(node)[0].shape or node.outputs[0].shape
+        if shape is not None and not (attribute(node, "inverse") and attribute(node, "onesided")):
+            substitute(node.outputs[0], _transform(node, len(shape), rewriter.opset))
             changes += 1
+    if changes:
+        tidy(model)
     return changes
 
 
-def _transform(tape: Any, node: Any, rank: int, opset: int) -> Any:
-    import onnx_ir as ir
-
-    def vector(number: int) -> Any:
-        return tape.op("Constant", [], {"value_ints": [number]})
-
+def _transform(node: ir.Node, rank: int, opset: Any) -> ir.Value:
+    add = functools.partial(insert, node)
     x, length, given = (*node.inputs, None, None)[:3]
-    axis = node.attributes.get_int("axis", 1 if opset < 20 else -2)
-    axis = axis if given is None else int(ir.convenience.get_const_tensor(given).numpy())
+    axis = attribute(node, "axis", 1 if opset < 20 else -2) if given is None else scalar(given)
+    if axis is None:
+        raise NotImplementedError("OpenVINO can't take a DFT along an axis that varies.")
     order = list(range(rank))
-    order[1], order[axis] = order[axis], order[1]
-    inputs = [tape.op("Transpose", [x], {"perm": order}), length]
-    inputs += [tape.op("Constant", [], {"value_int": 1})] if opset >= 20 else []
-    z = tape.op("DFT", inputs, {"inverse": node.attributes.get_int("inverse", 0)})
-    if node.attributes.get_int("onesided", 0):
-        half = tape.op("Div", [tape.op("Gather", [tape.op("Shape", [z]), vector(1)]), vector(2)])
-        z = tape.op("Slice", [z, vector(0), tape.op("Add", [half, vector(1)]), vector(1)])
-    return tape.op("Transpose", [z], {"perm": order})
+    order[1], order[int(axis)] = order[int(axis)], order[1]
+    inputs = [add("Transpose", x, perm=order), length]
+    inputs += [add("Constant", value_int=1)] if opset >= 20 else []
+    z = add("DFT", *inputs, inverse=attribute(node, "inverse", 0))
+    if attribute(node, "onesided"):
+        half = add("Div", add("Gather", add("Shape", z), [1]), [2])
+        z = add("Slice", z, [0], add("Add", half, [1]), [1])
+    return add("Transpose", z, perm=order)

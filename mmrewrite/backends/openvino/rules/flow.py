@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from mmrewrite.graph import GRAPH_REWRITERS
-from mmrewrite.onnx.graphs import made_by
+import numpy as np
+
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
+from mmrewrite.onnx.graphs import find_nodes, made_by, operands
 
 # What it may compute without a copy, or find to change nothing.
 _VIEWS = "Identity Reshape Flatten Squeeze Unsqueeze Cast Expand Slice Split Gather Transpose"
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=980)
-def skip_loops_without_a_step(rewriter: Any, model: Any) -> int:
+def skip_loops_without_a_step(rewriter: GraphRewriter, model: ir.Model) -> int:
     """loop(n, going, *state) = if n > 0 and going: the same, else: state.
 
     A Loop that takes no step gives the results of the call before.
     """
-    loops = [node for node in model.graph.all_nodes() if node.op_type == "Loop"]
-    return sum(map(_guard, loops))
+    return sum(map(_guard, find_nodes(model, "Loop")))
 
 
 def _guard(loop: Any) -> bool:
-    import onnx_ir as ir
-
     tape, tests = ir.tape.Tape(), []
     for value in loop.inputs[:2]:
         fixed = value and ir.convenience.get_const_tensor(value)
@@ -57,22 +58,17 @@ def _row(stacked: Any) -> list[int]:
     return [size if isinstance(size, int) else 0 for size in stacked.shape[1:]]
 
 
-def _empty(tape: Any, shape: list[int], dtype: Any) -> Any:
-    import numpy as np
-    import onnx_ir as ir
-
-    sizes = tape.op("Constant", [], {"value_ints": shape})
+def _empty(tape: ir.tape.Tape, shape: Sequence[int], dtype: ir.DataType) -> ir.Value:
+    sizes = tape.op("Constant", [], {"value_ints": list(shape)})
     return tape.op("ConstantOfShape", [sizes], {"value": ir.tensor(np.zeros(1, dtype.numpy()))})
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=970)
-def compute_empty_constants(rewriter: Any, model: Any) -> int:
+def compute_empty_constants(rewriter: GraphRewriter, model: ir.Model) -> int:
     """It reads an empty constant as a scalar, so "no detections" would come out as one of zero.
 
     An empty list of sizes or axes is left, as its readers expect that.
     """
-    import onnx_ir as ir
-
     changes = 0
     for graph in (model.graph, *model.graph.subgraphs()):
         made = [node.outputs[0] for node in graph if node.op_type == "Constant"]
@@ -82,7 +78,7 @@ def compute_empty_constants(rewriter: Any, model: Any) -> int:
             if tensor is None or tensor.size or not (uses or value.is_graph_output()):
                 continue
             tape = ir.tape.Tape()
-            empty = _empty(tape, list(tensor.shape), tensor.dtype)
+            empty = _empty(tape, tensor.shape.numpy(), tensor.dtype)
             empty.shape, empty.type = value.shape, value.type
             if len(graph):
                 graph.insert_before(graph[0], tape.nodes)
@@ -104,36 +100,30 @@ def _takes_data(use: Any) -> bool:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=990)
-def copy_results_of_branches(rewriter: Any, model: Any) -> int:
+def copy_results_of_branches(rewriter: GraphRewriter, model: ir.Model) -> int:
     """y = expand(y, shape(y)), for each result of an If that has a dynamic size.
 
     Without the copy, its CPU runtime gives garbage on a call whose sizes are the largest so far.
     """
-    branches = [node for node in model.graph.all_nodes() if node.op_type == "If"]
-    results = [y for node in branches for y in node.outputs if y.uses() and not _is_static(y)]
-    if not results:
-        return 0
-    import onnx_ir as ir
-
-    for y in results:
+    made = [(node, y) for node in find_nodes(model, "If") for y in node.outputs]
+    results = [(node, y) for node, y in made if y.uses() and not _is_static(y)]
+    for node, y in results:
         tape, uses = ir.tape.Tape(), tuple(y.uses())
         copy = tape.op("Expand", [y, tape.op("Shape", [y])])
         copy.shape, copy.type = y.shape, y.type
-        y.producer().append(tape.nodes)
+        node.append(tape.nodes)
         for use in uses:
             use.node.replace_input_with(use.idx, copy)
     return len(results)
 
 
-def _is_static(value: Any) -> bool:
+def _is_static(value: ir.Value) -> bool:
     return value.shape is not None and bool(value.shape.is_static())
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=995)
-def copy_outputs_that_subgraphs_read(rewriter: Any, model: Any) -> int:
+def copy_outputs_that_subgraphs_read(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Its reader makes such a value an output of the subgraph too, in the place of another."""
-    import onnx_ir as ir
-
     changes = 0
     for graph in (model.graph, *model.graph.subgraphs()):
         for position, value in enumerate(graph.outputs):
@@ -146,17 +136,15 @@ def copy_outputs_that_subgraphs_read(rewriter: Any, model: Any) -> int:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=975)
-def copy_swapped_loop_variables(rewriter: Any, model: Any) -> int:
+def copy_swapped_loop_variables(rewriter: GraphRewriter, model: ir.Model) -> int:
     """It hands what a loop carries to the next step one by one, so a view of another is lost."""
-    import onnx_ir as ir
-
     changes = 0
-    for loop in [node for node in model.graph.all_nodes() if node.op_type == "Loop"]:
+    for loop in find_nodes(model, "Loop"):
         body = loop.attributes["body"].as_graph()
         for position, own in enumerate(body.inputs[1:]):
             value = source = body.outputs[position]
             while view := made_by(source, *_VIEWS.split()):
-                source = view.inputs[0]
+                source = operands(view)[0]
             if source is not own and source in body.inputs:
                 copy = ir.Value(name=f"{value.name}_copy", shape=value.shape, type=value.type)
                 same = "Or" if value.dtype == ir.DataType.BOOL else "Max"

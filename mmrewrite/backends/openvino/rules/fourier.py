@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, arange, constant, maximum, minimum, stack
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
 from mmrewrite.onnx.graphs import attribute, scalar
@@ -52,7 +53,7 @@ def _by_convolution(
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=905)
-def transforms_by_convolution(rewriter: Any, model: Any) -> int:
+def transforms_by_convolution(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Bluestein's: jk = (j² + k² - (k - j)²) / 2 makes a DFT a convolution, of any longer length.
 
     It follows `plain_transforms`, which has left two-sided DFTs along axis 1.

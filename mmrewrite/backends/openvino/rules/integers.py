@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import graphs
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import (
     Builder,
     Value,
@@ -24,6 +25,7 @@ from mmrewrite.onnx.builder import (
     where,
 )
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.arithmetic import operands
 from mmrewrite.rules.operators.bits import SHIFTS, shifts_left
 from mmrewrite.rules.operators.common import clamp, decomposition, static, translation
@@ -163,12 +165,12 @@ def _in_integers(g: NodeBuilder, *inputs: Any) -> Any:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=940)
-def exact_integers(rewriter: Any, model: Any) -> int:
+def exact_integers(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Compute the integer nodes that it rounds or saturates from those that it doesn't."""
     return replace_nodes(model, {*_EXACT, *_WIDENED}, _in_integers)
 
 
-def _is_long_or_varies(call: Any) -> bool:
+def _is_long_or_varies(call: OperatorCall) -> bool:
     return not (isinstance(call.other, int) and 0 <= call.other < 7)
 
 
@@ -184,11 +186,11 @@ def shift_by_arithmetic(g: Builder, x: Any, count: Any) -> Value:
     return x
 
 
-def _has_integers(call: Any) -> bool:
+def _has_integers(call: OperatorCall) -> bool:
     return not any(x.is_floating_point() or x.is_complex() for x in call.tensors)
 
 
 @decomposition("einsum", backend="openvino", when=_has_integers)
-def einsum_by_products(call: Any, *args: Any, **kwargs: Any) -> Any:
+def einsum_by_products(call: OperatorCall, *args: Any, **kwargs: Any) -> Any:
     """Its Einsum sums integers in float32. PyTorch's own is made of matrix products."""
     return run_composite(call.op, *args, **kwargs)

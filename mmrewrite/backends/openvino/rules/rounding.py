@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import torch
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, constant, where
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
-from mmrewrite.onnx.graphs import made_by, scalar
+from mmrewrite.onnx.graphs import made_by, operands, scalar
 from mmrewrite.rules.operators.arithmetic import two_product
 from mmrewrite.rules.operators.common import INF
 
@@ -26,7 +26,7 @@ _CARRIERS = {
 _REACH = 4  # nodes between a quotient and the step that it decides
 
 
-def _decides_a_step(value: Any, reach: int = _REACH) -> bool:
+def _decides_a_step(value: ir.Value, reach: int = _REACH) -> bool:
     for node in value.consumers():
         dtype = node.outputs[0].dtype
         if node.op_type in _STEPS or (node.op_type == "Cast" and dtype and dtype.is_integer()):
@@ -71,18 +71,18 @@ def _divide(g: NodeBuilder, a: Value, b: Value) -> Value | None:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=930)
-def exact_float_quotients(rewriter: Any, model: Any) -> int:
+def exact_float_quotients(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Correct each float remainder, and each quotient that is soon rounded or compared."""
     return replace_nodes(model, ("Div", "Mod"), _divide)
 
 
-def _integer_and_factor(product: Any) -> tuple[Any, float] | None:
+def _integer_and_factor(product: ir.Node) -> tuple[ir.Value, float] | None:
     """Match double(n) * factor, for a factor that is a plain fraction such as 0.7 or 1 / 3."""
     for value, other in (product.inputs, product.inputs[::-1]):
         cast, factor = made_by(value, "Cast"), scalar(other)
-        if cast and cast.inputs[0].dtype and cast.inputs[0].dtype.name == "INT64" and factor:
+        if cast and operands(cast)[0].dtype == ir.DataType.INT64 and factor:
             is_plain = 0 < factor < 100 and float(_fraction(factor)) == factor
-            return (cast.inputs[0], factor) if is_plain else None
+            return (operands(cast)[0], factor) if is_plain else None
     return None
 
 
@@ -110,8 +110,9 @@ def _floor_of_product(n: Value, factor: float) -> Value:
 def _scale_size(g: NodeBuilder, x: Value) -> Value | None:
     source = made_by(x.onnx, "Floor")
     product = made_by(source.inputs[0] if source else x.onnx, "Mul")
-    to_long = g.replaced.attributes.get_int("to") == 7
-    found = product and to_long and x.dtype is torch.float64 and _integer_and_factor(product)
+    to_long = g.replaced.attributes.get_int("to") == ir.DataType.INT64
+    is_wide = x.dtype is torch.float64
+    found = _integer_and_factor(product) if product and to_long and is_wide else None
     if not found or found[0].shape is None or len(found[0].shape):
         return None
     n = Value(found[0], torch.int64, ())
@@ -119,6 +120,6 @@ def _scale_size(g: NodeBuilder, x: Value) -> Value | None:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=920)
-def scale_sizes_in_integers(rewriter: Any, model: Any) -> int:
+def scale_sizes_in_integers(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Python and `interpolate` compute int(size * factor) in float64, which it lacks."""
     return replace_nodes(model, ("Cast",), _scale_size)

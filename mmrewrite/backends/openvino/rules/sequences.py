@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmrewrite.graph import GRAPH_REWRITERS
+from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, arange, cat, constant, stack, where
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
 from mmrewrite.onnx.graphs import attribute
@@ -56,6 +57,6 @@ def _ranked(value: Value | None) -> Value | None:
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=910)
-def recur_without_lengths(rewriter: Any, model: Any) -> int:
+def recur_without_lengths(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Give each LSTM, GRU and RNN that has `sequence_lens` the same results without them."""
     return replace_nodes(model, ("LSTM", "GRU", "RNN"), _without_lengths)
