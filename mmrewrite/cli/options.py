@@ -13,7 +13,8 @@ from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig, parse_config, read_config
 from mmrewrite.config.documents import literal
 from mmrewrite.core.progress import report_progress
-from mmrewrite.deploy.sources import Example, SourcedModel, load_model, read_inputs
+from mmrewrite.deploy import sources
+from mmrewrite.deploy.sources import Example, SourcedModel
 from mmrewrite.errors import ConfigError, MismatchError
 
 
@@ -82,7 +83,7 @@ def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfi
     )
     if spec.model is None:
         raise ConfigError("No model is named. Give --model SPEC, or `model` in the config.")
-    model = load_model(
+    model = sources.load_model(
         spec.model,
         None if spec.checkpoint is None else os.path.expanduser(spec.checkpoint),
         checkpoint_key=spec.checkpoint_key,
@@ -102,7 +103,7 @@ def example_from(config: DeployConfig, model: SourcedModel, inputs: Sequence[str
     size = (shape[0], shape[1]) if shape else None
     if size is None and len(usual) == 1 and len(usual[0]) == 4:
         size = usual[0][3], usual[0][2]
-    return read_inputs(model, given, size)
+    return sources.read_inputs(model, given, size)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value
-from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import attribute, holds_flags, scalar
+from mmrewrite.rules.graph import node_rule
 
 SHORT = 32  # up to this length, the error is that of any float32 transform
 
@@ -28,7 +28,12 @@ def _length_of(node: ir.Node, x: Value) -> int | None:
     return x.dims[int(axis)]
 
 
-def _in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
+@node_rule("DFT", "STFT", backend="onnxruntime", order=950)
+def transforms_in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
+    """Unless n is a power of two, it uses the angles pi k² / n, which float32 can't hold.
+
+    The error is then about n / 10⁷ of the spectrum's scale.
+    """
     n = _length_of(g.replaced, x)
     if x.dtype is not torch.float32 or (n is not None and (n <= SHORT or n.bit_count() == 1)):
         return None
@@ -36,24 +41,11 @@ def _in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
     return g.again(*wide).to(x.dtype)
 
 
-@GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
-def transforms_in_float64(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Unless n is a power of two, it uses the angles pi k² / n, which float32 can't hold.
-
-    The error is then about n / 10⁷ of the spectrum's scale.
-    """
-    return replace_nodes(model, ("DFT", "STFT"), _in_float64)
-
-
-def _sum_in_halves(g: NodeBuilder, x: Value, axes: Value | None = None) -> Value | None:
+@node_rule("ReduceSum", backend="onnxruntime", order=950)
+@node_rule("ReduceSum", backend="tensorrt", order=950)
+def exact_integer_sums(g: NodeBuilder, x: Value, axes: Value | None = None) -> Value | None:
+    """sum(x) = 2**26 sum(high) + sum(low). It adds int64 in float64, which ends at 2**53."""
     if x.dtype is not torch.int64 or holds_flags(x.onnx):
         return None
     high = x / 2**26  # of integers, this truncates
     return g.again(high, axes) * 2**26 + g.again(x - high * 2**26, axes)
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=950)
-@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=950)
-def exact_integer_sums(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """sum(x) = 2**26 sum(high) + sum(low). It adds int64 in float64, which ends at 2**53."""
-    return replace_nodes(model, ("ReduceSum",), _sum_in_halves)

@@ -9,7 +9,7 @@ import torch
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, constant
-from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import (
     attribute,
     cast_after,
@@ -20,6 +20,7 @@ from mmrewrite.onnx.graphs import (
 )
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
+from mmrewrite.rules.graph import node_rule
 
 LARGEST_K = 3840
 _PIECE = LARGEST_K - 1  # one of its documents puts the limit itself out of range
@@ -75,7 +76,12 @@ def sorted_topk(rewriter: GraphRewriter, model: ir.Model) -> int:
     return len(unsorted)
 
 
-def _sums_of_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
+@node_rule("CumSum", backend="tensorrt", order=890)
+def integer_sums_by_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
+    """cumsum(x) = sum of 256**k cumsum(digit k of x). Its CumSum takes floats only.
+
+    This is exact for any integers up to a length of 65,536.
+    """
     if x.dtype not in (torch.int32, torch.int64) or holds_flags(x.onnx):
         return None
     total = constant(0, x.dtype)
@@ -84,15 +90,6 @@ def _sums_of_digits(g: NodeBuilder, x: Value, axis: Value) -> Value | None:
         sums = g.again((x - rest * 256).to(torch.float32), axis).to(x.dtype)
         total, x = total + sums * 256**place, rest
     return total
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=890)
-def integer_sums_by_digits(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """cumsum(x) = sum of 256**k cumsum(digit k of x). Its CumSum takes floats only.
-
-    This is exact for any integers up to a length of 65,536.
-    """
-    return replace_nodes(model, ("CumSum",), _sums_of_digits)
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=900)

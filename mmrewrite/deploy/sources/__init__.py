@@ -25,4 +25,4 @@ __all__ = [
     "register_model_source",
 ]
 
-import_on_use(globals())  # so that declaring a source doesn't import the config readers
+import_on_use(globals())  # so that the command line, and a source's declaration, need no torch

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from mmrewrite.config.files import read_config
 from mmrewrite.config.parse import import_modules, importable_from
 from mmrewrite.deploy.sources.base import Example, ModelRequest, SourcedModel, describe
@@ -19,8 +21,6 @@ from mmrewrite.errors import ConfigError, did_you_mean
 
 def from_factory(request: ModelRequest, hint: str = "") -> SourcedModel:
     """The factory is a model, or returns one, or returns `(model, args)` with optional kwargs."""
-    import torch
-
     where, _, name = request.name.rpartition(":")
     made: Any = _import_file(Path(where)) if where.endswith(".py") else _import(where, hint)
     for part in name.split("."):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+import torch
 
 from mmrewrite.deploy.sources.base import Example, Size
 from mmrewrite.errors import ConfigError, summarize
-
-if TYPE_CHECKING:
-    import torch
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
@@ -51,7 +51,6 @@ def open_image(path: Path, size: Size | None = None, mode: str = "RGB") -> Any:
 
 def _in_8_bits(image: Any, tags: Any) -> Any:
     """Scale grey levels of 16 or 32 bits, with a warning where their range has to be guessed."""
-    import numpy as np
     from PIL import Image
 
     values = np.asarray(image)
@@ -76,7 +75,6 @@ def _in_8_bits(image: Any, tags: Any) -> Any:
 
 def _on_background(image: Any) -> Any:
     """Show a transparent image on white, or on black if all that is drawn on it is light."""
-    import numpy as np
     from PIL import Image
 
     image = image.convert("RGBA")
@@ -87,8 +85,6 @@ def _on_background(image: Any) -> Any:
 
 def batch_images(images: Sequence[torch.Tensor]) -> Example:
     """Stack image tensors into a model's one argument. Unequal sizes raise `ConfigError`."""
-    import torch
-
     if len({image.shape for image in images}) > 1:
         raise ConfigError(
             "The images differ in size. Set onnx_config.input_shape=[width, height] to resize them."
@@ -98,9 +94,6 @@ def batch_images(images: Sequence[torch.Tensor]) -> Example:
 
 def plain_images(module: torch.nn.Module, paths: Sequence[Path], size: Size | None) -> Example:
     """Batch images as RGB from 0 to 1, or as grey if the first convolution takes one channel."""
-    import numpy as np
-    import torch
-
     channels = (layer.in_channels for layer in module.modules() if hasattr(layer, "in_channels"))
     mode = "L" if next(channels, 3) == 1 else "RGB"
     pixels = (np.atleast_3d(np.array(open_image(path, size, mode))) for path in paths)

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mmrewrite.config.files import SUFFIXES
 from mmrewrite.core.plugins import load_plugins
 from mmrewrite.core.progress import report_progress
@@ -39,8 +41,6 @@ def load_model(
 
     `checkpoint_key` chooses among several sets of weights in the checkpoint, such as `model_ema`.
     """
-    import torch
-
     if checkpoint_key is not None and checkpoint is None:
         raise ConfigError(
             "--checkpoint-key chooses weights in a checkpoint. Give --checkpoint too."

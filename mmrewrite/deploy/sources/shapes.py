@@ -9,12 +9,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from mmrewrite.errors import ConfigError, did_you_mean
-
-if TYPE_CHECKING:
-    import torch
 
 DTYPES = (
     *("float32", "float16", "bfloat16", "float64", "complex64"),
@@ -60,8 +59,6 @@ def parse_shape(text: str) -> Shape | None:
 
 def make_tensor(shape: Shape, module: torch.nn.Module, name: str, seed: int) -> torch.Tensor:
     """Fill `shape` with values that suit the parameter called `name`."""
-    import torch
-
     dtype = getattr(torch, shape.dtype) if shape.dtype else _likely_dtype(shape, module, name)
     require_memory(math.prod(shape.sizes) * dtype.itemsize, f"The shape {shape}")
     generator = torch.Generator().manual_seed(seed)
@@ -80,8 +77,6 @@ def make_tensor(shape: Shape, module: torch.nn.Module, name: str, seed: int) -> 
 
 
 def _likely_dtype(shape: Shape, module: torch.nn.Module, name: str) -> torch.dtype:
-    import torch
-
     weighted = (layer for layer in module.modules() if list(layer.parameters(recurse=False)))
     looks_up = len(shape.sizes) <= 2 and isinstance(next(weighted, None), torch.nn.Embedding)
     if name.endswith(("_ids", "attention_mask")) or name in ("ids", "tokens") or looks_up:
@@ -104,8 +99,6 @@ def require_memory_to_run(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> None:
     """Find the largest activation on the meta device, where nothing is allocated."""
-    import torch
-
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
     if sum(tensor.nbytes for tensor in tensors) < _SMALL:
         return

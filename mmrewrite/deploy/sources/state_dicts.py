@@ -6,12 +6,12 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
 
 from mmrewrite.errors import ConfigError, did_you_mean
-
-if TYPE_CHECKING:
-    from torch import nn
 
 StateDict = dict[str, Any]
 
@@ -116,8 +116,6 @@ def some(items: Sequence[object]) -> str:
 
 
 def _candidates(saved: Any, module: nn.Module) -> Iterator[_Candidate]:
-    import torch
-
     own = module.state_dict(keep_vars=True)
     known = {*own, *(f"{name}." for name, _ in module.named_modules(remove_duplicate=False))}
 
@@ -136,8 +134,6 @@ def _candidates(saved: Any, module: nn.Module) -> Iterator[_Candidate]:
 def _dicts_of_tensors(
     value: Any, path: tuple[str, ...], above: set[int]
 ) -> Iterator[tuple[tuple[str, ...], Mapping[str, Any]]]:
-    import torch
-
     if isinstance(value, Mapping) and id(value) not in above:
         for key, item in value.items():
             if isinstance(key, str):  # an optimizer's state is numbered

@@ -8,6 +8,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from mmrewrite.deploy.sources.base import Example
 from mmrewrite.deploy.sources.checkpoints import read_tensors
 from mmrewrite.errors import ConfigError, summarize
@@ -23,8 +26,6 @@ def read_value(path: Path) -> Any:
 
 def in_models_precision(value: Any, path: Path, module: Any) -> Any:
     """NumPy's default is float64, which a model with narrower weights nearly always rejects."""
-    import torch
-
     if isinstance(value, Mapping):
         return {key: in_models_precision(item, path, module) for key, item in value.items()}
     dtypes = [weight.dtype for weight in module.parameters() if weight.is_floating_point()]
@@ -58,9 +59,6 @@ def as_call(value: Any, path: Path, parameters: Collection[str]) -> Example:
 
 
 def _read_numpy(path: Path) -> Any:
-    import numpy as np
-    import torch
-
     def tensor(array: Any) -> torch.Tensor:
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 

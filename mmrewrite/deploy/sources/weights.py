@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
 
 from mmrewrite.deploy.sources.state_dicts import StateDict, renamed, some
 from mmrewrite.errors import ConfigError, summarize
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 def load_weights(module: nn.Module, weights: StateDict, file: str) -> None:
@@ -39,8 +39,6 @@ def load_weights(module: nn.Module, weights: StateDict, file: str) -> None:
 
 
 def _misshapen(module: nn.Module, weights: StateDict) -> dict[str, str]:
-    import torch
-
     own = module.state_dict(keep_vars=True)
     return {
         key: f"{key} is {list(getattr(value, 'shape', ()))}, not {list(own[key].shape)}"

@@ -10,8 +10,9 @@ import torch
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Builder, Value, constant, full, loop, maximum, sort
-from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import attribute, find_nodes, insert, operands, scalar, substitute, tidy
+from mmrewrite.rules.graph import node_rule
 from mmrewrite.rules.operators.common import INF, at_least_1d, positions, translation
 from mmrewrite.rules.operators.fourier import inverse_real_transform
 from mmrewrite.rules.operators.resizing import resample
@@ -57,55 +58,39 @@ def sort_with_ties_in_order(
     return x.gather(dim, order), order
 
 
-def _extreme_of_halves(g: NodeBuilder, x: Value, axes: Value | None = None) -> Any:
+@node_rule("ReduceMax", "ReduceMin", backend="openvino", order=950)
+def infinite_extremes(g: NodeBuilder, x: Value, axes: Value | None = None) -> Any:
+    """max(x) = 2 max(x / 2). Its maximum of a row that is masked with -inf is the lowest float."""
     return g.again(x * 0.5, axes) * 2 if x.dtype is torch.float32 else None
 
 
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def infinite_extremes(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """max(x) = 2 max(x / 2). Its maximum of a row that is masked with -inf is the lowest float."""
-    return replace_nodes(model, ("ReduceMax", "ReduceMin"), _extreme_of_halves)
-
-
-def _equals_infinity(g: NodeBuilder, x: Value) -> Any:
+@node_rule("IsInf", backend="openvino", order=950)
+def compare_with_infinity(g: NodeBuilder, x: Value) -> Any:
+    """Its IsInf is always false once it is fused with the node before."""
     above, below = (
         g.replaced.attributes.get_int(f"detect_{s}", 1) for s in ("positive", "negative")
     )
     return (x.abs() if above and below else x if above else -x) == INF if above or below else None
 
 
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def compare_with_infinity(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Its IsInf is always false once it is fused with the node before."""
-    return replace_nodes(model, ("IsInf",), _equals_infinity)
-
-
-def _nothing_gathered(g: NodeBuilder, x: Value, index: Value) -> Any:
+@node_rule("Gather", backend="openvino", order=950)
+def gather_nothing(g: NodeBuilder, x: Value, index: Value) -> Any:
+    """Its Gather kills the process if the indices are empty at every call."""
     shape = g.replaced.outputs[0].shape
     if 0 not in index.dims or shape is None or not shape.is_static():
         return None
     return full(list(shape), 0, x.dtype)
 
 
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def gather_nothing(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Its Gather kills the process if the indices are empty at every call."""
-    return replace_nodes(model, ("Gather",), _nothing_gathered)
-
-
-def _unique_of_padded(g: NodeBuilder, x: Value) -> Any:
+@node_rule("Unique", backend="openvino", order=950)
+def unique_of_nothing(g: NodeBuilder, x: Value) -> Any:
+    """Give an empty Unique one element, and drop it again. With none, its results are garbage."""
     if "axis" in g.replaced.attributes or (x.ndim and all(x.dims)):
         return None
     x = x.reshape(-1)
     padded = x.pad(0, 0, constant(x.size(0) == 0).long())
     results = g.again(padded, dtype=[x.dtype, *[torch.int64] * 3])
     return [result.slice(0, 0, x.size(0)) for result in results]
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=950)
-def unique_of_nothing(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Give an empty Unique one element, and drop it again. With none, its results are garbage."""
-    return replace_nodes(model, ("Unique",), _unique_of_padded)
 
 
 @GRAPH_REWRITERS.register_pass("onnx", "openvino", order=900)

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
-from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, arange, constant, maximum, minimum, stack
-from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import attribute, scalar
+from mmrewrite.rules.graph import node_rule
 from mmrewrite.rules.operators.common import along, bit_length
 
 SHORT = 512  # up to this length, its own sum of n² terms is accurate enough
@@ -31,9 +30,14 @@ def _chirp(j: Value, n: Value, sign: int, x: Value) -> Value:
     return stack([angle.cos(), angle.sin()], -1).unsqueeze(0)
 
 
-def _by_convolution(
+@node_rule("DFT", backend="openvino", order=905)
+def transforms_by_convolution(
     g: NodeBuilder, x: Value, length: Value | None = None, axis: Value | None = None
 ) -> Any:
+    """Bluestein's: jk = (j² + k² - (k - j)²) / 2 makes a DFT a convolution, of any longer length.
+
+    It follows `plain_transforms`, which has left two-sided DFTs along axis 1.
+    """
     fixed = x.ndim and (x.dims[1] if length is None else scalar(length.onnx))
     is_accurate = fixed is not None and (fixed <= SHORT or int(fixed).bit_count() == 1)
     if is_accurate or attribute(g.replaced, "onesided") or x.dtype is torch.float16:
@@ -50,12 +54,3 @@ def _by_convolution(
     spectra = (g.again(z, None, axis, inverse=0) for z in (signal, kernel))
     y = _times(g.again(_times(*spectra), None, axis, inverse=1), chirp).slice(1, 0, n)
     return y / n.to(y.dtype) if sign > 0 else y
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=905)
-def transforms_by_convolution(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Bluestein's: jk = (j² + k² - (k - j)²) / 2 makes a DFT a convolution, of any longer length.
-
-    It follows `plain_transforms`, which has left two-sided DFTs along axis 1.
-    """
-    return replace_nodes(model, ("DFT",), _by_convolution)

@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import graphs
-from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import (
     Builder,
     Value,
@@ -24,8 +22,9 @@ from mmrewrite.onnx.builder import (
     minimum,
     where,
 )
-from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.rewriters.operator_call import OperatorCall
+from mmrewrite.rules.graph import node_rule
 from mmrewrite.rules.operators.arithmetic import operands
 from mmrewrite.rules.operators.bits import SHIFTS, shifts_left
 from mmrewrite.rules.operators.common import clamp, decomposition, static, translation
@@ -151,7 +150,9 @@ _WIDENED = (
 )
 
 
-def _in_integers(g: NodeBuilder, *inputs: Any) -> Any:
+@node_rule(*_EXACT, *_WIDENED, backend="openvino", order=940)
+def exact_integers(g: NodeBuilder, *inputs: Any) -> Any:
+    """Compute the integer nodes that it rounds or saturates from those that it doesn't."""
     op_type = g.replaced.op_type
     dtype = inputs[op_type == "Where"].dtype
     exact = _EXACT.get(op_type)
@@ -162,12 +163,6 @@ def _in_integers(g: NodeBuilder, *inputs: Any) -> Any:
         result = exact(g, *wide) if exact else None
         return (g.again(*wide) if result is None else result).to(dtype)
     return None
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=940)
-def exact_integers(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Compute the integer nodes that it rounds or saturates from those that it doesn't."""
-    return replace_nodes(model, {*_EXACT, *_WIDENED}, _in_integers)
 
 
 def _is_long_or_varies(call: OperatorCall) -> bool:

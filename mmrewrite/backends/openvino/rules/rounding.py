@@ -10,11 +10,11 @@ from fractions import Fraction
 
 import torch
 
-from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, constant, where
-from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import made_by, operands, scalar
+from mmrewrite.rules.graph import node_rule
 from mmrewrite.rules.operators.arithmetic import two_product
 from mmrewrite.rules.operators.common import INF
 
@@ -60,7 +60,9 @@ def _fmod(g: NodeBuilder, a: Value, b: Value) -> Value:
     return _if_finite(rest * a.sign(), g.again(a, b))
 
 
-def _divide(g: NodeBuilder, a: Value, b: Value) -> Value | None:
+@node_rule("Div", "Mod", backend="openvino", order=930)
+def exact_float_quotients(g: NodeBuilder, a: Value, b: Value) -> Value | None:
+    """Correct each float remainder, and each quotient that is soon rounded or compared."""
     if a.dtype not in (torch.float32, torch.float64):
         return None
     if abs(math.frexp(scalar(b.onnx) or 0)[0]) == 0.5:  # a power of two
@@ -68,12 +70,6 @@ def _divide(g: NodeBuilder, a: Value, b: Value) -> Value | None:
     if g.replaced.op_type == "Mod":
         return _fmod(g, a, b)
     return _quotient(a, b) if _decides_a_step(g.replaced.outputs[0]) else None
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=930)
-def exact_float_quotients(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Correct each float remainder, and each quotient that is soon rounded or compared."""
-    return replace_nodes(model, ("Div", "Mod"), _divide)
 
 
 def _integer_and_factor(product: ir.Node) -> tuple[ir.Value, float] | None:
@@ -107,7 +103,9 @@ def _floor_of_product(n: Value, factor: float) -> Value:
     return result - ((rest == 0) & (whole > limit)).long()
 
 
-def _scale_size(g: NodeBuilder, x: Value) -> Value | None:
+@node_rule("Cast", backend="openvino", order=920)
+def scale_sizes_in_integers(g: NodeBuilder, x: Value) -> Value | None:
+    """Python and `interpolate` compute int(size * factor) in float64, which it lacks."""
     source = made_by(x.onnx, "Floor")
     product = made_by(source.inputs[0] if source else x.onnx, "Mul")
     to_long = g.replaced.attributes.get_int("to") == ir.DataType.INT64
@@ -117,9 +115,3 @@ def _scale_size(g: NodeBuilder, x: Value) -> Value | None:
         return None
     n = Value(found[0], torch.int64, ())
     return where(n >= 0, _floor_of_product(n, found[1]), x.long())
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=920)
-def scale_sizes_in_integers(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Python and `interpolate` compute int(size * factor) in float64, which it lacks."""
-    return replace_nodes(model, ("Cast",), _scale_size)

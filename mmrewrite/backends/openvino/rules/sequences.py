@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
-from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, arange, cat, constant, stack, where
-from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
+from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import attribute
+from mmrewrite.rules.graph import node_rule
 
 _HOLD_CELL = (-1e4, 0.0, 1e4, 0.0)  # for the input, output, forget and cell gates
 
@@ -36,9 +35,11 @@ def _one_direction(
     return [where(present, y.gather(0, order.expand_as(y)), 0), last, *cell]
 
 
-def _without_lengths(
+@node_rule("LSTM", "GRU", "RNN", backend="openvino", order=910)
+def recur_without_lengths(
     g: NodeBuilder, x: Value, w: Value, r: Value, bias: Any = None, lengths: Any = None, *rest: Any
 ) -> Any:
+    """Give each LSTM, GRU and RNN that has `sequence_lens` the same results without them."""
     if lengths is None or attribute(g.replaced, "layout"):
         return None
     x, lengths, runs = x.shaped([None] * 3), lengths.long().reshape(1, -1, 1), []
@@ -54,9 +55,3 @@ def _without_lengths(
 def _ranked(value: Value | None) -> Value | None:
     """`take` needs a first axis, also where the model records no rank."""
     return value if value is None or value.ndim else value.shaped([None])
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "openvino", order=910)
-def recur_without_lengths(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """Give each LSTM, GRU and RNN that has `sequence_lens` the same results without them."""
-    return replace_nodes(model, ("LSTM", "GRU", "RNN"), _without_lengths)
