@@ -14,7 +14,6 @@ from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.programs import (
     device_of,
     import_operators,
-    lowered,
     operator_libraries,
     torch_session,
     usable_device,
@@ -25,6 +24,7 @@ from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.runtime.signature import Signature
 
 _COMPILERS = {"win32": "cl", "darwin": "clang++"}
 _DEFAULTS = {"cpp.dynamic_threads": True}  # or the thread count of the export is compiled in
@@ -58,19 +58,23 @@ class AotInductor(Backend):
     def warm_up(self) -> None:
         importlib.import_module("torch")
 
+    def form(self, signature: Signature) -> str:
+        return "program"
+
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.capture.refusals import explaining
         from mmrewrite.rewriters.interception import suspended
         from mmrewrite.torch_compat.aot_inductor import compile_package
 
-        name, program = f"{options.stem}.pt2", lowered(captured)
+        name, program = f"{options.stem}.pt2", captured.program
         configs = {**_DEFAULTS, **(options.settings.get("inductor_configs") or {})}
         report_progress("Compiling with AOTInductor")
         with suspended(), explaining("AOTInductor failed", graph=program.graph_module):
             compile_package(program, str(folder / name), configs)
         targets = [node.target for node in nodes_of(program.graph_module)]
         libraries = operator_libraries(op.name() for op in targets if hasattr(op, "overloadpacket"))
-        return Artifact([name], {"device": device_of(captured), "operators": libraries})
+        device = device_of(captured, program.parameters())
+        return Artifact([name], {"device": device, "operators": libraries})
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         from mmrewrite.torch_compat.aot_inductor import load_package

@@ -6,9 +6,10 @@ This module and a backend's own import neither torch nor the runtime at the top,
 
 from __future__ import annotations
 
+import shutil
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,6 +22,7 @@ from mmrewrite.runtime.loader import Session as Session
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.runtime.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,34 @@ class Backend(Loader):
                 f"Use {' or '.join(self.precisions)}."
             )
 
+    def form(self, signature: Signature) -> str | None:
+        """Say what to build from: "onnx", "program", or "torchscript" for a traced module.
+
+        With None, the backend gets every form that can be made, which may take longer.
+        """
+        return None
+
     @abstractmethod
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         """Write the files into `folder`, which is empty."""
+
+    def build_all(
+        self, functions: Mapping[str, Captured], folder: Path, options: BuildOptions
+    ) -> dict[str, Artifact]:
+        """Write the files of all of a deployment's functions, and return their artifacts by name.
+
+        By default each is built alone, with its name as `options.stem`. Override this to store
+        shared weights once, in a file that several artifacts list.
+        """
+        artifacts = {}
+        for name, captured in functions.items():
+            (scratch := folder / ".scratch").mkdir()
+            artifacts[name] = self.build(captured, scratch, replace(options, stem=name))
+            for file in artifacts[name].files:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / file).replace(folder / file)
+            shutil.rmtree(scratch)
+        return artifacts
 
 
 def register_backend(name: str, ir: str, implementation: type[Backend] | str) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
 # Above this, weights go into a file of their own. That file is written and read without a copy in
 # memory, and has no limit of 2 GB.
 INLINE_BYTES = 32 * 2**20
+SHARED = "weights.data"
+_SMALL_BYTES = 1024  # such as a shape, which a runtime must find in the graph itself
+_WORTH_SHARING = 0.01  # of the weights' size; for less, each file is left able to stand alone
 
 
 def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
@@ -25,15 +30,46 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     from mmrewrite.onnx.streaming import stream_tables, stream_transposed
 
     keep_sources_out_of(model)
-    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
-    tensors = (value.const_value for value in weights)
+    weights = _weights(model)
+    tensors = [value.const_value for value in weights]
     files = [f"{stem}.onnx"]
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > INLINE_BYTES:
+    is_external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+    if is_external or sum(tensor.nbytes for tensor in tensors if tensor is not None) > INLINE_BYTES:
         files.append(f"{stem}.onnx.data")
         stream_transposed(weights)
         stream_tables(weights)
     ir.save(model, folder / files[0], external_data=files[1] if len(files) > 1 else None)
     return files
+
+
+def save_together(models: Mapping[str, ir.Model], folder: Path) -> dict[str, list[str]]:
+    """Write each model under its name. If they share weights, one file holds each weight once."""
+    import onnx_ir as ir
+
+    from mmrewrite.capture.locations import keep_sources_out_of
+
+    alike: dict[Hashable, list[ir.Value]] = {}
+    tensors: dict[Hashable, ir.TensorProtocol] = {}
+    for value in (value for model in models.values() for value in _weights(model)):
+        if (tensor := value.const_value) is not None and tensor.nbytes > _SMALL_BYTES:
+            key = tensor.dtype, tuple(tensor.shape), hashlib.sha256(tensor.tobytes()).digest()
+            alike.setdefault(key, []).append(value)
+            tensors.setdefault(key, tensor)
+    once = sum(tensor.nbytes for tensor in tensors.values())
+    if sum(tensors[key].nbytes * len(alike[key]) for key in alike) <= (1 + _WORTH_SHARING) * once:
+        return {name: save_onnx(model, folder, name) for name, model in models.items()}
+    stored = ir.external_data.convert_tensors_to_external(list(tensors.values()), folder, SHARED)
+    for values, tensor in zip(alike.values(), stored, strict=True):
+        for value in values:
+            value.const_value = copy.copy(tensor)  # a tensor is saved under its value's name
+    for name, model in models.items():
+        keep_sources_out_of(model)
+        ir.save(model, folder / f"{name}.onnx")
+    return {name: [f"{name}.onnx", SHARED] for name in models}
+
+
+def _weights(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
 
 
 def leave_weights_on_disk(model: ir.Model, folder: Path, files: Sequence[str]) -> None:

@@ -18,20 +18,6 @@ if TYPE_CHECKING:
 _OWN_LIBRARIES = ("aten", "prim", "prims", "higher_order", "quantized")
 
 
-def lowered(captured: Captured) -> torch.export.ExportedProgram:
-    """The program after the operator rules, and the graph rules that follow them."""
-    from mmrewrite.capture.refusals import explaining
-    from mmrewrite.core.activation import run_passes
-
-    program, lowering = captured.program, captured.lowering
-    used = {node.target for node in nodes_of(program.graph_module)}
-    if not lowering.decomposed_passes and used.isdisjoint(lowering.decompositions):
-        return program
-    with explaining("An operator could not be decomposed", graph=program.graph_module):
-        program = program.run_decompositions(dict(lowering.decompositions))
-        return run_passes(lowering.decomposed_passes, program)
-
-
 def why_no_torchscript(backend: str) -> str | None:
     import torch
 
@@ -64,8 +50,9 @@ def import_operators(artifact: Artifact) -> None:
             )
 
 
-def device_of(captured: Captured) -> str:
-    tensors = (*captured.example, *captured.module.parameters())
+def device_of(captured: Captured, weights: Iterable[torch.Tensor]) -> str:
+    """The device that the example or the weights are on, if that is not the CPU."""
+    tensors = (*captured.example, *weights)
     return next((str(tensor.device) for tensor in tensors if tensor.device.type != "cpu"), "cpu")
 
 

@@ -19,6 +19,7 @@ from mmrewrite.backends.programs import (
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.runtime.signature import Signature
 
 
 class TorchScript(Backend):
@@ -33,15 +34,18 @@ class TorchScript(Backend):
     def warm_up(self) -> None:
         importlib.import_module("torch")
 
+    def form(self, signature: Signature) -> str:
+        return "torchscript"
+
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         import torch
 
-        from mmrewrite.capture.torchscript.tracing import script_by_tracing
-
-        name, module = f"{options.stem}.pt", script_by_tracing(captured)
+        name, module = f"{options.stem}.pt", captured.module
+        assert isinstance(module, torch.jit.ScriptModule)
         (folder / name).write_bytes(module.save_to_buffer())  # `save` aborts on a full disk
         libraries = operator_libraries(torch.jit.export_opnames(module))
-        return Artifact([name], {"device": device_of(captured), "operators": libraries})
+        device = device_of(captured, module.parameters())
+        return Artifact([name], {"device": device, "operators": libraries})
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         import torch

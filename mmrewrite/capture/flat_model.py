@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.signature import describe_outputs, flatten_result, from_file, to_file
 from mmrewrite.capture.speedups.fast_sizes import declare_ranges
+from mmrewrite.core.activation import Lowering
 from mmrewrite.errors import ExportError
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.export_program import assume
@@ -23,42 +24,56 @@ def call_model(model: Callable[..., Any], example: Inputs, tensors: Sequence[tor
     return model(*inputs.args, **inputs.kwargs)
 
 
-@dataclass
-class Interface:
-    """What a `FlatModel` knows and learns, kept apart because capture restores a module's state."""
+@dataclass(frozen=True, eq=False)
+class ModelCall:
+    """The call to capture, under the rules of `lowering`, which must be open.
 
+    `tensors` take the places of those in `example`, and are as a file has them.
+    """
+
+    lowering: Lowering
     example: Inputs
-    signature: Signature  # gains its outputs when the model is called
+    signature: Signature
+    tensors: tuple[torch.Tensor, ...]
     output_names: Sequence[str] = ()
-    sizes: list[tuple[str, Any]] = field(default_factory=list)  # each axis, as last passed in
+    optimize: bool = True
+
+    @property
+    def model(self) -> nn.Module:
+        model: nn.Module = self.lowering.activation.model
+        return model
+
+
+# Gets the signature with the outputs that a call gave, and the dynamic sizes that it was given.
+Observer = Callable[[Signature, Sequence[tuple[str, Any]]], None]
 
 
 class FlatModel(nn.Module):
-    def __init__(self, model: nn.Module, interface: Interface):
+    """A tracer returns only a graph, so `observe` is told how the result was structured."""
+
+    def __init__(self, call: ModelCall, observe: Observer):
         super().__init__()
-        self.model, self.interface, self.training = model, interface, False
+        self.model, self.training = call.model, False
+        self._describe = lambda: (call, observe)  # a tracer searches attributes for tensors
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        interface = self.interface
-        signature = interface.signature
-        interface.sizes = [
+        call, observe = self._describe()
+        pairs = list(zip(call.signature.inputs, tensors, strict=True))
+        sizes = [
             (axis, tensor.shape[dim])
-            for spec, tensor in zip(signature.inputs, tensors, strict=True)
+            for spec, tensor in pairs
             for dim, axis in enumerate(spec.shape)
             if isinstance(axis, str)
         ]
-        _declare_ranges(signature, interface.sizes)
-        given = [
-            from_file(t, spec.dtype) for t, spec in zip(tensors, signature.inputs, strict=True)
-        ]
-        result = call_model(self.model, interface.example, given)
-        interface.signature = describe_outputs(
-            signature, result, interface.output_names, interface.sizes
-        )
-        if not interface.signature.outputs:
+        _declare_ranges(call.signature, sizes)
+        given = [from_file(tensor, spec.dtype) for spec, tensor in pairs]
+        result = call_model(self.model, call.example, given)
+        signature = describe_outputs(call.signature, result, call.output_names, sizes)
+        if not signature.outputs:
             raise ExportError(
                 "The model returns no tensor or number, so there is nothing to export."
             )
+        observe(signature, sizes)
         return tuple(to_file(tensor) for _, tensor in flatten_result(result)[1])
 
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch.export import ExportedProgram
 
-from mmrewrite.capture.captured import Captured
+from mmrewrite.capture.captured import Capture, Captured
 from mmrewrite.capture.locations import Line, at, line_of_onnx_node
 from mmrewrite.capture.signature import to_file
+from mmrewrite.capture.speedups.switch import without_speedups
 from mmrewrite.checking import divergence
 from mmrewrite.checking.bisection import guilty
 from mmrewrite.checking.check import Check
@@ -39,18 +41,21 @@ class Finding:
 
 @dataclass
 class Inquiry:
-    """`context(without)` and `export(without, tensors)` replay the export less some rules.
+    """Looks for the cause of `failure`. `capture` is None for files that were made earlier.
 
+    `context(without)` has the rules less some, and `export(without)` returns what files made under
+    those give on the failing input. `raw_onnx()` captures again, with nothing optimized.
     `may_narrow` asks for ranges of sizes within which the file is right, unless a rule is at fault.
     """
 
     check: Check
     failure: Failure
-    captured: Captured | None = None
-    rules: RuleReport = field(default_factory=RuleReport)
-    context: Callable[[Collection[str]], RewriterContext] | None = None
-    export: Callable[[Collection[str], Tensors], Tensors] | None = None
-    may_narrow: bool = True
+    capture: Capture | None
+    rules: RuleReport
+    context: Callable[[Collection[str]], RewriterContext]
+    export: Callable[[Collection[str]], Tensors]
+    raw_onnx: Callable[[], Captured]
+    may_narrow: bool
 
     def error(self) -> MismatchError:
         report_progress("Finding the cause of a mismatch")
@@ -89,7 +94,7 @@ class Inquiry:
             n for n in self._suspects() if self.rules.rules[n].rule.registry.kind in _EAGER_KINDS
         ]
         reference, make = self.check.prober.judge.reference, self.context
-        if not suspects or make is None:
+        if not suspects:
             return []
         fired: dict[frozenset[str], set[str]] = {}
         others = {n for n, record in self.rules.rules.items() if not record.rule.changes_results}
@@ -121,14 +126,13 @@ class Inquiry:
             for name in self._suspects()
             if (tier_of(self.rules.rules[name].rule) is Tier.BUILTIN) == built_in
         ]
-        export = self.export
-        if not suspects or export is None:
+        if not suspects or self.capture is None:
             return []
 
         def fails(enabled: frozenset[str]) -> bool:
             without = set(suspects) - enabled
             try:
-                return not without or self._is_wrong(lambda: export(without, self.failure.tensors))
+                return not without or self._is_wrong(lambda: self.export(without))
             except RewriteError:
                 return True
 
@@ -155,7 +159,7 @@ class Inquiry:
         broken, is_likely = broken_by(self.check, self.failure)
         if not broken or self.failure.sizes == self.check.prober.sizes:
             return None
-        if not is_likely and self.captured and not self._program_is_wrong(self.captured):
+        if not is_likely and self.capture and not self._program_is_wrong(self.capture.program):
             return None
         by_line = {assumption.line: assumption for assumption in reversed(broken)}
         shown = [assumption for assumption in broken if assumption in by_line.values()][:3]
@@ -168,26 +172,26 @@ class Inquiry:
             "Leave the axis fixed, or write a rule that treats all sizes alike.",
         )
 
-    def _program_is_wrong(self, captured: Captured) -> bool:
+    def _program_is_wrong(self, program: ExportedProgram | None) -> bool:
+        if program is None:
+            return True
         try:
-            return self._is_wrong(
-                lambda: divergence.run_program(captured.made("program"), self.failure.tensors)
-            )
+            return self._is_wrong(lambda: divergence.run_program(program, self.failure.tensors))
         except Exception:
             return True
         finally:
             self.check.prober.judge.reference.state.restore()
 
     def _of_stages(self) -> Finding | None:
-        captured, tensors = self.captured, self.failure.tensors
-        if captured is None or captured.made("program") is None:
+        if self.capture is None or (program := self.capture.program) is None:
             return None
-        if self._program_is_wrong(captured):
+        onnx, tensors = self.capture.onnx, self.failure.tensors
+        if finding := self._of_speedups():
+            return finding
+        if self._program_is_wrong(program):
             if culprits := self._guilty_in_export(built_in=True):
                 return self._of_rules(culprits, _NEEDLESS)
-            found = divergence.in_capture(
-                self.check.prober.judge.reference, captured.program, tensors
-            )
+            found = divergence.in_capture(self.check.prober.judge.reference, program, tensors)
             return Finding(
                 "capture",
                 "Stage: capture. The captured program first differs in "
@@ -195,12 +199,22 @@ class Inquiry:
                 "\nLook there for values that leave torch, and for code that acts differently "
                 f"while it is exported. A function rule can replace it.",
             )
-        if captured.made("onnx") is not None:
+        if onnx is not None:
             with contextlib.suppress(RewriteError):
-                if not self._is_wrong(lambda: divergence.run_unoptimized(captured.onnx(), tensors)):
+                if not self._is_wrong(lambda: divergence.run_unoptimized(onnx, tensors)):
                     return self._of_runtime("The ONNX model is right when it is run as it stands")
-            return self._of_conversion(captured)
+            return self._of_conversion()
         return self._of_runtime("The captured program is right")
+
+    def _of_speedups(self) -> Finding | None:
+        with contextlib.suppress(RewriteError), without_speedups():
+            if not self._is_wrong(lambda: self.export(())):
+                return Finding(
+                    "capture",
+                    "Stage: capture. The file is right without mmrewrite's speed-ups to torch's "
+                    "export, so one of those is at fault. MMREWRITE_SPEEDUPS=0 turns them off.",
+                )
+        return None
 
     def _of_runtime(self, premise: str) -> Finding:
         if culprits := self._guilty_in_export(built_in=True):
@@ -211,10 +225,10 @@ class Inquiry:
             f"are at fault.{at(self._line_of_crash())}\nA rule can avoid the operator in question.",
         )
 
-    def _of_conversion(self, captured: Captured) -> Finding:
+    def _of_conversion(self) -> Finding:
         found = None
         with contextlib.suppress(RewriteError):
-            found = divergence.in_conversion(captured, self.failure.tensors)
+            found = divergence.in_conversion(self.raw_onnx(), self.failure.tensors)
         place = f" It first differs at {found.what}.{at(found.line)}" if found else ""
         place = place or at(self._line_of_crash())
         culprits = self._rules_for(found) if found else self._guilty_in_export(built_in=True)
@@ -239,7 +253,7 @@ class Inquiry:
         ]
 
     def _line_of_crash(self) -> Line | None:
-        return line_of_node_in(self.failure.problem, self.captured)
+        return line_of_node_in(self.failure.problem, self.capture)
 
     def _sizes_that_work(self, finding: Finding) -> str:
         within = narrowed(self.check) if self.may_narrow and not finding.culprits else None
@@ -281,9 +295,9 @@ def _contains(outer: tuple[float, float], inner: tuple[float, float]) -> bool:
     return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
-def line_of_node_in(message: str, captured: Captured | None) -> Line | None:
+def line_of_node_in(message: str, capture: Capture | None) -> Line | None:
     """A runtime's error names an ONNX node. Find the model's line behind it."""
-    model = captured and captured.made("onnx")
+    model = capture.onnx if capture else None
     words = set(re.findall(r"[\w.]+", message))
     named = (node for node in (model.graph.all_nodes() if model else ()) if node.name in words)
     return next(map(line_of_onnx_node, named), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import operator
@@ -107,8 +106,8 @@ def run_unoptimized(model: Any, tensors: Tensors) -> list[torch.Tensor]:
 
 
 def in_conversion(captured: Captured, tensors: Tensors) -> Divergence | None:
-    """Find the first operator whose ONNX nodes, before any optimization, give another value."""
-    model = captured.translate(dataclasses.replace(captured.lowering, onnx_passes=[]), False)
+    """Find the first operator whose ONNX nodes give another value. The model is unoptimized."""
+    model = captured.onnx()
     by_name = {value.name: value for node in model.graph for value in node.outputs}
     pairs = [
         (node, expected, by_name[name])

@@ -12,6 +12,8 @@ from torch import nn
 
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.torch_compat.gpus import gpus_in_use
+from mmrewrite.torch_compat.precision import in_full_precision
+from mmrewrite.torch_compat.quiet import quiet_libraries
 
 
 class ModelState:
@@ -51,6 +53,13 @@ def same(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+@contextlib.contextmanager
+def exporting(model: nn.Module) -> Iterator[None]:
+    """The conditions of an export or a check: eval mode, full precision and no library's logs."""
+    with in_eval_mode(model), in_full_precision(), quiet_libraries():
+        yield
 
 
 @contextlib.contextmanager

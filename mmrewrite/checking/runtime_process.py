@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import subprocess
 import sys
@@ -21,7 +20,8 @@ from mmrewrite.capture.signature import to_array
 from mmrewrite.checking.worker import Server
 from mmrewrite.core.memory import release_freed_memory, with_lean_malloc
 from mmrewrite.core.processes import Process
-from mmrewrite.errors import ConfigError, ExportError
+from mmrewrite.core.time_limits import seconds_in
+from mmrewrite.errors import ExportError
 
 TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
 LOAD_SECONDS, RUN_SECONDS = 600.0, 60.0
@@ -42,7 +42,7 @@ class Runtime:
         self.backend, self._eager = backend, start
         self._process: Process | None = None
         self._local = None if _is_importable(type(backend)) else Server()
-        self._timeout = _configured_timeout()
+        self._timeout = seconds_in(TIMEOUT_VARIABLE)
         self._files: dict[str, tuple[Path, Artifact]] = {}
         self._loaded: set[str] = set()
 
@@ -144,14 +144,6 @@ class Runtime:
 
 def _hung(limit: float) -> str:
     return f"it gave no answer in {limit:.0f} s; if it is only slow, raise {TIMEOUT_VARIABLE}"
-
-
-def _configured_timeout() -> float | None:
-    text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
-    with contextlib.suppress(ValueError):
-        if not text or 0 < float(text) < threading.TIMEOUT_MAX:
-            return float(text) if text else None
-    raise ConfigError(f"{TIMEOUT_VARIABLE} must be a number of seconds, not {text!r}.")
 
 
 def _is_importable(kind: type) -> bool:

@@ -11,8 +11,8 @@ from rich.filesize import decimal
 from mmrewrite.cli.terminal import Terminal, first_few
 
 if TYPE_CHECKING:
-    from mmrewrite.deploy.export import ExportResult
     from mmrewrite.deploy.report import Report
+    from mmrewrite.deploy.stages.publish import ExportResult
     from mmrewrite.runtime.signature import TensorSpec
 
 _MOST_NOTES = 4

@@ -1,11 +1,9 @@
-"""`export`: config, rules, capture, backend files, check, work directory."""
+"""`export`: prepare, capture, build, verify, publish."""
 
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +11,22 @@ from torch import nn
 
 from mmrewrite.backends.base import Backend, get_backend
 from mmrewrite.capture.inputs import as_inputs, as_module
-from mmrewrite.checking.model_state import in_eval_mode
+from mmrewrite.checking.model_state import exporting
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.config import DeployConfig, parse_config
-from mmrewrite.core.environment import Environment
 from mmrewrite.core.moved_names import explaining_moved_names
-from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.core.threads import one_at_a_time
-from mmrewrite.deploy.assembly import Assembly
-from mmrewrite.deploy.precision import apply_precision
-from mmrewrite.deploy.report import Report
-from mmrewrite.deploy.workdir import publish, staging_for
+from mmrewrite.deploy.records import BuiltFunction, Request, VerifiedFunction
+from mmrewrite.deploy.reporting import report_on
+from mmrewrite.deploy.stages.build import build
+from mmrewrite.deploy.stages.capture import capture
+from mmrewrite.deploy.stages.prepare import prepare
+from mmrewrite.deploy.stages.publish import ExportResult, publish
+from mmrewrite.deploy.stages.verify import unverified, verify
+from mmrewrite.deploy.trials import Trials
+from mmrewrite.deploy.workdir import staging_for
 from mmrewrite.errors import ExportError
-from mmrewrite.graph.frozen import report_frozen_globals
-from mmrewrite.torch_compat.precision import in_full_precision
-from mmrewrite.torch_compat.quiet import quiet_libraries
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    """`files` are all that was written into `work_dir`, the backend's main file first."""
-
-    work_dir: Path
-    files: list[Path]
-    report: Report
 
 
 @explaining_moved_names()
@@ -69,52 +58,31 @@ def export(
     Raises `ExportError` if the model can't be exported, and `MismatchError` if the files would be
     wrong. `work_dir` changes only on success, and the model is left as it was.
     """
-    module = as_module(model)
-    example = as_inputs(args, kwargs)
+    module, example = as_module(model), as_inputs(args, kwargs)
     config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
     config = config.with_ranges(value_ranges, narrow)
-    target, folder = usable_backend(config), Path(work_dir).expanduser().resolve()
-    report = Report(type(module).__name__, target.name, config.build.precision)
-    report.notes += config.ignored
-    with staging_for(folder) as staging, collecting_sections() as report.sections:
-        with (
-            Runtime(target, start=check) as runtime,
-            in_eval_mode(module),
-            in_full_precision(),
-            quiet_libraries(),
-        ):
-            report_frozen_globals(module)
-            module, tolerance = apply_precision(module, example, config, staging)
-            if tolerance is not None and report.precision == "fp32":
-                report.precision = "int8"  # the model came with its quantizers
-            assembly = Assembly(staging, runtime, report, check, tolerance)
-            if config.partition:
-                from mmrewrite.deploy.partition import export_parts
-
-                export_parts(assembly, module, example, config, dynamic_axes, check_inputs)
-            else:
-                assembly.add(module, example, config, dynamic_axes, check_inputs)
-        for text in assembly.narrowings:
-            warnings.warn(text, stacklevel=4)
-        if check:
-            announce_gaps(report, config)
-        report_progress("Writing the work directory")
-        files = assembly.finish()
-        publish(staging, files, folder)
-    return ExportResult(folder, [folder / name for name in files], report)
+    request = Request(module, example, config, dynamic_axes, check_inputs)
+    target, folder = _usable_backend(config), Path(work_dir).expanduser().resolve()
+    with staging_for(folder) as staging, collecting_sections() as sections:
+        with Runtime(target, start=check) as runtime, exporting(module):
+            functions = prepare(request, staging)
+            captures = [capture(function) for function in functions]
+            built = build(captures, staging)
+            verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
+        return publish(verdicts, report_on(module, verdicts, sections), folder, check)
 
 
-def usable_backend(config: DeployConfig) -> Backend:
+def _verify_each(built: Sequence[BuiltFunction], runtime: Runtime) -> Iterator[VerifiedFunction]:
+    """Stop at the first function that is wrong."""
+    for each in built:
+        yield (verdict := verify(each, runtime, Trials(each.function, runtime)))
+        if verdict.error:
+            return
+
+
+def _usable_backend(config: DeployConfig) -> Backend:
     backend = get_backend(config.backend)
     backend.validate(config.build, ())
     if reason := backend.why_unavailable():
         raise ExportError(reason)
     return backend
-
-
-def announce_gaps(report: Report, config: DeployConfig) -> None:
-    """A check that could not run is a warning, and under `strict` an error."""
-    if gaps := " ".join(report.not_run):
-        if Environment.of(config.raw, config.backend).strict:
-            raise ExportError(f"rewrite_config.strict is on, and a check could not run. {gaps}")
-        warnings.warn(f"Part of the check could not run. {gaps}", stacklevel=5)

@@ -1,48 +1,43 @@
-"""`check`: the export's check, for a work directory or an ONNX file that was made earlier."""
+"""`check`: prepare and verify, for a work directory or an ONNX file that was made earlier."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import nn
 
 from mmrewrite.backends import DEFAULT_BACKEND
-from mmrewrite.backends.base import Artifact, get_backend
-from mmrewrite.capture.binding import bind, bind_check_inputs
+from mmrewrite.backends.base import Artifact
+from mmrewrite.capture.binding import bind
 from mmrewrite.capture.inputs import Inputs, as_inputs, as_module
-from mmrewrite.capture.signature import from_file
-from mmrewrite.checking.model_state import in_eval_mode
+from mmrewrite.capture.signature import describe_inputs, from_file
+from mmrewrite.checking.model_state import exporting
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.core.threads import one_at_a_time
-from mmrewrite.deploy.export import announce_gaps
 from mmrewrite.deploy.foreign_file import read_foreign_file
-from mmrewrite.deploy.job import Job
 from mmrewrite.deploy.precision import apply_precision, reference_for
-from mmrewrite.deploy.report import PartReport, Report
+from mmrewrite.deploy.records import BuiltFunction, Request
+from mmrewrite.deploy.report import Report
+from mmrewrite.deploy.reporting import announce_gaps, report_on
 from mmrewrite.deploy.repro_bundle import failing_input
-from mmrewrite.deploy.verification import Verification
-from mmrewrite.errors import ConfigError, ExportError, MismatchError
-from mmrewrite.runtime.binding import check_shapes
+from mmrewrite.deploy.stages.prepare import prepare_function
+from mmrewrite.deploy.stages.verify import verify
+from mmrewrite.deploy.trials import Trials
+from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.runtime.manifest import Manifest, Part, deployment_in, read_manifest, sha256_of
 from mmrewrite.runtime.opening import loader_for
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.runtime.structure import rebuild
-from mmrewrite.torch_compat.precision import in_full_precision
-from mmrewrite.torch_compat.quiet import quiet_libraries
-
-
-class _Setup(NamedTuple):
-    verification: Verification
-    precision: str
-    advice: str = ""  # added to a mismatch's message
 
 
 @explaining_moved_names()
@@ -71,43 +66,54 @@ def check(
     given = None if args is None and not kwargs else as_inputs(args, kwargs)
     if not path.exists():
         raise ConfigError(f"{path} doesn't exist. Give a work directory or an ONNX file.")
-    with in_eval_mode(module), in_full_precision(), quiet_libraries():
+    config = functools.partial(_config, cfg, value_ranges)
+    with exporting(module):
         if path.is_dir():
-            setup = _of_work_dir(module, deployment_in(path), given, cfg, part, trust_code)
+            folder = deployment_in(path)
+            built, advice = _of_work_dir(
+                module, folder, given, config, check_inputs, part, trust_code
+            )
+        elif given is None:
+            raise ConfigError(f"To check {path}, give the arguments that the model is called with.")
         else:
-            setup = _of_file(module, path, given, cfg, dynamic_axes)
-        verification = setup.verification
-        job = verification.job
-        job.config = job.config.with_ranges(value_ranges)
-        job.declare_values(verification.signature)
-        verification.signature = job.signature
-        bits = verification.runtime.backend.integer_bits
-        verification.inputs = bind_check_inputs(job.signature, check_inputs, bits)
-        entry = PartReport(
-            verification.artifact.files[0], verification.signature, verification.result
-        )
-        report = Report(type(module).__name__, job.config.backend, setup.precision, parts=[entry])
-        try:
-            with verification.runtime, report.stage("check") as stage:
-                verification.run()
-                stage.status = verification.result.status
-        except MismatchError as error:
-            error.args = (f"{error}\n{setup.advice}".rstrip(),)
-            report.error, error.report = str(error), report
-            raise
-    if report.precision == "int8":  # PyTorch only simulates it, and would flatter the file
-        entry.check.latency_ms.pop("pytorch", None)
-    announce_gaps(report, job.config)
+            request = Request(module, given, config(None), dynamic_axes, check_inputs)
+            built, advice = _of_file(request, path)
+        with Runtime(built.function.backend) as runtime:
+            verdict = verify(built, runtime, Trials(built.function, runtime))
+    if verdict.error:
+        verdict.error.args = (f"{verdict.error}\n{advice}".rstrip(),)
+    report = report_on(module, [verdict])
+    if verdict.error:
+        raise verdict.error
+    announce_gaps(report, built.function.request.config, stacklevel=5)
     return report
 
 
-def _config(cfg: Any, backend: str | None) -> DeployConfig:
-    return cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
+def _config(cfg: Any, value_ranges: Any, backend: str | None) -> DeployConfig:
+    config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
+    config = replace(config, backend=backend or DEFAULT_BACKEND, partition=None)
+    return config.with_ranges(value_ranges)
+
+
+def _as_exported(
+    request: Request, folder: Path, manifest: Manifest, part: Part
+) -> tuple[Request, str]:
+    """Give the request the export's precision. Also return advice for the case of a mismatch."""
+    config = request.config
+    model, advice = reference_for(request.model, request.example, config, folder, manifest, part)
+    config = replace(config, build=replace(config.build, precision=manifest.precision))
+    return replace(request, model=model, config=config, tolerance=part.tolerance), advice
 
 
 def _of_work_dir(
-    model: Any, folder: Path, given: Inputs | None, cfg: Any, name: str | None, trust_code: bool
-) -> _Setup:
+    model: nn.Module,
+    folder: Path,
+    given: Inputs | None,
+    config_for: Callable[[str], DeployConfig],
+    check_inputs: Sequence[Any],
+    name: str | None,
+    trust_code: bool,
+) -> tuple[BuiltFunction, str]:
     manifest = read_manifest(folder)
     if name is None and manifest.parts[0].is_cut:
         raise ConfigError(
@@ -115,8 +121,8 @@ def _of_work_dir(
             "Export again to check them, or give part= and a module that computes that part."
         )
     part = manifest.part(name)
-    backend = get_backend(loader_for(folder, manifest, part, trust_code).name)
-    config = dataclasses.replace(_config(cfg, manifest.backend), backend=manifest.backend)
+    loader_for(folder, manifest, part, trust_code)
+    config = config_for(manifest.backend)
     _require_rules(manifest, config)
     signature = part.signature
     if given is None:
@@ -127,18 +133,9 @@ def _of_work_dir(
     else:
         bind(signature, given)
         arguments = {**dict(zip(signature.positional, given.args, strict=False)), **given.kwargs}
-    example = in_order(arguments, signature)
-    model, advice = reference_for(model, example, config, folder, manifest, part)
-    job = Job(model, example, config)
-    job.signature = signature
-    check_shapes(signature, job.tensors)
-    job.asked_sizes = {
-        f"sizes of the export's probe {n}": s for n, s in enumerate(part.probed_sizes, 1)
-    }
-    verification = Verification(
-        job, Runtime(backend), folder, part.artifact, signature, None, part.tolerance
-    )
-    return _Setup(verification, manifest.precision, advice)
+    request = Request(model, in_order(arguments, signature), config, None, check_inputs)
+    request, advice = _as_exported(request, folder, manifest, part)
+    return BuiltFunction(prepare_function(request, part), folder, part.artifact), advice
 
 
 def in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:
@@ -175,27 +172,19 @@ def like_the_example(part: Part) -> list[torch.Tensor]:
     return tensors
 
 
-def _of_file(model: Any, path: Path, given: Inputs | None, cfg: Any, dynamic_axes: Any) -> _Setup:
-    if given is None:
-        raise ConfigError(f"To check {path}, give the arguments that the model is called with.")
-    config = dataclasses.replace(_config(cfg, None), backend=DEFAULT_BACKEND)
+def _of_file(request: Request, path: Path) -> tuple[BuiltFunction, str]:
     if origin := _export_of(path):
-        model, advice = reference_for(model, given, config, path.parent, *origin)
-        precision, tolerance = origin[0].precision, origin[1].tolerance
+        request, advice = _as_exported(request, path.parent, *origin)
     else:
-        model, tolerance = apply_precision(model, given, config)
-        precision, advice = config.build.precision, ""
-        if tolerance is not None and precision == "fp32":
-            precision = "int8"  # the model came with its quantizers
-    job = Job(model, given, config)
-    fed, axes = read_foreign_file(path, job.signature.inputs)
-    job.declare_axes(axes if dynamic_axes is None else dynamic_axes)
+        model, tolerance = apply_precision(request.model, request.example, request.config)
+        request, advice = replace(request, model=model, tolerance=tolerance), ""
+    names = request.config.ir.input_names
+    signature, _ = describe_inputs(request.model, request.example, names=names)
+    fed, axes = read_foreign_file(path, signature.inputs)
+    if request.dynamic_axes is None:
+        request = replace(request, dynamic_axes=axes)
     artifact = Artifact([path.name], {"inputs": fed})
-    runtime = Runtime(get_backend(DEFAULT_BACKEND))
-    verification = Verification(
-        job, runtime, path.parent, artifact, job.eager_signature(), None, tolerance
-    )
-    return _Setup(verification, precision, advice)
+    return BuiltFunction(prepare_function(request), path.parent, artifact), advice
 
 
 def _export_of(path: Path) -> tuple[Manifest, Part] | None:

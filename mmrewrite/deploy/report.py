@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import math
-import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +24,8 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Stage:
+    """One step of an export, and how long it took."""
+
     name: str
     status: str = NOT_RUN
     seconds: float = 0.0
@@ -102,18 +101,6 @@ class Report:
     def check(self) -> CheckResult:
         """The check of the file, or of the last part of a model that was cut."""
         return self.parts[-1].check
-
-    @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[Stage]:
-        self.stages.append(stage := Stage(name, PASSED))
-        start = time.perf_counter()
-        try:
-            yield stage
-        except BaseException:
-            stage.status = FAILED
-            raise
-        finally:
-            stage.seconds = time.perf_counter() - start
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of `report.json`, in which an infinite error is null."""

@@ -24,7 +24,7 @@ _PREFIX = "mmrewrite-failed-"
 _KEPT, _KEPT_SECONDS = 8, 600  # older ones are removed once there are more than this many
 
 
-def keep_evidence(
+def keep_repro_bundle(
     error: MismatchError, staging: Path, manifest: Manifest, tensors: Tensors, report: Report
 ) -> None:
     """Move the staged files to a temporary folder, and add the way to it to the error's message."""

@@ -26,6 +26,7 @@ from torch.onnx._internal.exporter import (
 from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.onnx import optimizer
 from mmrewrite.onnx.python_floats import skip_roundings
+from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat import torchlib
 from mmrewrite.torch_compat.overloads import KEEP, TRANSLATION, Translator
 
@@ -170,11 +171,33 @@ def _to_onnx(origin: Function, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def rename(model: ir.Model, inputs: list[str], outputs: list[str], axes: dict[str, str]) -> None:
-    """Name the inputs and outputs, and call each size symbol in `axes` by its name."""
+def rename(model: ir.Model, signature: Signature, axes: dict[str, str]) -> None:
+    """Name the inputs and outputs as `signature` does, and each size symbol as `axes` does."""
+    inputs, outputs = ([s.name for s in specs] for specs in (signature.inputs, signature.outputs))
+    _free_names(model.graph, {*inputs, *outputs})
     _ir_passes.rename_inputs(model, inputs)
     _ir_passes.rename_outputs(model, outputs)
     _ir_passes.rename_axis(model, axes)
+
+
+def _free_names(graph: ir.Graph, wanted: set[str]) -> None:
+    """Give each output a value of its own, and take the wanted names off all other values."""
+    for index, value in enumerate(graph.outputs):
+        if value.producer() is None or value in graph.outputs[:index]:
+            copy = ir.Value(name=f"output_copy_{index}", shape=value.shape, type=value.type)
+            graph.append(ir.node("Identity", [value], outputs=[copy]))
+            graph.outputs[index] = copy
+    inner = [value for node in graph.all_nodes() for value in node.outputs]
+    inner += [value for each in (graph, *graph.subgraphs()) for value in each.initializers.values()]
+    inner += [value for each in graph.subgraphs() for value in each.inputs]
+    taken = wanted | {value.name for value in inner}
+    for value in inner:
+        if value.name in wanted:
+            name = value.name
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            value.name = name
 
 
 def stage_wrappers(lowering: Lowering) -> dict[str, Callable[[Function], Function]]:

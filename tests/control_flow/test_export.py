@@ -14,7 +14,9 @@ from torch import nn, randn, tensor
 import mmrewrite
 from mmrewrite.checking.divergence import run_program
 from mmrewrite.config import parse_config
-from mmrewrite.deploy.job import Job
+from mmrewrite.deploy.records import Request
+from mmrewrite.deploy.stages.capture import capture
+from mmrewrite.deploy.stages.prepare import prepare_function
 
 CASES = {}
 N, T, HW = {0: "n"}, {1: "t"}, {2: "h", 3: "w"}
@@ -711,9 +713,8 @@ def test_program_runs_in_pytorch(name):
     """Finding the stage at fault for a wrong file relies on this."""
     body, inputs, axes, _ = CASES[name].values
     model = Model(body).eval()
-    job = Job(model, mmrewrite.Inputs((inputs[0],), {}), parse_config(None, "onnxruntime"))
-    job.declare_axes([axes])
-    with job.capturing() as captured:
-        program = captured.program
+    config = parse_config(None, "onnxruntime")
+    request = Request(model, mmrewrite.Inputs((inputs[0],), {}), config, [axes])
+    program = capture(prepare_function(request)).capture.program
     for x in inputs:
         torch.testing.assert_close(_leaves(run_program(program, (x,))), _leaves(model(x)))

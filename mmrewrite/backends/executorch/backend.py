@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.converters import refusal
-from mmrewrite.backends.programs import lowered, torch_session
+from mmrewrite.backends.programs import torch_session
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.loader import one_call_at_a_time
@@ -18,6 +18,7 @@ from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.runtime.signature import Signature
 
 _open_methods: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -35,6 +36,9 @@ class ExecuTorch(Backend):
     def warm_up(self) -> None:
         importlib.import_module("mmrewrite.torch_compat.executorch_runtime")
 
+    def form(self, signature: Signature) -> str:
+        return "program"
+
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.capture.refusals import explaining
         from mmrewrite.rewriters.interception import suspended
@@ -45,7 +49,7 @@ class ExecuTorch(Backend):
                     f"ExecuTorch plans its memory ahead, so the axis {axis.name!r} needs a largest "
                     f"size. Declare it as Axis({axis.name!r}, max=...), or give a max_shape."
                 )
-        name, program = f"{options.stem}.pte", lowered(captured)
+        name, program = f"{options.stem}.pte", captured.program
         report_progress("Converting to ExecuTorch")
         with suspended(), explaining("ExecuTorch failed", graph=program.graph_module):
             edge = self._runnable_edge(program, options.settings.get("xnnpack", True))

@@ -14,6 +14,7 @@ from mmrewrite.runtime.sessions.ncnn import NcnnSession
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.runtime.signature import Signature
 
 
 class Ncnn(Backend):
@@ -33,6 +34,10 @@ class Ncnn(Backend):
 
     def warm_up(self) -> None:
         importlib.import_module("ncnn")
+
+    def form(self, signature: Signature) -> str:
+        """Only at fixed sizes is it known what is constant, and how to do with four axes."""
+        return "torchscript" if signature.axes else "program"
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.backends.ncnn.conversion import convert

@@ -14,11 +14,10 @@ import torch
 from mmrewrite.backends.converters import refusal, run_converter
 from mmrewrite.backends.ncnn.layers import name_of
 from mmrewrite.backends.ncnn.simplification import Simplified
-from mmrewrite.backends.programs import lowered
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.sizes.resizing import resized
-from mmrewrite.capture.torchscript.tracing import lines_of_operator, script_by_tracing
+from mmrewrite.capture.torchscript.tracing import lines_of_operator
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.rewriters.interception import suspended
@@ -48,10 +47,9 @@ def convert(captured: Captured, folder: Path, files: Sequence[str], half: bool) 
 
 
 def _traced(captured: Captured) -> Any:
-    """Only at fixed sizes is it known what is constant, and how to do with four axes."""
     if captured.signature.axes:
-        return script_by_tracing(captured)
-    program = lowered(captured)
+        return captured.module
+    program = captured.program
     for node in nodes_of(program.graph_module):
         if node.meta.get("unbacked_bindings") or str(node.target) in ("cond", "while_loop"):
             found = [(str(node.target), line_of_meta(node.meta))]

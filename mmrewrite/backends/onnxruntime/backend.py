@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
-from mmrewrite.backends.onnx_files import onnx_at, save_onnx
+from mmrewrite.backends.onnx_files import onnx_at, save_onnx, save_together
 from mmrewrite.errors import ConfigError, did_you_mean
 from mmrewrite.runtime.sessions.onnxruntime import open_onnx
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.runtime.signature import Signature
 
 
 class OnnxRuntime(Backend):
@@ -42,15 +44,33 @@ class OnnxRuntime(Backend):
     def warm_up(self) -> None:
         importlib.import_module("onnxruntime")
 
+    def form(self, signature: Signature) -> str:
+        return "onnx"
+
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         files = save_onnx(onnx_at(captured, options.precision), folder, options.stem)
-        library, providers = custom_ops.copy_library(options, folder), _providers(options)
-        settings = {**library, **({"providers": providers} if providers else {})}
-        return Artifact([*files, *library.values()], settings)
+        return _artifact(files, folder, options)
+
+    def build_all(
+        self, functions: Mapping[str, Captured], folder: Path, options: BuildOptions
+    ) -> dict[str, Artifact]:
+        if len(functions) == 1:
+            return super().build_all(functions, folder, options)
+        models = {name: onnx_at(each, options.precision) for name, each in functions.items()}
+        return {
+            name: _artifact(files, folder, replace(options, stem=name))
+            for name, files in save_together(models, folder).items()
+        }
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         library = custom_ops.stored_library(folder, artifact)
         return open_onnx(folder / artifact.files[0], artifact.settings, threads, library)
+
+
+def _artifact(files: Sequence[str], folder: Path, options: BuildOptions) -> Artifact:
+    library, providers = custom_ops.copy_library(options, folder), _providers(options)
+    settings = {**library, **({"providers": providers} if providers else {})}
+    return Artifact([*files, *library.values()], settings)
 
 
 def _providers(options: BuildOptions) -> dict[str, dict[str, str]]:

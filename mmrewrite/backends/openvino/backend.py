@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from mmrewrite.capture.captured import Captured
     from mmrewrite.capture.locations import Line
+    from mmrewrite.runtime.signature import Signature
 
 _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed) .*$", re.MULTILINE)
 # These give the same for the nearest 32-bit integer, to which it turns a wider constant.
@@ -39,6 +40,9 @@ class OpenVino(Backend):
 
     def warm_up(self) -> None:
         import_openvino()
+
+    def form(self, signature: Signature) -> str:
+        return "onnx"
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         model = captured.onnx()

@@ -19,6 +19,7 @@ from mmrewrite.runtime.sessions.onnxruntime import open_onnx
 
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
+    from mmrewrite.runtime.signature import Signature
 
 
 class TensorRt(Backend):
@@ -48,6 +49,9 @@ class TensorRt(Backend):
         """Return the ONNX file beside the engine, unless that needs a library of plugins."""
         source = Artifact(artifact.files[1:], artifact.settings)
         return source if source.files and not self.runs_code(source) else None
+
+    def form(self, signature: Signature) -> str:
+        return "onnx"
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         given, signature = options.settings, captured.signature

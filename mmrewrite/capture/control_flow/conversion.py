@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import copy
 import dataclasses
 import linecache
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +61,12 @@ class Conversion:
         self.obstacle = ""  # why the last function that needed it could not be converted
         self._recordings: list[Recording] = []  # an attempt may run the model more than once
         self._history: list[Converted] = []
+
+    def fork(self) -> Conversion:
+        """Return a copy that can learn more, and be tried, with no change to this one."""
+        other = copy.copy(self)
+        other.converted = dict(self.converted)
+        return other
 
     @contextlib.contextmanager
     def attempting(self) -> Iterator[None]:

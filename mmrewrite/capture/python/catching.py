@@ -1,65 +1,38 @@
-"""Capture again with exception handlers as branches, where data can make the guarded code fail."""
+"""Rewrite exception handlers as branches, where data can make the guarded code fail."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import FunctionType
-
-from torch.export import ExportedProgram
 
 from mmrewrite.capture.control_flow.runtime.catching import Catcher
 from mmrewrite.capture.control_flow.syntax.catching import CATCHER, TryAsIf
 from mmrewrite.capture.locations import Line
-from mmrewrite.capture.python.handlers import Handlers, report_left_out
-from mmrewrite.core.sections import Section, add_section, collecting_sections
-from mmrewrite.rewriters.interception import redirect
-from mmrewrite.rewriters.sites import site_of
+from mmrewrite.core.sections import Section, add_section
 from mmrewrite.source import SourceError, compile_function, function_tree, source_diff
 
-Capture = Callable[[], ExportedProgram]
+_WHEN = "These run in the file where an index is out of range or `torch.linalg` would raise."
 
 
-def capture_with_handlers(capture: Capture, handlers: Handlers, converts: bool) -> ExportedProgram:
-    """`handlers` follows each `capture()`. With `converts`, an `if` on data can be captured.
+class HandlersAsBranches:
+    """`guarding` has the lines of each function's handlers. `functions` are their replacements."""
 
-    Reports the handlers that the program lacks.
-    """
-    with collecting_sections() as sections:
-        program = capture()
-    left_out = handlers.left_out()
-    converted: dict[str, set[int]] = {}
-    if converts and (functions := _rewritten(handlers.guarding, converted)):
-        try:
-            with contextlib.ExitStack() as undo, collecting_sections() as sections:
-                for origin, function in functions.items():
-                    redirect(undo, site_of(origin), lambda _, f=function: f)  # type: ignore[misc]
-                program = capture()
-        except Exception:
-            converted.clear()
-            with collecting_sections() as sections:
-                program = capture()
-    done = [Line(file, number) for file, numbers in converted.items() for number in sorted(numbers)]
-    if done:
-        text = "These run in the file where an index is out of range or `torch.linalg` would raise."
-        sections.append(Section("Exception handlers as branches", [text, *map(str, done)]))
-    for section in sections:
-        add_section(section)
-    report_left_out({line: cause for line, cause in left_out.items() if line not in done})
-    return program
+    def __init__(self, guarding: Mapping[FunctionType, set[int]]):
+        self.functions: dict[FunctionType, FunctionType] = {}
+        self._branched: dict[str, set[int]] = {}  # by file; filled in as the replacements run
+        for origin, lines in guarding.items():
+            with contextlib.suppress(SourceError):
+                tree = TryAsIf(lines).visit(function_tree(origin))
+                if source_diff(origin, tree):
+                    found = self._branched.setdefault(origin.__code__.co_filename, set())
+                    names = {CATCHER: functools.partial(Catcher, found)}
+                    self.functions[origin] = compile_function(tree, origin, names)
 
-
-def _rewritten(
-    guarding: Mapping[FunctionType, set[int]], converted: dict[str, set[int]]
-) -> dict[FunctionType, FunctionType]:
-    """Rewrite each function's handlers. As they run, `converted` gains their lines, by file."""
-    functions = {}
-    for origin, lines in guarding.items():
-        with contextlib.suppress(SourceError):
-            tree = TryAsIf(lines).visit(function_tree(origin))
-            if source_diff(origin, tree):
-                found = converted.setdefault(origin.__code__.co_filename, set())
-                names = {CATCHER: functools.partial(Catcher, found)}
-                functions[origin] = compile_function(tree, origin, names)
-    return functions
+    def report(self) -> list[Line]:
+        """Add a section on the handlers that became branches, and return their lines."""
+        done = [Line(file, n) for file, numbers in self._branched.items() for n in sorted(numbers)]
+        if done:
+            add_section(Section("Exception handlers as branches", [_WHEN, *map(str, done)]))
+        return done

@@ -20,6 +20,7 @@ import torch
 from mmrewrite.capture.control_flow.graph_breaks import Stop
 from mmrewrite.capture.locations import Line, at, current_line
 from mmrewrite.capture.python.model_code import last_name, parsed, source_of
+from mmrewrite.capture.python.shadowing import NeedsShadow
 from mmrewrite.capture.python.uses import are_messages
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.source import original_location
@@ -162,8 +163,8 @@ def _capture_error(error: BaseException | None) -> BaseException | None:
 
 def _comes_from_capture(error: BaseException) -> bool:
     module = type(error).__module__
-    if module.startswith(_CAPTURE_MODULES):  # a rule restarts the capture with a BaseException
-        return isinstance(error, Exception) or module.startswith("mmrewrite.rules")
+    if module.startswith(_CAPTURE_MODULES):
+        return isinstance(error, (Exception, NeedsShadow))
     modules = (str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__))
     is_symbolic = any(name.startswith(_SYMBOLIC_CODE) for name in modules)
     text = " ".join(each for each in error.args if isinstance(each, str))

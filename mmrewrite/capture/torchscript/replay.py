@@ -4,44 +4,45 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.capture.torchscript import jit_trace
-from mmrewrite.core.activation import run_passes
+from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.core.selection import Binding
 from mmrewrite.errors import ExportError, summarize
 from mmrewrite.rewriters.interception import suspended
 from mmrewrite.torch_compat import export_program
 
-if TYPE_CHECKING:
-    from mmrewrite.capture.captured import Captured
-
 aten = torch.ops.aten
 
 
-def rules_on_program(captured: Captured) -> list[Binding]:
+def rules_on_program(lowering: Lowering) -> list[Binding]:
     """The graph rules that edit a program, which the tracer doesn't make."""
-    plan = captured.lowering.activation.plan.bindings
+    plan = lowering.activation.plan.bindings
     bindings = [each for registry in plan if registry.kind == "graph" for each in plan[registry]]
     chosen = (each for each in bindings if each.record.status in ("idle", "fired"))
     return [each for each in chosen if each.rule.options["on"] != "onnx"]
 
 
-def edited_module(captured: Captured) -> torch.nn.Module | None:
+def edited_module(
+    program: ExportedProgram | ExportError | None, lowering: Lowering
+) -> torch.nn.Module | None:
     """Return the model as the graph rules leave it, or None if they change nothing."""
-    if not (bindings := rules_on_program(captured)):
+    if not (bindings := rules_on_program(lowering)):
         return None
-    try:
-        program = captured.program
-    except ExportError as error:
+    assert program is not None
+    if isinstance(program, ExportError):
         for binding in bindings:
-            reason = f"it needs torch.export, which failed on this model ({summarize(error, 200)})"
+            reason = (
+                f"it needs torch.export, which failed on this model ({summarize(program, 200)})"
+            )
             binding.record.set_aside("skipped", reason)
         return None
-    if passes := captured.lowering.decomposed_passes:
+    if passes := lowering.decomposed_passes:
         with explaining("An operator could not be decomposed", graph=program.graph_module):
             program = run_passes(passes, program.run_decompositions({}))
     return Replay(program) if any(each.record.calls for each in bindings) else None

@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 
+from mmrewrite.capture.attempts import Exported
+from mmrewrite.capture.flat_model import FlatModel, ModelCall
 from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.python.handlers import report_left_out
 from mmrewrite.capture.refusals import explaining
+from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.capture.torchscript.replay import edited_module, rules_on_program
 from mmrewrite.capture.torchscript.trace_constants import Watcher
 from mmrewrite.core.activation import run_passes
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.errors import ExportError
+from mmrewrite.onnx.exporter import rename
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.rewriters.sites import site_of
+from mmrewrite.runtime.signature import Signature
 
-if TYPE_CHECKING:
-    from mmrewrite.capture.captured import Captured
+Tracer = Callable[[torch.nn.Module, tuple[torch.Tensor, ...]], Any]
 
 _STACK_ENTRY = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 
 
-class Traced(torch.nn.Module):
+class Traced(NamedTuple):
+    """A TorchScript module or an ONNX model, with the sizes that the tracer took for granted."""
+
+    model: Any
+    signature: Signature
+    assumptions: Sequence[Assumption]
+
+
+class _Watched(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, watcher: Watcher):
         super().__init__()
         self.flat, self.watcher, self.training = module, watcher, False
@@ -39,45 +52,39 @@ class Traced(torch.nn.Module):
         return self.watcher.call(self.flat, tensors)
 
 
-@contextlib.contextmanager
-def _tracing(captured: Captured) -> Iterator[Traced]:
-    """Yield the module to trace. Afterwards, `captured` knows the sizes that were baked in."""
-    signature, edited = captured.signature, edited_module(captured)
-    if signature.axes:
-        with contextlib.suppress(ExportError):
-            _ = captured.program  # its guards are exact where the tracer's graph says little
-    failure = "The model could not be traced"
+def _trace(call: ModelCall, exported: Exported | ExportError | None, tracer: Tracer) -> Traced:
+    """`exported` is what `torch.export` made of the model, if that was tried."""
+    signatures = [exported.signature] if isinstance(exported, Exported) else []
+    flat = FlatModel(call, lambda signature, _: signatures.append(signature))
+    program = exported.program if isinstance(exported, Exported) else exported
+    edited, failure = edited_module(program, call.lowering), "The model could not be traced"
     if edited is not None:
-        names = ", ".join(
-            each.rule.name for each in rules_on_program(captured) if each.record.calls
-        )
+        rules = rules_on_program(call.lowering)
+        names = ", ".join(each.rule.name for each in rules if each.record.calls)
         failure += f" after the graph rules {names}, which rewrite_config.disable can switch off"
     report_progress("Tracing the model")
-    watcher = Watcher([s.shape for s in signature.inputs], signature.sizes_of(captured.example))
-    snapshot = Snapshot(captured.module)
+    specs, sizes = call.signature.inputs, call.signature.sizes_of(call.tensors)
+    watcher, snapshot = Watcher([spec.shape for spec in specs], sizes), Snapshot(flat)
     try:
-        with explaining(failure, captured.module.model), torch.no_grad():
-            yield Traced(captured.module if edited is None else edited, watcher)
+        with explaining(failure, call.model), torch.no_grad():
+            module = _Watched(flat if edited is None else edited, watcher)
+            model = tracer(module, tuple(tensor.clone() for tensor in call.tensors))
     finally:
         snapshot.restore()
     report_left_out(watcher.handlers.left_out())
-    captured.baked += watcher.assumptions
-    if watcher.opaque and captured.made("program") is None:
+    if watcher.opaque and not isinstance(exported, Exported):
         text = (
             "The tracer fixed a value at these lines, and how it follows the dynamic axes is not "
             "known. The file is shown to be right only at the sizes that were probed."
         )
         lines = dict.fromkeys(str(each.line) for each in watcher.opaque)
         add_section(Section("Sizes fixed by the tracer", [text, *lines]))
+    return Traced(model, signatures[-1], watcher.assumptions)
 
 
-def _copies(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    return tuple(tensor.clone() for tensor in tensors)
-
-
-def script_by_tracing(captured: Captured) -> torch.jit.ScriptModule:
-    with _tracing(captured) as module:
-        return torch.jit.trace(module, _copies(captured.example), check_trace=False)
+def script_by_tracing(call: ModelCall, exported: Exported | ExportError | None) -> Traced:
+    """Trace the call into a TorchScript module."""
+    return _trace(call, exported, functools.partial(torch.jit.trace, check_trace=False))
 
 
 def lines_of_operator(module: torch.jit.ScriptModule, name: str) -> list[Line | None]:
@@ -92,28 +99,30 @@ def lines_of_operator(module: torch.jit.ScriptModule, name: str) -> list[Line | 
     return [line_of_meta({"stack_trace": text}) for text in texts]
 
 
-def onnx_by_tracing(captured: Captured) -> ir.Model:
-    specs, lowering = captured.signature.inputs, captured.lowering
+def onnx_by_tracing(call: ModelCall, exported: Exported | ExportError | None) -> Traced:
+    """Trace the call into an ONNX model, with the signature's names."""
+    specs, lowering = call.signature.inputs, call.lowering
     axes = {s.name: {i: n for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "traced.onnx")
-        with _tracing(captured) as module:
-            site_of(torch.onnx.export).origin(
-                module,
-                _copies(captured.example),
-                str(path),
-                dynamo=False,
-                opset_version=lowering.opset,
-                input_names=list(axes),
-                dynamic_axes=axes,
-            )
+        tracer = functools.partial(
+            site_of(torch.onnx.export).origin,
+            f=str(path),
+            dynamo=False,
+            opset_version=lowering.opset,
+            input_names=list(axes),
+            dynamic_axes=axes,
+        )
+        result = _trace(call, exported, tracer)
         model = ir.external_data.load_to_model(ir.load(path))
     traced = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()
-    for spec, tensor in zip(specs, captured.example, strict=True):  # it drops those never read
+    for spec, tensor in zip(specs, call.tensors, strict=True):  # it drops those never read
         kind = ir.TensorType(ir.tensor(tensor.cpu()).dtype)
         shape = ir.Shape([*spec.shape, *tensor.shape[len(spec.shape) :]])
         model.graph.inputs.append(
             traced.get(spec.name) or ir.Value(name=spec.name, type=kind, shape=shape)
         )
-    return run_passes(lowering.onnx_passes, model)
+    model = run_passes(lowering.onnx_passes, model)
+    rename(model, result.signature, {})
+    return result._replace(model=model)

@@ -4,6 +4,6 @@ A survey lists the calls of submodules and marks. A `Part` runs the model's own 
 them, so rules, the check and blame treat it like any other model.
 """
 
-from mmrewrite.deploy.partition.export import export_parts
+from mmrewrite.deploy.partition.cutting import cut
 
-__all__ = ["export_parts"]
+__all__ = ["cut"]

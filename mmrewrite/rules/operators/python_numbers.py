@@ -5,13 +5,13 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
-import operator
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+from mmrewrite.capture.python.shadowing import IS_DRIVEN, NeedsShadow
 from mmrewrite.capture.sizes import symbolic_math
 from mmrewrite.capture.sizes.symbolic_builtins import shadow_of
 from mmrewrite.rewriters.interception import apply_patch
@@ -21,32 +21,8 @@ from mmrewrite.torch_compat.fake_kernels import is_traced
 from mmrewrite.torch_compat.patches import TorchPatch
 
 _restartable: ContextVar[bool] = ContextVar("mmrewrite_restartable", default=False)
-_ABSENT = object()
 _CACHED = type(functools.cache(len))
 _METHOD_KINDS: Any = (staticmethod, classmethod)
-
-
-class _Restart(BaseException):
-    """Python insists on a plain number here, so tracing starts again with `name` shadowed.
-
-    `owner` is a module's globals, or a class.
-    """
-
-    def __init__(self, owner: Any, name: str, shadow: Any):
-        self.owner, self.name, self.shadow = owner, name, shadow
-
-    def apply(self, undo: contextlib.ExitStack) -> str:
-        owner, name = self.owner, self.name
-        is_class = isinstance(owner, type)
-        put, drop = (setattr, delattr) if is_class else (operator.setitem, operator.delitem)
-        before = (vars(owner) if is_class else owner).get(name, _ABSENT)
-        put(owner, name, self.shadow)
-        if before is _ABSENT:
-            undo.callback(drop, owner, name)
-        else:
-            undo.callback(put, owner, name, before)
-        where = owner.__name__ if is_class else owner.get("__name__")
-        return f"{name} keeps sizes dynamic in {where}."
 
 
 def _caller() -> FrameType | None:
@@ -70,7 +46,7 @@ def _restart_without(builtin: Any) -> None:
         value = frame.f_globals.get(name, getattr(builtins, name, None))
         is_other_builtin = value is not builtin and any(value is b for b in (len, int, float))
         if not is_other_builtin and (shadow := shadow_of(value, used)) is not None:
-            raise _Restart(frame.f_globals, name, shadow)
+            raise NeedsShadow(frame.f_globals, name, shadow)
 
 
 @capture(
@@ -106,7 +82,7 @@ def notice_cached_sizes(origin: Any, size: Any) -> Any:
     frame = _caller()
     if frame:
         for owner, name, uncached in _cached_functions(frame):
-            raise _Restart(owner, name, uncached)
+            raise NeedsShadow(owner, name, uncached)
     return NotImplemented
 
 
@@ -123,8 +99,11 @@ def symbolic_len_and_int(export: Any, record: Any, *args: Any, **kwargs: Any) ->
         while True:
             try:
                 return export(*args, **kwargs)
-            except _Restart as restart:
-                record.fire(restart.apply(undo))
+            except NeedsShadow as needed:
+                record.fire(str(needed))
+                if IS_DRIVEN.get():
+                    raise
+                needed.apply(undo)
 
 
 _METHODS = {

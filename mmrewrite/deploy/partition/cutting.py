@@ -1,18 +1,15 @@
-"""Make each part, hold it to the original's values at the cuts, and export it."""
+"""Make each part, and hold it to the original's values at the cuts."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
 
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import describe_inputs
-from mmrewrite.config import DeployConfig
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.deploy.partition.axes import axes_at_cut
@@ -24,44 +21,23 @@ from mmrewrite.deploy.partition.part import Part, Recipe, sizes_to_follow
 from mmrewrite.deploy.partition.ports import Ports
 from mmrewrite.deploy.partition.route import Route, Sample
 from mmrewrite.deploy.ranges import apply_value_ranges, inputs_named
+from mmrewrite.deploy.records import Request
 from mmrewrite.errors import ConfigError, ExportError, summarize
 from mmrewrite.graph.tracing.callers import location_of
 from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.binding import check_shapes
 
-if TYPE_CHECKING:
-    from mmrewrite.deploy.assembly import Assembly
 
-
-@dataclass
-class _Piece:
-    """What `Assembly.add` takes."""
-
-    model: Part
-    example: Inputs
-    config: DeployConfig
-    dynamic_axes: dict[str, Any]
-    check_inputs: list[Inputs]
-
-
-def export_parts(
-    assembly: Assembly,
-    model: nn.Module,
-    example: Inputs,
-    config: DeployConfig,
-    dynamic_axes: Any = None,
-    check_inputs: Sequence[Any] = (),
-) -> None:
-    """Add each part that `config.partition` names. All are made before the first is exported."""
+def cut(request: Request) -> list[Request]:
+    """Return a request for each part that the config names."""
+    config, check_inputs = request.config, request.check_inputs
     parts = parse_partition(config.partition or {})
     if not parts:
-        whole = dataclasses.replace(config, partition=None)
-        assembly.add(model, example, whole, dynamic_axes, check_inputs)
-        return
+        return [dataclasses.replace(request, config=dataclasses.replace(config, partition=None))]
     report_progress("Finding the cuts")
-    original = Original(model, example, config)
+    original = Original(request.model, request.example, config)
     routes = original.routes(parts)
-    original.declare_axes(dynamic_axes)
+    original.declare_axes(request.dynamic_axes)
     pieces = [_piece(original, *pair, check_inputs) for pair in zip(parts, routes, strict=True)]
     used = {*original.ranges, *(name for piece in pieces for name in piece.config.ranges)}
     if unused := sorted(set(config.ranges) - used):
@@ -80,13 +56,10 @@ def export_parts(
     ]
     text = "Given the uncut model's values at its start, each part gave those at its end."
     add_section(Section("Cuts", [text], rows))
-    for piece in pieces:
-        assembly.add(
-            piece.model, piece.example, piece.config, piece.dynamic_axes, piece.check_inputs
-        )
+    return [dataclasses.replace(piece, tolerance=request.tolerance) for piece in pieces]
 
 
-def _piece(original: Original, part: PartConfig, route: Route, check_inputs: Any) -> _Piece:
+def _piece(original: Original, part: PartConfig, route: Route, check_inputs: Any) -> Request:
     sizes, samples = map(list, zip(*original.samples(route, check_inputs), strict=True))
     ports = Ports(route, samples[0])
     calls = [Inputs(ports.arguments(sample.at_starts)) for sample in samples]
@@ -118,7 +91,7 @@ def _piece(original: Original, part: PartConfig, route: Route, check_inputs: Any
         for call, run in zip(calls[1:], runs[1:], strict=True)
         if _fits(run, runs[0], inputs, axes, bounds)
     ]
-    return _Piece(model, calls[0], config, axes, others)
+    return Request(model, calls[0], config, axes, others)
 
 
 def _names(

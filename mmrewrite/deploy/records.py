@@ -1,0 +1,108 @@
+"""What the stages of an export hand on. A function is a model, or one part of a cut model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mmrewrite.backends.base import Artifact, Backend
+from mmrewrite.capture.captured import Capture
+from mmrewrite.capture.inputs import Inputs
+from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.checking.results import CheckResult
+from mmrewrite.config import DeployConfig
+from mmrewrite.errors import MismatchError
+from mmrewrite.rewriters.context import RewriterContext, leaving_out
+from mmrewrite.runtime.signature import Signature, Sizes
+
+Definition = tuple[str, str]  # a rule's module and qualified name
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What the user asked for. `tolerance` is the error that a reduced precision allows."""
+
+    model: nn.Module
+    example: Inputs
+    config: DeployConfig
+    dynamic_axes: Any = None
+    check_inputs: Sequence[Any] = ()
+    tolerance: float | None = None
+
+    @property
+    def precision(self) -> str:
+        """The config's, unless the model came with its quantizers."""
+        asked = self.config.build.precision
+        return "int8" if asked == "fp32" and self.tolerance is not None else asked
+
+    def context(self, without: Collection[Definition] = ()) -> RewriterContext:
+        """Return a context with the backend's rules, less some."""
+        config = self.config
+        return leaving_out(RewriterContext(config.raw, config.backend, model=self.model), without)
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedFunction:
+    """A request that has been validated, and run in PyTorch."""
+
+    request: Request
+    backend: Backend
+    signature: Signature
+    tensors: Tensors  # the example's, in the file's order
+    capture_tensors: Tensors  # the same, with each dynamic axis of size 0 or 1 grown
+    reference: Reference
+    first: Outcome  # of the reference on the example
+    check_inputs: Mapping[str, Tensors]  # the probes that the user asked for, by name
+    asked_sizes: Mapping[str, Sizes]  # likewise
+
+    @property
+    def name(self) -> str:
+        return self.request.config.build.stem
+
+
+@dataclass(frozen=True, eq=False)
+class CapturedFunction:
+    """A function in the form that its backend takes."""
+
+    function: PreparedFunction
+    capture: Capture
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class BuiltFunction:
+    """A function and its files in `folder`. `captured` is None for files that were made earlier."""
+
+    function: PreparedFunction
+    folder: Path
+    artifact: Artifact
+    captured: CapturedFunction | None = None
+    seconds: float = 0.0  # that all the deployment's functions took together
+
+    @property
+    def capture(self) -> Capture | None:
+        return self.captured.capture if self.captured else None
+
+    @property
+    def signature(self) -> Signature:
+        return self.capture.captured.signature if self.capture else self.function.signature
+
+
+@dataclass(frozen=True, eq=False)
+class VerifiedFunction:
+    """The check's verdict. `signature` is narrowed to what was shown to be right.
+
+    If the files are wrong, `error` says why and `failing_input` shows it.
+    """
+
+    built: BuiltFunction
+    result: CheckResult
+    signature: Signature
+    seconds: float = 0.0
+    narrowing: str | None = None  # says how the ranges of sizes were narrowed
+    error: MismatchError | None = None
+    failing_input: Tensors = ()

@@ -1,0 +1,71 @@
+"""Put the records of an export or a check together into its report."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+from mmrewrite.checking.results import FAILED, PASSED
+from mmrewrite.config import DeployConfig
+from mmrewrite.core.report import RuleRecord, RuleReport
+from mmrewrite.core.sections import Section
+from mmrewrite.deploy.records import VerifiedFunction
+from mmrewrite.deploy.report import PartReport, Report, Stage
+from mmrewrite.errors import ExportError
+
+
+def report_on(
+    model: object, verdicts: Sequence[VerifiedFunction], sections: Sequence[Section] = ()
+) -> Report:
+    """Return the report. The error of a verdict that has one gets it as its `report`."""
+    request = verdicts[0].built.function.request
+    report = Report(type(model).__name__, request.config.backend, request.precision)
+    report.stages, report.sections = list(_stages(verdicts)), list(sections)
+    report.notes += request.config.ignored if verdicts[0].built.capture else ()
+    for verdict in verdicts:
+        built, capture = verdict.built, verdict.built.capture
+        name = built.function.name if capture else built.artifact.files[0]
+        report.parts.append(entry := PartReport(name, verdict.signature, verdict.result))
+        if report.precision == "int8":  # PyTorch only simulates it, and would flatter the file
+            entry.check.latency_ms.pop("pytorch", None)
+        if capture:
+            entry.count_operators(capture.onnx, capture.program)
+            report.notes += built.artifact.notes
+            _add_rules(report.rules, capture.plan.report)
+        if verdict.error:
+            report.error, verdict.error.report = str(verdict.error), report
+    return report
+
+
+def announce_gaps(report: Report, config: DeployConfig, stacklevel: int) -> None:
+    """A check that could not run is a warning, and under `strict` an error."""
+    if gaps := " ".join(report.not_run):
+        if config.strict:
+            raise ExportError(f"rewrite_config.strict is on, and a check could not run. {gaps}")
+        warnings.warn(f"Part of the check could not run. {gaps}", stacklevel=stacklevel)
+
+
+def _stages(verdicts: Sequence[VerifiedFunction]) -> Iterator[Stage]:
+    def named(stage: str, verdict: VerifiedFunction) -> str:
+        function = verdict.built.function
+        return f"{stage} {function.name}" if function.request.config.partition else stage
+
+    for verdict in verdicts:
+        if captured := verdict.built.captured:
+            conversion = captured.capture.conversion_seconds
+            yield Stage(named("capture", verdict), PASSED, captured.seconds - (conversion or 0))
+            if conversion is not None:
+                yield Stage(named("conversion", verdict), PASSED, conversion)
+    if verdicts[0].built.captured:
+        yield Stage("build", PASSED, verdicts[0].built.seconds)
+    for verdict in verdicts:
+        status = FAILED if verdict.error else verdict.result.status
+        yield Stage(named("check", verdict), status, verdict.seconds)
+
+
+def _add_rules(known: dict[str, RuleRecord], rules: RuleReport) -> None:
+    for name, record in rules.rules.items():
+        if name not in known or known[name].status != "fired":
+            known[name] = record
+        elif record.calls:
+            known[name].targets += record.targets

@@ -1,0 +1,28 @@
+"""Stage 3: have the backend write the files of all the functions."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmrewrite.backends.onnx_files import leave_weights_on_disk
+from mmrewrite.capture.refusals import explaining
+from mmrewrite.deploy.records import BuiltFunction, CapturedFunction
+
+
+def build(functions: Sequence[CapturedFunction], folder: Path) -> list[BuiltFunction]:
+    """Write the files into `folder`. Functions may share a file of weights."""
+    start, first = time.perf_counter(), functions[0].function
+    forms = {each.function.name: each.capture.captured for each in functions}
+    failure = f"The {first.backend.name} backend could not build the model"
+    with explaining(failure, first.request.model):
+        artifacts = first.backend.build_all(forms, folder, first.request.config.build)
+    for each in functions:
+        if each.capture.onnx:
+            leave_weights_on_disk(each.capture.onnx, folder, artifacts[each.function.name].files)
+    seconds = time.perf_counter() - start
+    return [
+        BuiltFunction(each.function, folder, artifacts[each.function.name], each, seconds)
+        for each in functions
+    ]

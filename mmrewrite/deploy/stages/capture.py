@@ -1,0 +1,86 @@
+"""Stage 2: apply the backend's rules, and capture a function in the form that the backend takes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+
+import torch
+
+from mmrewrite.capture.flat_model import ModelCall
+from mmrewrite.capture.forms import FORMS, ONNX, RAW_PROGRAM, TORCHSCRIPT, capture_as
+from mmrewrite.capture.signature import to_file
+from mmrewrite.core.activation import Lowering
+from mmrewrite.core.catalog import BACKENDS
+from mmrewrite.deploy.records import CapturedFunction, Definition, PreparedFunction
+from mmrewrite.errors import ConfigError
+from mmrewrite.onnx.exporter import DEFAULT_OPSET, LOWEST_OPSET
+from mmrewrite.rewriters.context import current_activation
+
+# By IR: the form that a backend which declares none must get, and those that it gets if possible.
+_UNDECLARED = {
+    "onnx": (ONNX, [RAW_PROGRAM]),
+    "program": (RAW_PROGRAM, [ONNX]),
+    "torchscript": (None, [RAW_PROGRAM, ONNX, TORCHSCRIPT]),
+}
+
+
+def capture(
+    function: PreparedFunction, form: str | None = None, without: Collection[Definition] = ()
+) -> CapturedFunction:
+    """Capture `function`, and leave the model as it was.
+
+    To look for a fault, the check asks for another `form` than the backend's, or `without` rules.
+    """
+    start, request, state = time.perf_counter(), function.request, function.reference.state
+    options, ir = request.config.ir, BACKENDS[function.backend.name].ir
+    form = form or _declared_form(function)
+    form, extras = (form, []) if form else _UNDECLARED.get(ir, _UNDECLARED["program"])
+    opset = options.opset_version or DEFAULT_OPSET
+    exporter = "dynamo" if opset >= LOWEST_OPSET else "torchscript"
+    tensors = tuple(
+        to_file(tensor).clone(memory_format=torch.contiguous_format)
+        for tensor in function.capture_tensors
+    )
+    state.restore()  # the functions of a cut model share its attributes
+    try:
+        with request.context(without):
+            activation = current_activation()
+            assert activation is not None
+            target = (exporter, opset) if "onnx" in (ir, form) else ("program", None)
+            with Lowering(activation, *target) as lowering:
+                call = ModelCall(
+                    lowering,
+                    request.example,
+                    function.signature,
+                    tensors,
+                    options.output_names,
+                    options.optimize,
+                )
+                result = capture_as(call, form, extras)
+    finally:
+        state.restore()
+    _require_outputs_of_task(function, len(result.captured.signature.outputs))
+    return CapturedFunction(function, result, time.perf_counter() - start)
+
+
+def _declared_form(function: PreparedFunction) -> str | None:
+    form = function.backend.form(function.signature)
+    if form not in (None, *FORMS):
+        raise ConfigError(
+            f"The {function.backend.name} backend asks for the form {form!r}. Have its form() "
+            f"return {' or '.join(map(repr, FORMS))}."
+        )
+    return form
+
+
+def _require_outputs_of_task(function: PreparedFunction, count: int) -> None:
+    """A task's output names promise its results, which a head's raw outputs are not."""
+    task, names = function.request.config.task, function.request.config.ir.output_names
+    if task and names and len(names) != count:
+        raise ConfigError(
+            f"The model has {count} outputs, and output_names lists {len(names)} for the task "
+            f"{task}: {', '.join(names)}. Those names would go to other tensors, such as a "
+            "head's raw logits. Add the task's post-processing, in the model or as a rule "
+            "with changes_results=True, or give one name for each output."
+        )

@@ -1,0 +1,93 @@
+"""Stage 1: run the model on the example, so that bad input is found before any slow work."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from mmrewrite.backends.base import get_backend
+from mmrewrite.capture.binding import bind_check_inputs
+from mmrewrite.capture.signature import describe_inputs, describe_outputs, from_file
+from mmrewrite.capture.sizes.resizing import resized
+from mmrewrite.checking.lazy_initialization import settle
+from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.core.activation import plan_for
+from mmrewrite.core.progress import report_progress
+from mmrewrite.core.registry import all_rules
+from mmrewrite.deploy.precision import apply_precision
+from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
+from mmrewrite.deploy.records import PreparedFunction, Request
+from mmrewrite.graph.frozen import report_frozen_globals
+from mmrewrite.runtime.binding import check_shapes
+from mmrewrite.runtime.manifest import Part
+from mmrewrite.runtime.signature import Signature, Sizes
+from mmrewrite.runtime.structure import rebuild
+
+
+def prepare(request: Request, staging: Path) -> list[PreparedFunction]:
+    """Quantize and cut the model as the config says, and prepare each function that results."""
+    report_frozen_globals(request.model)
+    model, tolerance = apply_precision(request.model, request.example, request.config, staging)
+    requests = [replace(request, model=model, tolerance=tolerance)]
+    if request.config.partition:
+        from mmrewrite.deploy.partition import cut
+
+        requests = cut(requests[0])
+    functions = [prepare_function(each) for each in requests]
+    for function in functions:
+        function.backend.validate(function.request.config.build, list(function.signature.axes))
+    return functions
+
+
+def prepare_function(request: Request, stored: Part | None = None) -> PreparedFunction:
+    """Run one function, and work out its signature, or take that of the `stored` deployment."""
+    report_progress("Running the model on the example")
+    model, example, config = request.model, request.example, request.config
+    fixed, tensors = describe_inputs(model, example, names=config.ir.input_names)
+    plan_for(config.raw, config.backend)  # a rule's error is not the model's
+    honest = [rule.definition for rule in all_rules() if not rule.changes_results]
+    reference = Reference(model, example, lambda: request.context(honest))
+    first = reference.first_run(tensors)
+    settle(reference, tensors)
+    if stored:
+        signature, probed = stored.signature, enumerate(stored.probed_sizes, 1)
+        asked = {f"sizes of the export's probe {number}": sizes for number, sizes in probed}
+        check_shapes(signature, tensors)
+    else:
+        signature, asked = _declared(request, fixed, tensors, first)
+    backend = get_backend(config.backend)
+    signature = apply_value_ranges(signature, tensors, config.ir.value_ranges, backend.integer_bits)
+    inputs = bind_check_inputs(signature, request.check_inputs, backend.integer_bits)
+    grown = _grown(signature, tensors, reference)
+    return PreparedFunction(
+        request, backend, signature, tensors, grown, reference, first, inputs, asked
+    )
+
+
+def _declared(
+    request: Request, fixed: Signature, tensors: Tensors, first: Outcome
+) -> tuple[Signature, dict[str, Sizes]]:
+    """Return the signature with its axes and PyTorch's outputs, and the sizes to probe."""
+    ir = request.config.ir
+    result = rebuild(first.layout, list(map(from_file, first.outputs, first.dtypes)))
+    fixed = describe_outputs(fixed, result, ir.output_names)
+    axes = ir.dynamic_axes if request.dynamic_axes is None else request.dynamic_axes
+    outputs = [spec.name for spec in fixed.outputs]
+    signature, _ = describe_inputs(request.model, request.example, axes, ir.input_names, outputs)
+    signature = replace(
+        signature, outputs=fixed.outputs, result=fixed.result, ignored=ir.ignored_inputs
+    )
+    return apply_ranges(signature, tensors, request.config.ranges)
+
+
+def _grown(signature: Signature, example: Tensors, reference: Reference) -> Tensors:
+    """Grow each dynamic axis of size 0 or 1, as far as the model accepts that."""
+    sizes, tensors = signature.sizes_of(example), example
+    small = [name for name, size in sizes.items() if size < 2]
+    for names in ([small] if len(small) > 1 else []) + [[name] for name in small]:
+        grown = {**sizes, **{name: signature.axes[name].nearest(2) for name in names}}
+        if grown != sizes:
+            candidate = tuple(resized(signature, example, grown))
+            if isinstance(reference.attempt(candidate), Outcome):
+                sizes, tensors = grown, candidate
+    return tensors

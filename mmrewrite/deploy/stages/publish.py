@@ -1,0 +1,84 @@
+"""Stage 5: put files that are right into the work directory, and wrong ones into a repro bundle."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmrewrite.capture.signature import to_file
+from mmrewrite.checking.results import FAILED, PASSED
+from mmrewrite.core.progress import report_progress
+from mmrewrite.deploy.records import VerifiedFunction
+from mmrewrite.deploy.report import REPORT_FILES, Report
+from mmrewrite.deploy.reporting import announce_gaps
+from mmrewrite.deploy.repro_bundle import keep_repro_bundle
+from mmrewrite.deploy.workdir import move_in
+from mmrewrite.runtime.manifest import MANIFEST, RECIPE, Manifest, Part, sha256_of, write_manifest
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """`files` are all that was written into `work_dir`, the backend's main file first."""
+
+    work_dir: Path
+    files: list[Path]
+    report: Report
+
+
+def publish(
+    verdicts: Sequence[VerifiedFunction], report: Report, work_dir: Path, was_checked: bool
+) -> ExportResult:
+    """Replace the deployment in `work_dir`, or raise the first verdict's `MismatchError`."""
+    staging = verdicts[0].built.folder
+    for verdict in verdicts:
+        if verdict.error:
+            manifest = _manifest([verdict], report, FAILED)
+            keep_repro_bundle(verdict.error, staging, manifest, verdict.failing_input, report)
+            raise verdict.error
+    for text in filter(None, (verdict.narrowing for verdict in verdicts)):
+        warnings.warn(text, stacklevel=5)
+    if was_checked:
+        announce_gaps(report, verdicts[0].built.function.request.config, stacklevel=6)
+    report_progress("Writing the work directory")
+    manifest = _manifest(verdicts, report, report.status)
+    write_manifest(staging, manifest)
+    report.write(staging)
+    move_in(staging, manifest.files, work_dir)
+    return ExportResult(work_dir, [work_dir / name for name in manifest.files], report)
+
+
+def _manifest(verdicts: Sequence[VerifiedFunction], report: Report, status: str) -> Manifest:
+    staging, parts = verdicts[0].built.folder, [_part(verdict) for verdict in verdicts]
+    files = list(dict.fromkeys(name for part in parts for name in part.files))
+    digests = {name: sha256_of(staging / name) for name in files}
+    changers = [n for n, rule in report.rules.items() if rule.calls and rule.rule.changes_results]
+    files += [RECIPE] if (staging / RECIPE).is_file() else []
+    files += [*REPORT_FILES, MANIFEST]
+    return Manifest(report.backend, report.precision, parts, files, status, changers, digests)
+
+
+def _part(verdict: VerifiedFunction) -> Part:
+    function = verdict.built.function
+    probed = [probe.sizes for probe in verdict.result.probes if probe.status == PASSED]
+    return Part(
+        function.name,
+        verdict.built.artifact,
+        verdict.signature,
+        [_outline(tensor) for tensor in function.tensors],
+        [sizes for index, sizes in enumerate(probed) if sizes and sizes not in probed[:index]],
+        function.request.tolerance,
+        bool(function.request.config.partition),
+    )
+
+
+def _outline(tensor: torch.Tensor) -> dict[str, Any]:
+    """Enough to make a like input later, without storing the user's data."""
+    values = (
+        to_file(tensor).double().nan_to_num(0, 0, 0).flatten() if tensor.numel() else torch.zeros(1)
+    )
+    return {"shape": list(tensor.shape), "min": float(values.min()), "max": float(values.max())}
