@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, NotRunnable, Session
-from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 if TYPE_CHECKING:
     import torch
