@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure what each speed-up is worth: the CPU time of an export without it, over that with it.
 
-    speedups.py [--models A,B] [--only NAME,NAME] [--check] [--runs N]
+    speedups.py [--models A,B] [--only NAME,NAME] [--check]
 
 Each export runs in a fork of one warm process, so imports are left out. The models are the zoo's,
 with their dynamic axes. Without `--check` the exports are unchecked, and the speed-ups of the
@@ -16,8 +16,11 @@ import os
 import signal
 import sys
 import tempfile
+import time
+import traceback
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -39,7 +42,9 @@ MODELS = [
     "transformers_LlamaForCausalLM",
     "transformers_Wav2Vec2Model",
 ]
-LONGEST = 3  # an export is stopped at this many times the time with every speed-up
+ALL_ON = "all on"
+TURN = 0.05  # seconds
+LONGEST = 2  # an export is stopped at this many times the time with every speed-up
 
 STAGES = {
     **{patch.name: functools.partial(without_speedups, patch) for patch in SPEEDUPS},
@@ -53,23 +58,52 @@ CHECK = {
 }
 
 
+class Usage(NamedTuple):
+    seconds: float
+    mebibytes: int
+    note: str
+
+
 def export(model, args, axes, check):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         mmrewrite.export(model, args, work_dir=Path(folder, "out"), dynamic_axes=axes, check=check)
 
 
-def cpu_seconds(run, turned_off=contextlib.nullcontext, limit=0.0):
-    """Return the CPU time of `run()` in a fork, and whether it finished within the limit."""
+def start(run, turned_off):
+    """Fork a process that waits to be continued, and then calls `run`. Return its id."""
     if (child := os.fork()) == 0:
-        signal.setitimer(signal.ITIMER_PROF, limit)
+        os.kill(os.getpid(), signal.SIGSTOP)
         try:
             with turned_off():
                 run()
         except BaseException:
+            traceback.print_exc(limit=-1)
             os._exit(1)
         os._exit(0)
-    _, status, usage = os.wait4(child, 0)
-    return usage.ru_utime + usage.ru_stime, status, usage.ru_maxrss
+    os.waitpid(child, os.WUNTRACED)
+    return child
+
+
+def in_turns(run, variants):
+    """Return each variant's `Usage`. They take short turns, so a busy machine slows all alike."""
+    running = {name: start(run, turned_off) for name, turned_off in variants.items()}
+    results = {}
+    while running:
+        for name, child in list(running.items()):
+            os.kill(child, signal.SIGCONT)
+            time.sleep(TURN)
+            os.kill(child, signal.SIGSTOP)
+            _, status, usage = os.wait4(child, os.WUNTRACED)
+            seconds, note = usage.ru_utime + usage.ru_stime, "failed" if status else ""
+            if os.WIFSTOPPED(status):
+                if ALL_ON not in results or seconds < LONGEST * results[ALL_ON].seconds:
+                    continue
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+                note = "stopped"
+            results[name] = Usage(seconds, usage.ru_maxrss // 1024, note)
+            del running[name]
+    return results
 
 
 def main():
@@ -78,13 +112,13 @@ def main():
     parser.add_argument("--models", type=names, default=MODELS, help="cases of the zoo")
     parser.add_argument("--only", type=names, help="the speed-ups to measure")
     parser.add_argument("--check", action="store_true", help="measure checked exports")
-    parser.add_argument("--runs", type=int, default=1, help="take the least of this many runs")
     options = parser.parse_args()
     variants = CHECK if options.check else STAGES
     variants = {name: variants[name] for name in options.only or sorted(variants)}
+    variants = dict.fromkeys([ALL_ON, f"{ALL_ON}, again"], contextlib.nullcontext) | variants
 
     torch.set_num_threads(1)
-    totals = dict.fromkeys(["all on", *variants], 0.0)
+    totals = dict.fromkeys(variants, 0.0)
     for name in options.models:
         model, inputs, axes = CASES[name]()
         export(torch.nn.Linear(2, 2), (torch.ones(3, 2),), [{0: "rows"}], check=False)
@@ -92,21 +126,15 @@ def main():
         gc.collect()
         gc.freeze()
         run = functools.partial(export, model, inputs[0], axes, options.check)
-        on = [cpu_seconds(run)]
-        times = {}
-        for variant, off in variants.items():
-            times[variant] = min(
-                cpu_seconds(run, off, LONGEST * on[0][0]) for _ in range(options.runs)
-            )
-        on.append(cpu_seconds(run))
-        base = (on[0][0] + on[1][0]) / 2
-        totals["all on"] += base
-        print(name, [round(o[0], 2) for o in on], on[0][2] >> 10)
-        for variant, (seconds, status, rss) in times.items():
+        results = in_turns(run, variants)
+        print(f"{name}: {results[ALL_ON].seconds:.1f} s")
+        for variant in variants:
+            seconds, mebibytes, note = results[variant]
             totals[variant] += seconds
-            print(f"    {variant:20} {seconds / base:.2f} {status or ''} {rss >> 10}", flush=True)
+            ratio = seconds / results[ALL_ON].seconds
+            print(f"    {variant:20} {ratio:.2f} {mebibytes:5} MiB  {note}", flush=True)
     for variant, seconds in totals.items():
-        print(f"{variant:20} {seconds:6.1f} s  {seconds / totals['all on']:.2f}")
+        print(f"{variant:24} {seconds / totals[ALL_ON]:.2f} {seconds:7.1f} s")
 
 
 if __name__ == "__main__":
