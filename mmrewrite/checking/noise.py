@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mmrewrite.torch_compat.watching import Call, storage_of, tensors_in
+from mmrewrite.torch_compat.tracing import storage_of
+from mmrewrite.torch_compat.watching import Call, tensors_in
 
 # Operators that only move, select or compare values, and so never round.
 _EXACT = {

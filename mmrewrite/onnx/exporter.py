@@ -13,6 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import (
     _constants,
@@ -28,31 +29,33 @@ from mmrewrite.onnx import optimizer
 from mmrewrite.onnx.python_floats import skip_roundings
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat import torchlib
+from mmrewrite.torch_compat.export_program import size_oblivious
+from mmrewrite.torch_compat.operators import COMPOSITE
 from mmrewrite.torch_compat.overloads import KEEP, TRANSLATION, Translator
 
 Function = Callable[..., Any]
+Registry = _registration.ONNXRegistry
 
 DEFAULT_OPSET = 20
 LOWEST_OPSET: int = _constants.TORCHLIB_OPSET
 
 
-def stock_translation(overload: Any, opset: int | None) -> Function | None:
+def stock_translation(overload: OpOverload, opset: int | None) -> Function | None:
     """Return torch's own translation of an operator on real tensors, if it has one."""
     return torchlib.stock_translation(overload, max(opset or DEFAULT_OPSET, LOWEST_OPSET))
 
 
-def stock_support(overloads: Sequence[Any]) -> str:
+def stock_support(overloads: Sequence[OpOverload]) -> str:
     """Say whether torch has a "translation", a "decomposition" or "none" for any of `overloads`."""
     if any(map(torchlib.stock_registry(DEFAULT_OPSET).is_registered, overloads)):
         return "translation"
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
     table = torch._decomp.decomposition_table
-    if any(op in table or op.has_kernel_for_dispatch_key(composite) for op in overloads):
+    if any(op in table or op.has_kernel_for_dispatch_key(COMPOSITE) for op in overloads):
         return "decomposition"
     return "none"
 
 
-def registry_for(lowering: Lowering, base: Any = None) -> Any:
+def registry_for(lowering: Lowering, base: Registry | None = None) -> Registry:
     """Add the rules' translations to a registry. A `custom_translation_table` keeps its own."""
     registry = copy.copy(base or torchlib.stock_registry(lowering.opset or DEFAULT_OPSET))
     registry.functions = {key: list(metas) for key, metas in registry.functions.items()}
@@ -62,7 +65,7 @@ def registry_for(lowering: Lowering, base: Any = None) -> Any:
     return registry
 
 
-def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> ExportedProgram:
+def decompose(program: ExportedProgram, lowering: Lowering, registry: Registry) -> ExportedProgram:
     """Bring a program down to operators that have a translation, and add theirs to `registry`."""
     translated = set(_decomp.get_onnx_implemented_overloads(registry))
     table = _decomp.create_onnx_friendly_decomposition_table(translated)
@@ -71,7 +74,7 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> Ex
         only_keeps = isinstance(decomposition, Translator) and not decomposition.decomposes
         if operator not in custom and (operator in table or not only_keeps):
             table[operator] = functools.partial(_either, decomposition, table.get(operator))
-    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+    with size_oblivious():
         program = program.run_decompositions(table)
         program = run_passes(lowering.decomposed_passes, program)
         _hand_over(program, lowering, registry, lambda operator: operator not in custom)
@@ -84,7 +87,7 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Any) -> Ex
     return program
 
 
-def _has_custom_translation(operator: Any, registry: Any) -> bool:
+def _has_custom_translation(operator: OpOverload, registry: Registry) -> bool:
     return any(meta.is_custom for meta in registry.get_decomps(operator))
 
 
@@ -97,7 +100,7 @@ def _either(ours: Function, stock: Function | None, /, *args: Any, **kwargs: Any
 
 
 def _hand_over(
-    program: ExportedProgram, lowering: Lowering, registry: Any, offered: Callable[[Any], bool]
+    program: ExportedProgram, lowering: Lowering, registry: Registry, offered: Callable[[Any], bool]
 ) -> None:
     """Give each node that an operator rule translates a target of its own.
 
@@ -119,6 +122,7 @@ def _hand_over(
 
 def _own_target(node: torch.fx.Node) -> Function:
     operator = node.target
+    assert callable(operator)
 
     def target(*args: Any, **kwargs: Any) -> Any:
         return (
@@ -130,7 +134,7 @@ def _own_target(node: torch.fx.Node) -> Function:
     return target
 
 
-def _register_as_is(registry: Any, target: Function, translation: Function) -> None:
+def _register_as_is(registry: Registry, target: Function, translation: Function) -> None:
     registry.functions[target] = [
         _registration.OnnxDecompMeta(
             translation, target, None, True, is_complex, skip_signature_inference=True
@@ -139,7 +143,7 @@ def _register_as_is(registry: Any, target: Function, translation: Function) -> N
     ]
 
 
-def untranslatable(program: ExportedProgram, registry: Any) -> list[torch.fx.Node]:
+def untranslatable(program: ExportedProgram, registry: Registry) -> list[torch.fx.Node]:
     """List the nodes of a decomposed program for which there is no translation."""
     return [
         node
@@ -153,7 +157,7 @@ def untranslatable(program: ExportedProgram, registry: Any) -> list[torch.fx.Nod
 
 
 def translate(
-    program: ExportedProgram, lowering: Lowering, registry: Any, optimize: bool
+    program: ExportedProgram, lowering: Lowering, registry: Registry, optimize: bool
 ) -> ir.Model:
     """Translate a decomposed program, optimize it, and run the rules' passes."""
     result = _to_onnx(_core._exported_program_to_onnx_program, program, registry=registry)
@@ -177,7 +181,7 @@ def rename(model: ir.Model, signature: Signature, axes: dict[str, str]) -> None:
     _free_names(model.graph, {*inputs, *outputs})
     _ir_passes.rename_inputs(model, inputs)
     _ir_passes.rename_outputs(model, outputs)
-    _ir_passes.rename_axis(model, axes)
+    _ir_passes.rename_axis(model, dict(axes.items()))
 
 
 def _free_names(graph: ir.Graph, wanted: set[str]) -> None:
@@ -204,14 +208,14 @@ def stage_wrappers(lowering: Lowering) -> dict[str, Callable[[Function], Functio
     """Map the name of each stage to a function that makes its replacement from the original."""
 
     def wrap_export(origin: Function) -> Function:
-        def export(*args: Any, registry: Any = None, **kwargs: Any) -> Any:
+        def export(*args: Any, registry: Registry | None = None, **kwargs: Any) -> Any:
             result = origin(*args, registry=registry_for(lowering, registry), **kwargs)
             result.model = run_passes(lowering.onnx_passes, result.model)
             return result
 
         return export
 
-    def prepare(program: ExportedProgram, *, registry: Any) -> ExportedProgram:
+    def prepare(program: ExportedProgram, *, registry: Registry) -> ExportedProgram:
         return decompose(run_passes(lowering.program_passes, program), lowering, registry)
 
     def optimize(program: torch.onnx.ONNXProgram) -> None:

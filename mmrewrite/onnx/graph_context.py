@@ -49,7 +49,7 @@ class Value:
         return _SCALAR_TYPES.get(getattr(self.inner.dtype, "name", ""))
 
     def dtype(self) -> torch.dtype | None:
-        return self.inner.dtype and tensor_adapters.to_torch_dtype(self.inner.dtype)
+        return tensor_adapters.to_torch_dtype(self.inner.dtype) if self.inner.dtype else None
 
     def _itself(self, *ignored: object) -> Value:
         """The exporter knows the type of a symbolic's result, so it need not be told."""
@@ -60,6 +60,8 @@ class Value:
 
 
 class GraphContext:
+    """Adds the nodes of the symbolic `rule` to the translation under way."""
+
     def __init__(self, rule: str):
         self._recorder: Any = onnxscript.evaluator.default()
         self._rule = rule
@@ -93,9 +95,8 @@ class GraphContext:
         if isinstance(item, ir.Value):
             return Value(item)
         if isinstance(item, (list, tuple)) and any(isinstance(i, ir.Value) for i in item):
-            if any(
-                isinstance(i, ir.Value) and i.shape and i.dtype.is_floating_point() for i in item
-            ):
+            dtypes = (each.dtype for each in item if isinstance(each, ir.Value) and each.shape)
+            if any(dtype and dtype.is_floating_point() for dtype in dtypes):
                 return [self.value(tensor) for tensor in item]
             sizes = [self.op("Reshape", size, [-1]) for size in item]
             return Value(self.op("Concat", *sizes, axis_i=0).inner, item)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -42,6 +42,8 @@ Allowed = Callable[[str], set[Any]]
 
 
 class Cast(NamedTuple):
+    """A node that runs in the dtype `used`; `exact` if that holds every value of `wanted`."""
+
     op_type: str
     wanted: str
     used: str
@@ -94,7 +96,9 @@ def _schema(op_type: str, opset: int) -> tuple[list[str], list[str], Allowed] | 
     return inputs, outputs, allowed
 
 
-def _typed(values: Any, variables: list[str]) -> Iterator[tuple[int, Any, str]]:
+def _typed(
+    values: Sequence[ir.Value | None], variables: list[str]
+) -> Iterator[tuple[int, ir.Value, str]]:
     for index, value in enumerate(values):
         if value is not None and not isinstance(value.type, ir.SequenceType):
             yield index, value, variables[min(index, len(variables) - 1)]
@@ -104,8 +108,8 @@ def cast_around(model: ir.Model) -> list[Cast]:
     """Run each node in a dtype that has a kernel, and list where that took casts."""
     casts = []
     opset = model.opset_imports.get("", 20)
-    for graph in (model.graph, *model.functions.values()):
-        for node in list(ir.traversal.RecursiveGraphIterator(graph)):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in list(graph.all_nodes()):
             if not node.domain and (schema := _schema(node.op_type, opset)):
                 casts += _fit(node, *schema)
     return casts

@@ -27,6 +27,8 @@ class Rewriter:
 
 
 class FunctionRegistry(Registry):
+    """The rules that replace a function, method or property."""
+
     kind, order = "function", 20
 
     def register_rewriter(

@@ -36,9 +36,10 @@ class Snapshot:
         }
 
     def changed_names(self) -> list[str]:
+        """Return the path of each attribute or container that has changed."""
         names = []
         for path, (now, before) in zip(self._paths, self._contents, strict=True):
-            if not _same(now, before):
+            if not holds_same(now, before):
                 names += (
                     [_join(path, k) for k in _changed(now, before)]
                     if isinstance(now, dict)
@@ -47,10 +48,10 @@ class Snapshot:
         return names
 
     def restore(self) -> None:
+        """Put every container back as it was."""
         for container, before in self._contents:
-            if not _same(container, before):
-                container.clear()
-                (getattr(container, "extend", None) or container.update)(before)
+            if not holds_same(container, before):
+                refill(container, before)
 
     def changes(self) -> Changes:
         """Return what has been assigned or deleted since the snapshot was taken."""
@@ -66,10 +67,12 @@ class Changes(list[tuple[dict[Any, Any], Any, Any, Any]]):
     """Edits to a module tree, as (table, key, old, new), which leave later edits alone."""
 
     def revert(self) -> None:
+        """Undo the edits."""
         for table, key, old, _ in reversed(self):
             _store(table, key, old)
 
     def replay(self) -> None:
+        """Make the edits again."""
         for table, key, _, new in self:
             _store(table, key, new)
 
@@ -86,7 +89,7 @@ def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     seen: set[int] = set()
 
     def walk(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        table = value if type(value) in _MUTABLE or type(value) is tuple else _attributes(value)
+        table = value if type(value) in _MUTABLE or type(value) is tuple else attributes(value)
         if table is None or id(table) in seen or len(table) > _LARGEST:
             return
         seen.add(id(table))
@@ -100,14 +103,26 @@ def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
         yield from walk(path, vars(module), 0)
 
 
-def _attributes(value: Any) -> dict[str, Any] | None:
-    """A logger, a lock or a function is not the model's state."""
+def attributes(value: object) -> dict[str, Any] | None:
+    """Return the attributes of an object that may hold a model's state, which a logger doesn't."""
     library = str(type(value).__module__).partition(".")[0]
-    is_foreign = library in sys.stdlib_module_names and not isinstance(value, SimpleNamespace)
-    if is_foreign or library in ("torch", "mmrewrite") or isinstance(value, (type, ModuleType)):
+    is_foreign = library in sys.stdlib_module_names or library in ("torch", "mmrewrite")
+    if is_foreign and not isinstance(value, (SimpleNamespace, nn.Module)):
         return None
     table = getattr(value, "__dict__", None)
-    return table if type(table) is dict else None
+    is_data = not isinstance(value, (type, ModuleType, torch.Tensor))
+    return table if is_data and type(table) is dict else None
+
+
+def refill(container: Any, content: Any) -> None:
+    """Replace the items of a dict, list, deque or set with those of `content`."""
+    content = copy.copy(content)
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in content.items():  # some subclasses refuse `update`
+            container[key] = value
+    else:
+        (getattr(container, "extend", None) or container.update)(content)
 
 
 def _items(table: Any) -> Iterable[tuple[Any, Any]]:
@@ -122,7 +137,8 @@ def _changed(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
     return [k for k in {**before, **now} if before.get(k, _ABSENT) is not now.get(k, _ABSENT)]
 
 
-def _same(now: Any, before: Any) -> bool:
+def holds_same(now: Any, before: Any) -> bool:
+    """Whether two containers hold the very same objects."""
     if len(now) != len(before):
         return False
     if isinstance(now, dict):

@@ -16,12 +16,14 @@ from mmrewrite.core.targets import TargetMissing, find
 from mmrewrite.errors import RuleError, summarize
 from mmrewrite.rewriters.interception import suspended
 from mmrewrite.rewriters.module_state import Changes, Snapshot, copy_sharing_tensors
-from mmrewrite.torch_compat.modules import children_of
+from mmrewrite.torch_compat.tracing import members_of
 
 _in_force: dict[int, Changes] = {}  # by the id of the model that a context has changed
 
 
 class ModuleRegistry(Registry):
+    """The rules that replace the submodules of a class."""
+
     kind, order = "module", 30
 
     def register_rewrite_module(
@@ -40,7 +42,7 @@ class ModuleRegistry(Registry):
             kind = find(kind, may_import=may_import).value
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
             raise TargetMissing("It is not a subclass of torch.nn.Module.")
-        return Target(kind, kind)
+        return Target(id(kind), kind)
 
     def apply(self, bindings: Sequence[Binding], activation: Activation) -> None:
         model = activation.model
@@ -56,7 +58,7 @@ class ModuleRegistry(Registry):
 
 
 def lift_outer_swaps(activation: Activation) -> None:
-    """An inner context starts from the model as it was before an outer one changed it."""
+    """Undo an outer context's module rules on the model, until this activation ends."""
     key = id(activation.model)
     if outer := _in_force.pop(key, None):
         outer.revert()
@@ -76,7 +78,7 @@ class _Replacer:
         if module not in self.done:
             self.done[module] = module
             if type(module) not in self.replacements:  # or a patched model would be patched twice
-                children = children_of(module)
+                *_, children = members_of(module)  # unlike named_children, it repeats a tied one
                 for name, child in list(children.items()):
                     children[name] = child if child is None else self.replace(child)
             if binding := self.bindings.get(type(module)):

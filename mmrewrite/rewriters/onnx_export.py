@@ -24,6 +24,7 @@ _extra: list[tuple[Activation, ExitStack]] = []  # what register_extra_symbolics
 
 
 def serve_onnx_export(activation: Activation) -> None:
+    """Have `torch.onnx.export` apply the activation's rules, until that ends."""
     apply_patch(activation.undo, TorchPatch.ONNX_EXPORT, functools.partial(_with_rules, activation))
 
 
@@ -48,7 +49,7 @@ def _with_rules(activation: Activation, origin: Function) -> Function:
 
 
 def with_symbolics_registry(activation: Activation) -> Activation:
-    """A `Function`'s own symbolic is honoured even if there is no symbolic rule."""
+    """Add the symbolic registry to the plan, as a `Function`'s own symbolic needs no rule."""
     bindings = {SYMBOLICS_REGISTER: [], **activation.plan.bindings}
     ordered = dict(sorted(bindings.items(), key=lambda item: item[0].order))
     activation.plan = replace(activation.plan, bindings=ordered)
@@ -91,6 +92,7 @@ def _in_own_scope(activation: Activation, origin: Function) -> Function:
 
 @contextlib.contextmanager
 def set_aside_extra_symbolics() -> Iterator[None]:
+    """Take the symbolics of `register_extra_symbolics` out of force for a block."""
     before = _extra[0][0] if _extra else None
     _set_extra(None)
     try:

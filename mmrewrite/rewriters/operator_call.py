@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from mmrewrite.torch_compat.overloads import parameters_of
+from mmrewrite.torch_compat.operators import bind, parameters_of
 
 
 class OperatorCall:
@@ -28,6 +28,7 @@ class OperatorCall:
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
+        """The arguments by name, in the schema's order."""
         return bind(self.op, self.args, self.kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -40,6 +41,7 @@ class OperatorCall:
 
     @property
     def origin_func(self) -> Any:
+        """The operator overload itself."""
         return self.op
 
     def note(self, text: str) -> None:
@@ -54,35 +56,30 @@ class OperatorCall:
         room, names = _parameters(body)
         args, kwargs = list(first), {}
         values = (self.arguments if arguments is None else arguments).values()
-        for parameter, value in zip(parameters_of(self.op), values, strict=True):
+        for (name, default, keyword_only), value in zip(
+            parameters_of(self.op), values, strict=True
+        ):
             plain = isinstance(value, (bool, int, float, str, list, type(None)))
-            unneeded = plain and repr(value) == repr(parameter.default)
-            if parameter.keyword_only:
-                if parameter.name in names or not unneeded:
-                    kwargs[parameter.name] = value
+            unneeded = plain and repr(value) == repr(default)
+            if keyword_only:
+                if name in names or not unneeded:
+                    kwargs[name] = value
             elif len(args) < room or not unneeded:
                 args.append(value)
         return body(*args, **kwargs)
 
 
-def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: args[index] if index < len(args) else kwargs.get(name, default)
-        for index, (name, default, _) in enumerate(parameters_of(op))
-    }
+def any_complex(values: Iterable[object]) -> bool:
+    """Whether any of the nested `values` is a complex tensor, number or dtype."""
+    return any(map(_is_complex, values))
 
 
-def any_complex(values: Any) -> bool:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            if value.is_complex():
-                return True
-        elif isinstance(value, (list, tuple)):
-            if any_complex(value):
-                return True
-        elif isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex):
-            return True
-    return False
+def _is_complex(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_complex()
+    if isinstance(value, (list, tuple)):
+        return any_complex(value)
+    return isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex)
 
 
 @functools.lru_cache(maxsize=1024)

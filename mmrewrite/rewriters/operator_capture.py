@@ -20,6 +20,8 @@ EXPORT = "torch.export.export"  # a rule for this one prepares the model, or tri
 
 
 def intercept_during_capture(bindings: Sequence[Binding], lowering: Lowering) -> None:
+    """Apply capture rules inside each non-strict `torch.export.export` of this lowering."""
+
     def around(origin: Function) -> Function:
         def export(*args: Any, **kwargs: Any) -> Any:
             if kwargs.get("strict"):  # Dynamo has its own way with these functions

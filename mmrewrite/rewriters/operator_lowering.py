@@ -13,8 +13,9 @@ from mmrewrite.core.selection import Binding
 from mmrewrite.errors import RuleError
 from mmrewrite.onnx.builder import Builder, Value, full
 from mmrewrite.onnx.builder.builder import dtype_of
-from mmrewrite.rewriters.operator_call import OperatorCall, any_complex, bind
+from mmrewrite.rewriters.operator_call import OperatorCall, any_complex
 from mmrewrite.torch_compat.fake_kernels import is_recording
+from mmrewrite.torch_compat.operators import bind
 from mmrewrite.torch_compat.overloads import KEEP, TRANSLATION, Translator
 
 
@@ -28,6 +29,7 @@ class Chain(Translator):
         self.has_shapes = any(binding.rule.options["shapes"] for binding in bindings)
 
     def takers(self, args: Any, kwargs: Any) -> Iterator[tuple[Binding, OperatorCall]]:
+        """Yield each rule whose conditions a call meets, with the call as that rule sees it."""
         unwanted = "real" if any_complex((*args, *kwargs.values())) else "complex"
         env = self._activation.env
         for binding in self._bindings:
@@ -58,6 +60,7 @@ class Chain(Translator):
         return None
 
     def shapes(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The operator's fake kernel: return tensors like its results, or NotImplemented."""
         for binding, call in self.takers(args, kwargs):
             shapes = binding.rule.options["shapes"]
             if shapes:
@@ -138,7 +141,7 @@ def _values(translated: Any, original: Any) -> Any:
 def _dims(example: Any) -> list[int | None]:
     if not isinstance(example, torch.Tensor):
         return []
-    dims = [size if isinstance(size, int) else None for size in example.shape]
+    dims: list[int | None] = [size if isinstance(size, int) else None for size in example.shape]
     return [*dims, 2] if example.is_complex() else dims
 
 

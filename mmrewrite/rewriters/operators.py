@@ -39,6 +39,8 @@ _LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
 
 
 class OperatorRegistry(Registry):
+    """The rules that decompose an operator, or translate it to ONNX."""
+
     kind = "operator"
     order = 50
 
@@ -159,6 +161,7 @@ def _built_in_overloads(names: str) -> tuple[Any, ...]:
 
 
 def overloads_of_rule(rule: Rule) -> tuple[Any, ...]:
+    """Return the overloads that an operator rule targets."""
     if not isinstance(rule.target, str):
         return overloads_of(rule.target)
     if "::" in rule.target or tier_of(rule) is not Tier.BUILTIN:  # a library may yet define it

@@ -13,12 +13,13 @@ from mmrewrite.core.activation import Lowering
 from mmrewrite.core.selection import Binding
 from mmrewrite.errors import RuleError
 from mmrewrite.onnx import exporter as onnx_exporter
+from mmrewrite.onnx import opaque_call
 from mmrewrite.onnx.graph_context import GraphContext, as_given
 from mmrewrite.rewriters.functions import Rewriter
 from mmrewrite.rewriters.interception import Function, apply_patch, suspended
 from mmrewrite.rewriters.symbolics import Operator
-from mmrewrite.torch_compat import opaque_call, torchscript_exporter
-from mmrewrite.torch_compat.operators import all_arguments, functional_overloads, split_arguments
+from mmrewrite.torch_compat import torchscript_exporter
+from mmrewrite.torch_compat.operators import bind, functional_overloads, split_arguments
 from mmrewrite.torch_compat.patches import TorchPatch
 
 
@@ -38,6 +39,7 @@ def _symbolic(binding: Binding, lowering: Lowering, origin: Function | None) -> 
 
 
 def for_torchscript(bindings: Sequence[Binding], lowering: Lowering) -> None:
+    """Have the TorchScript exporter use the rules' symbolics, until the lowering ends."""
     makers: dict[str, Any] = {}
     for binding in bindings:
         if isinstance(binding.target, Operator):
@@ -58,6 +60,7 @@ def _function_symbolic(binding: Binding, lowering: Lowering, origin: Function) -
 
 
 def for_dynamo(bindings: Sequence[Binding], lowering: Lowering) -> None:
+    """Add the rules' symbolics to the lowering, as translations."""
     ruled = {}
     for binding in bindings:
         if isinstance(binding.target, Operator):
@@ -68,7 +71,7 @@ def for_dynamo(bindings: Sequence[Binding], lowering: Lowering) -> None:
     _carry_autograd_functions(ruled, lowering)
 
 
-def _translation(binding: Binding, lowering: Lowering, overload: Any) -> Function:
+def _translation(binding: Binding, lowering: Lowering, overload: torch._ops.OpOverload) -> Function:
     def origin(g: GraphContext, *values: Any) -> Any:
         stock = onnx_exporter.stock_translation(overload, lowering.opset)
         if stock is None:
@@ -82,7 +85,7 @@ def _translation(binding: Binding, lowering: Lowering, overload: Any) -> Functio
     symbolic = _symbolic(binding, lowering, origin)
 
     def translate(*args: Any, **kwargs: Any) -> Any:
-        g, values = GraphContext(binding.rule.name), all_arguments(overload, args, kwargs)
+        g, values = GraphContext(binding.rule.name), bind(overload, args, kwargs).values()
         kinds = binding.rule.options["arg_descriptors"] or "v" * len(values)
         parsed = [_parse(g, value, kind) for value, kind in zip(values, kinds, strict=False)]
         return g.results(symbolic(g, *parsed))

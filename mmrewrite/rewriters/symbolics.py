@@ -20,11 +20,15 @@ DESCRIPTORS = ("v", "i", "is", "f", "fs", "b", "s", "t", "none")
 
 
 class Operator(NamedTuple):
+    """An operator's qualified name, and its overloads."""
+
     name: str  # "aten::cummin"
     packet: Any
 
 
 class SymbolicRegistry(Registry):
+    """The rules that give an operator or an `autograd.Function` its ONNX nodes."""
+
     kind, order = "symbolic", 40
 
     def register_symbolic(

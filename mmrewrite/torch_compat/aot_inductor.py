@@ -9,18 +9,20 @@ import torch
 
 
 def option_names() -> list[str]:
+    """Return the names of Inductor's options."""
     from torch._inductor import list_options
 
     return list(list_options())
 
 
 def compile_package(program: Any, path: str, options: Mapping[str, Any]) -> None:
+    """Compile an exported program into a package at `path`."""
     from torch._inductor import aoti_compile_and_package
 
     aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
 
 
 def load_package(path: str, device_index: int) -> Callable[[list[torch.Tensor]], Any]:
-    """Inputs and outputs are flat, so this needs none of the compiler, which is slow to import."""
+    """Return a function on flat tensors. It needs none of the compiler, which is slow to import."""
     loader = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, device_index)
     return loader.boxed_run  # type: ignore[no-any-return]

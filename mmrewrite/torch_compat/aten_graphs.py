@@ -23,10 +23,12 @@ def trace_to_aten(function: Callable[..., Any], values: Sequence[Any]) -> fx.Gra
 
 
 def is_in_place(node: fx.Node) -> bool:
+    """Whether a node writes to an argument."""
     schema = getattr(node.target, "_schema", None)
     return schema is not None and bool(schema.is_mutable)
 
 
 def is_view(node: fx.Node) -> bool:
+    """Whether a node's result may share memory with an argument."""
     schema = getattr(node.target, "_schema", None)
     return schema is not None and any(result.alias_info for result in schema.returns)

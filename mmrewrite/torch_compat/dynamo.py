@@ -55,7 +55,7 @@ def forget_signature(function: Callable[..., Any]) -> None:
 
 @functools.cache
 def build_lazy_tables() -> None:
-    """Have torch index its own functions now, or it would record a stand-in for good."""
+    """Have torch index its own functions now, or it would record a gate for good."""
     feature = "Rewriting a torch builtin that bypasses __torch_function__"
     torch.overrides.get_overridable_functions()
     torch.overrides.get_testing_overrides()

@@ -24,21 +24,24 @@ class Method:
 
 
 def thread_count() -> int:
+    """Return the size of the process's thread pool."""
     return int(_native._threadpool_get_thread_count())
 
 
 def resize_thread_pool(threads: int) -> None:
+    """Set the size of the process's thread pool."""
     _native._unsafe_reset_threadpool(threads)
 
 
 def edge_config() -> Any:
-    """Its own validation stops at the first operator outside a set that is not the runtime's."""
+    """Return a config without validation, whose set of operators is not the runtime's."""
     from executorch.exir import EdgeCompileConfig
 
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
 def operators_without_kernels(nodes: Iterable[Any]) -> list[tuple[str, Any]]:
+    """Return the operator's name and the node, for each node that the runtime can't run."""
     known = {name.partition(".")[0] for name in _native._get_operator_names()}
     named = [(node.target._schema.name, node) for node in nodes if hasattr(node.target, "_schema")]
     return [

@@ -29,7 +29,13 @@ _GUARD_MACHINERY = (
 
 
 def assume(condition: Any) -> None:
+    """Tell the capture that a condition on sizes holds."""
     torch._check(condition)
+
+
+def size_oblivious() -> contextlib.AbstractContextManager[None]:
+    """Have operators treat a dynamic size as neither 0 nor 1, whatever it is in the example."""
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def export_program(
@@ -45,7 +51,7 @@ def export_program(
         _flags.set_onnx_exporting_flag(torch.export.export) if for_onnx else torch.export.export
     )
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_config.patch(backed_size_oblivious=True))
+        stack.enter_context(size_oblivious())
         if for_onnx:
             stack.enter_context(_capture_strategies._patch_dynamic_shape_rnn_decompositions(shapes))
         return export(module, tuple(tensors), dynamic_shapes=shapes, strict=False)
@@ -87,7 +93,7 @@ class SizeSymbols:
         """Yield the fields of an `Assumption` for each condition on the axes alone."""
         if self._env is None:
             return
-        found = [(guard.expr, guard.sloc) for guard in self._env.guards]
+        found: list[tuple[Any, object]] = [(guard.expr, guard.sloc) for guard in self._env.guards]
         for asserts in self._env.deferred_runtime_asserts.values():
             found += [(item.expr, None) for item in asserts]
         seen = set()
@@ -115,7 +121,7 @@ class SizeSymbols:
             for node in program.graph.nodes
             if torch.is_tensor(value := node.meta.get("val"))
         }
-        dims = {n for shape in shapes for n in shape if not isinstance(n, int)}
+        dims: set[Any] = {n for shape in shapes for n in shape if not isinstance(n, int)}
         known = {
             n: self.formula(n) for n in dims if set(map(str, n.free_symbols)) <= set(self.names)
         }
@@ -130,6 +136,7 @@ class SizeSymbols:
 
 
 def has_data_dependent_sizes(program: ExportedProgram) -> bool:
+    """Whether any node makes a size or number that depends on data."""
     return any(node.meta.get("unbacked_bindings") for node in program.graph.nodes)
 
 

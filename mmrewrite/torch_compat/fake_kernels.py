@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 
 
 def is_recording() -> bool:
-    """Tell the run that records a decomposition from the one that only works out its shapes."""
+    """Whether operators are being recorded as nodes, and not only run for their shapes."""
     if getattr(torch.utils._python_dispatch._get_current_dispatch_mode(), "records", False):
         return True
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
@@ -28,6 +28,7 @@ def is_traced(*values: object) -> bool:
 
 
 def is_fake(value: object) -> bool:
+    """Whether `value` is a fake tensor."""
     return isinstance(value, FakeTensor)
 
 

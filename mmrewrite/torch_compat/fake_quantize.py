@@ -21,6 +21,7 @@ def _shapes(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def supply_shape_kernels() -> None:
+    """Register the fake kernels for good, where torch has none."""
     for name in _OPERATORS:
         with contextlib.suppress(RuntimeError):  # it has one by now
             torch.library.register_fake(name, _shapes, allow_override=False)

@@ -22,15 +22,18 @@ _ASSERTING = {
 
 
 def gpus_in_use() -> range:
+    """Return the GPUs' indices, or none if CUDA hasn't been started."""
     return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
 def wait_for_gpu() -> None:
+    """Wait for queued GPU work, if there can be any."""
     if gpus_in_use():
         torch.cuda.synchronize()
 
 
 def raising_on_bad_indices() -> AbstractContextManager[object]:
+    """Return a context in which a bad index on a GPU raises, and spoils no later call."""
     return _RehearseOnCpu() if gpus_in_use() else contextlib.nullcontext()
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
@@ -32,13 +31,7 @@ class Translator(ABC):
         """Return a function from the node's ONNX arguments to its outputs, or None to decline."""
 
 
-class Parameter(NamedTuple):
-    name: str
-    default: Any
-    keyword_only: bool
-
-
-def overloads_of(target: object) -> tuple[Any, ...]:
+def overloads_of(target: object) -> tuple[OpOverload, ...]:
     """Return the overloads that `target` stands for, or () if there is no such operator.
 
     A name is `[namespace::]operator[.overload]`. Without an overload it means all those that
@@ -69,13 +62,14 @@ def split_name(target: str) -> tuple[str, str, str]:
 
 
 def overload_names(namespace: str) -> set[str]:
+    """Return each `name` and `name.overload` in a namespace."""
     prefix = f"{namespace}::"
     names = torch._C._dispatch_get_all_op_names()
     found = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
     return found | {name.partition(".")[0] for name in found}
 
 
-def public_operators() -> dict[str, list[Any]]:
+def public_operators() -> dict[str, list[OpOverload]]:
     """The aten operators that a model can call on dense CPU tensors, with their overloads."""
     keys = ["CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
     keys += ["CompositeExplicitAutogradNonFunctional"]
@@ -87,10 +81,6 @@ def public_operators() -> dict[str, list[Any]]:
     return {name: overloads for name, overloads in found.items() if overloads}
 
 
-@functools.cache
-def parameters_of(op: Any) -> tuple[Parameter, ...]:
-    return tuple(Parameter(a.name, a.default_value, a.kwarg_only) for a in op._schema.arguments)
-
-
-def writes_or_is_random(op: Any) -> bool:
+def writes_or_is_random(op: OpOverload) -> bool:
+    """Whether an operator writes to an argument or draws random numbers."""
     return bool(op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags)

@@ -95,6 +95,7 @@ _METHOD_KEYS = {spelling: f"Tensor.{id(method)}" for spelling, method in _METHOD
 
 
 def is_operator(function: object) -> bool:
+    """Whether `function` is an operator or one of its overloads."""
     return isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
 
@@ -121,7 +122,7 @@ def _is_relay(frame: types.FrameType) -> bool:
     )
 
 
-def remove_mode(mode: TorchFunctionMode) -> None:
+def remove_mode(mode: TorchFunctionMode | None) -> None:
     """Take `mode` off this thread's stack, even if others were pushed after it."""
     above = []
     while torch._C._len_torch_function_stack():
@@ -148,6 +149,7 @@ def functional_bodies() -> dict[str, Callable[..., Any]]:
 
 
 def copy_function(function: Any, namespace: dict[str, Any] | None = None) -> Any:
+    """Return a new function with the same code, and with `namespace` as its globals if given."""
     copy = types.FunctionType(
         function.__code__,
         namespace or function.__globals__,

@@ -34,5 +34,6 @@ def with_symbolics(
 
 
 def parse_arguments(args: Sequence[Any], descriptors: Sequence[str]) -> list[Any]:
+    """Turn graph values into the Python constants that `descriptors` name."""
     parse = private(f"{_PACKAGE}.symbolic_helper._parse_arg", _FEATURE)
     return [parse(value, kind) for value, kind in zip(args, descriptors, strict=False)]

@@ -1,4 +1,4 @@
-"""What the tracer must know of tensors and modules, and torch doesn't say in public."""
+"""Private state of tensors, modules and the tracer."""
 
 from __future__ import annotations
 
@@ -23,9 +23,13 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    """Identify the memory that a tensor shares with its views."""
-    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+def storage_of(value: object) -> int | None:
+    """Return a key that a tensor, or a node's, shares with its views. Anything else gives None."""
+    value = value.meta.get("val") if isinstance(value, torch.fx.Node) else value
+    if not isinstance(value, torch.Tensor):
+        return None
+    with unobserved():
+        return value.untyped_storage()._cdata if value.layout is torch.strided else id(value)
 
 
 @contextlib.contextmanager
@@ -58,6 +62,7 @@ def allowing_early_exit() -> Iterator[None]:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a module has hooks of its own before or after `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
@@ -67,6 +72,7 @@ def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[
 
 
 def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    """Whether `name` is a buffer that the module's state dict holds."""
     return name in module._buffers and name not in module._non_persistent_buffers_set
 
 

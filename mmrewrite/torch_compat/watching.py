@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-
-def storage_of(tensor: Any) -> int | None:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage()._cdata if plain and not tensor.is_nested else None
+from mmrewrite.torch_compat.operators import bind, written_arguments
+from mmrewrite.torch_compat.tracing import storage_of
 
 
 class WatchWrites(TorchDispatchMode):
@@ -21,27 +19,22 @@ class WatchWrites(TorchDispatchMode):
     def __init__(self, tensors: Iterable[torch.Tensor], before_write: Callable[[Any], None]):
         super().__init__()
         self.watched: dict[int | None, list[torch.Tensor]] = {}
-        for tensor in tensors:
+        for tensor in tensors_in(list(tensors)):
             self.watched.setdefault(storage_of(tensor), []).append(tensor)
-        self.watched.pop(None, None)
         self.before_write = before_write
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for index, formal in enumerate(func._schema.arguments):
-                if formal.alias_info is not None and formal.alias_info.is_write:
-                    given = args[index] if index < len(args) else kwargs.get(formal.name)
-                    for leaf in pytree.tree_leaves(given):
-                        for tensor in self.watched.get(storage_of(leaf), ()):
-                            self.before_write(tensor)
+        for written in tensors_in(written_arguments(func, args, kwargs)):
+            for tensor in self.watched.get(storage_of(written), ()):
+                self.before_write(tensor)
         return func(*args, **kwargs)
 
 
 class Call(NamedTuple):
     """One call of an operator."""
 
-    operator: Any
+    operator: torch._ops.OpOverload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -53,20 +46,20 @@ class Call(NamedTuple):
     @property
     def named(self) -> dict[str, Any]:
         """The arguments by name, defaults included."""
-        formals = self.operator._schema.arguments
-        defaults = {each.name: each.default_value for each in formals if each.has_default_value()}
-        given = {each.name: value for each, value in zip(formals, self.args, strict=False)}
-        return {**defaults, **given, **self.kwargs}
+        return bind(self.operator, self.args, self.kwargs)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
+        """The dense tensors among the arguments."""
         return tensors_in((self.args, tuple(self.kwargs.values())))
 
     @property
     def writes(self) -> bool:
+        """Whether the operator writes to an argument."""
         return bool(self.operator._schema.is_mutable)
 
     def run(self) -> Any:
+        """Call the operator, and return its result."""
         return self.operator(*self.args, **self.kwargs)
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
@@ -75,12 +68,14 @@ class Call(NamedTuple):
         return Call(self.operator, *given)
 
     def with_arguments(self, /, **changed: Any) -> Call:
+        """Return the same call with some positional arguments replaced, by name."""
         names = [each.name for each in self.operator._schema.arguments]
         args = [changed.get(name, value) for name, value in zip(names, self.args, strict=False)]
         return Call(self.operator, tuple(args), self.kwargs)
 
 
-def is_operator(target: object) -> bool:
+def is_operator(target: object) -> TypeGuard[torch._ops.OpOverload]:
+    """Whether `target` is an overload of an operator."""
     return isinstance(target, torch._ops.OpOverload)
 
 
@@ -88,7 +83,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     """The dense tensors in an operator's arguments or result."""
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
-    return [] if storage_of(value) is None else [value]
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return [value] if is_plain and value.layout is torch.strided and not value.is_nested else []
 
 
 class Intercept(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Find the function and line of the model at which a capture stopped, or assumed one outcome."""
+"""Find the model's function and line at a graph break, or at a guard on a size."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split", "chunk", *TENSOR_TYPES
 
 @dataclass(frozen=True)
 class Stop:
-    """`frame` is that of a `def`, or of a block of one that has been rewritten."""
+    """A place in the model's code: the frame of a `def` or of a converted block, and a line."""
 
     frame: FrameType
     number: int
@@ -43,6 +43,7 @@ class Stop:
 
     @property
     def location(self) -> tuple[str, int]:
+        """The file and line in the original source."""
         return original_location(self.code.co_filename, self.number)
 
     @property
@@ -50,7 +51,7 @@ class Stop:
         return f"-packages{os.sep}" in self.location[0]
 
     def function(self) -> FunctionType | None:
-        """A frame shows its function to the garbage collector, once it has returned."""
+        """Return the function, which the garbage collector shows once the frame has returned."""
         held = gc.get_referents(self.frame)
         return next((f for f in held if isinstance(f, FunctionType) and _ran(f, self.code)), None)
 
@@ -60,6 +61,7 @@ def _ran(function: FunctionType, code: CodeType) -> bool:
 
 
 def is_models(frame: FrameType) -> bool:
+    """Whether a frame runs code that may be converted: the model's, or a rule's."""
     module = frame.f_globals.get("__name__", "")
     if module.startswith(_CONVERTIBLE):
         return not module.startswith("mmrewrite.rules.operators")
@@ -85,10 +87,12 @@ def _stops(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Stop]:
 
 
 def stops_of_error(error: BaseException) -> list[Stop]:
+    """Return the model's places in an error's traceback, the innermost first."""
     return list(_stops(reversed(list(traceback.walk_tb(error.__traceback__)))))
 
 
 def current_stop() -> Stop | None:
+    """Return the innermost place in the model that is running now."""
     return next(_stops(traceback.walk_stack(sys._getframe())), None)
 
 

@@ -10,6 +10,8 @@ from mmrewrite.core.rule import Rule
 
 
 class ControlFlowRegistry(Registry):
+    """Holds one rule for control flow on data, and one for control flow on sizes."""
+
     kind, order = "source", 10
 
     def register(self, subject: str, **options: Any) -> Callable[[Body], Body]:

@@ -66,7 +66,7 @@ class _Handler:
 
 
 class Handlers:
-    """Follows calls of the model. `guarding` has the lines of the handlers that data can reach."""
+    """Follows the model's exception handlers. `guarding` has those that data can reach."""
 
     def __init__(self) -> None:
         self.guarding: dict[FunctionType, set[int]] = {}

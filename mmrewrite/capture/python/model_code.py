@@ -26,7 +26,7 @@ _RELAYS = (
 
 @functools.lru_cache(maxsize=4096)
 def is_model_file(file: str) -> bool:
-    """The model's code is all but torch's, Python's, the exporters' and ours."""
+    """Whether a file is the model's: not torch's, Python's, an exporter's or ours."""
     return not is_library(file)
 
 
@@ -55,6 +55,7 @@ def _is_watching(frame: FrameType) -> bool:
 
 
 def source_of(frame: FrameType) -> str:
+    """Return the text of a frame's file, or nothing."""
     return "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
 
 

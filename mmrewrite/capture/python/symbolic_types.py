@@ -95,7 +95,7 @@ _SHADOWS: dict[str, Any] = {"isinstance": _isinstance, "type": _Type()}
 
 
 def refuse_identity_test(result: Any) -> None:
-    """Given what an operator returns. No symbolic truth value `is True`, and `is` has no hook."""
+    """Raise `ExportError` if an operator's symbolic bool meets `is True`, which has no hook."""
     frame = model_caller() if isinstance(result, torch.SymBool) else None
     if frame and is_tested_by_identity(frame) and not only_reports(frame):
         raise ExportError(
@@ -106,7 +106,7 @@ def refuse_identity_test(result: Any) -> None:
 
 
 def show_eager_types(frame: FrameType, undo: ExitStack) -> None:
-    """Prepare for a function that is starting, until `undo` unwinds."""
+    """Have the function starting in `frame` see eager types, until `undo` unwinds."""
     code, scope = frame.f_code, frame.f_globals
     is_models = is_model_file(code.co_filename) and code.co_name != "<module>"
     for name in _SHADOWS.keys() & code.co_names if is_models else ():

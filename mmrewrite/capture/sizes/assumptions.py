@@ -1,4 +1,4 @@
-"""What a capture took for granted about sizes. Conversion drops these, so the check tests them."""
+"""A capture's guards on sizes. Conversion drops these, so the check tests them."""
 
 from __future__ import annotations
 

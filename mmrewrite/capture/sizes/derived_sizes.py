@@ -13,39 +13,32 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from mmrewrite.torch_compat.export_program import assume
+
 
 def derived_size(value: torch.Tensor, example: int | None) -> Any:
     """Turn a 0-d integer tensor into a size of at least 1. `example` is None if it is unknown."""
     size: Any = value.item()
     if isinstance(size, torch.SymInt):
-        require(size >= 1)
+        assume(size >= 1)
         if example is not None:
             _examples(size.node.shape_env)[size.node.expr] = example
     return size
-
-
-def require(condition: Any) -> None:
-    """State a fact about sizes that torch can't work out."""
-    torch._check(condition)
 
 
 def example_of(size: Any) -> int | None:
     """What a size is for the example, or None if the data decides. Asking assumes nothing."""
     if not isinstance(size, torch.SymInt):
         return int(size)
-    env, formula = size.node.shape_env, size.node.expr
-    values = {}
-    for symbol in formula.free_symbols:
-        values[symbol] = _examples(env).get(symbol, _input_sizes(env).get(symbol))
+    env: Any = size.node.shape_env
+    formula = size.node.expr
+    known = {**env.backed_var_to_val, **_examples(env)}
+    values = {symbol: known.get(symbol) for symbol in formula.free_symbols}
     return None if None in values.values() else int(formula.subs(values))
 
 
 def _examples(env: Any) -> dict[Any, int]:
     return vars(env).setdefault("mmrewrite_examples", {})
-
-
-def _input_sizes(env: Any) -> Any:
-    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Notice when operators took something for granted that is only true of a small example.
+"""Notice accidental specialization: a guard that is only true of a small example.
 
 If a feature map of the example fits one window, `reshape` learns that there is always one, and
 the file has a 1 in place of a formula. A capture has no data, so a larger example costs nothing.
@@ -14,7 +14,7 @@ from mmrewrite.runtime.signature import Signature, Sizes
 _GROWTH = (2, 4)
 
 
-def _coincidences(
+def _accidental_guards(
     signature: Signature, found: Sequence[Assumption], sizes: Sizes
 ) -> list[Assumption]:
     """List the operators' equations that a larger example breaks."""
@@ -28,8 +28,8 @@ def _coincidences(
 
 
 def sizes_beyond(signature: Signature, found: Sequence[Assumption], sizes: Sizes) -> Sizes | None:
-    """Return sizes that break every coincidence, and at which the model takes the same branches."""
-    suspects = _coincidences(signature, found, sizes)
+    """Return larger sizes that break each accidental guard and keep the branches, or None."""
+    suspects = _accidental_guards(signature, found, sizes)
     for factor in _GROWTH if suspects else ():
         larger = _grown(signature, sizes, suspects, factor)
         same_path = all(assumption.holds(larger) for assumption in found if assumption.is_branch)

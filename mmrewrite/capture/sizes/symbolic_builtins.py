@@ -52,6 +52,7 @@ class _Conversion(type):
 
 
 def is_shadow_of(value: Any, kind: type) -> bool:
+    """Whether `value` is the symbolic replacement of `int` or `float`, given as `kind`."""
     return isinstance(value, _Conversion) and value.__base__ is kind
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.capture.sizes.derived_sizes import require
+from mmrewrite.torch_compat.export_program import assume
 
 Function = Callable[..., Any]
 
@@ -47,14 +47,14 @@ def _elementwise(function: Function) -> Function:
 
 def guarded_value(number: Any) -> Any:
     """Fix a symbolic number at the example's value, under a guard. One from the data raises."""
-    kind = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}[type(number)]
-    return getattr(number.node, f"guard_{kind}")("", 0)
+    return getattr(number.node, f"guard_{number.node.pytype.__name__}")("", 0)
 
 
 def bit_length(n: Any) -> Any:
+    """`n.bit_length()` for a symbolic integer."""
     powers = torch.tensor([2**k for k in range(63)], device="cpu")
     count = (powers <= torch.scalar_tensor(n, dtype=torch.int64).abs()).sum().item()
-    require(count >= 0)
+    assume(count >= 0)
     return count
 
 

@@ -17,6 +17,8 @@ _OPERATORS = (
 
 
 class TracedArray:
+    """Acts as a NumPy array, and computes on a traced tensor."""
+
     def __init__(self, tensor: torch.Tensor):
         self.tensor = tensor
 
@@ -77,6 +79,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def unwrapped(value: Any) -> Any:
+    """Return a nested value with a tensor in place of each `TracedArray`."""
     return tree_map(lambda item: item.tensor if isinstance(item, TracedArray) else item, value)
 
 

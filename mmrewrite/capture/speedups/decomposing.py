@@ -47,8 +47,11 @@ def run_decompositions(
 
 
 def decompose(program: ExportedProgram, table: Table) -> ExportedProgram:
+    """Return `program` decomposed by `table`, or raise if only torch's own tracing can do it."""
     source, fake_mode = functional_copy(program), _detect_fake_mode_from_gm(program.graph_module)
-    recorder = _Recorder(table, fake_mode.shape_env)
+    if fake_mode is None:
+        raise Unsuited("a program without fake tensors")
+    builder = _GraphBuilder(table, fake_mode.shape_env)
     with (
         fake_mode,
         enable_python_dispatcher(),
@@ -56,13 +59,13 @@ def decompose(program: ExportedProgram, table: Table) -> ExportedProgram:
         fx_traceback.preserve_node_meta(),
     ):
         for node in source.nodes:
-            recorder.add(node)
-    graph = recorder.graph
+            builder.add(node)
+    graph = builder.graph
     graph.eliminate_dead_code()
     signature = program.graph_signature
     outputs = [
         dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=node.name))
-        for spec, node in zip(signature.output_specs, graph.output_node().args[0], strict=True)
+        for spec, node in zip(signature.output_specs, builder.outputs, strict=True)
     ]
     module = GraphModule(torch.nn.Module(), graph)
     module.meta.update(program.graph_module.meta)
@@ -80,7 +83,7 @@ def decompose(program: ExportedProgram, table: Table) -> ExportedProgram:
     )
 
 
-class _Recorder(TorchDispatchMode):
+class _GraphBuilder(TorchDispatchMode):
     """Builds the new graph. While it is the innermost mode, operators become nodes."""
 
     records = True
@@ -92,6 +95,7 @@ class _Recorder(TorchDispatchMode):
         self._nodes: dict[int, tuple[Node, Any]] = {}  # by the id of a tensor, which is kept alive
         self._sizes: dict[Any, Node] = {}  # by formula
         self._meta: dict[str, Any] = {}
+        self.outputs: list[Node] = []
 
     def add(self, node: Node) -> None:
         self._meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
@@ -101,7 +105,8 @@ class _Recorder(TorchDispatchMode):
             self._made[node] = known
             self._note(self.graph.node_copy(node), known)
             return
-        args, kwargs = map_arg((node.args, node.kwargs), self._made.__getitem__)
+        given: Any = map_arg((node.args, node.kwargs), self._made.__getitem__)
+        args, kwargs = given
         if node.op == "output":
             self._finish(args[0])
         elif node.target is operator.getitem:
@@ -217,13 +222,12 @@ class _Recorder(TorchDispatchMode):
 
     def _finish(self, values: Any) -> None:
         """Each output needs a node of its own, as it does a name."""
-        outputs: list[Node] = []
         for value in values:
             node = self._node_of(value)
-            if node.op == "placeholder" or node in outputs:
+            if node.op == "placeholder" or node in self.outputs:
                 node = self._emit(torch.ops.aten.clone.default, (node,), {}, value.clone())
-            outputs.append(node)
-        self.graph.output(tuple(outputs))
+            self.outputs.append(node)
+        self.graph.output(tuple(self.outputs))
 
 
 @functools.cache

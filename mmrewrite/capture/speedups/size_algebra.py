@@ -29,6 +29,7 @@ _PROOF_STEPS = 40
 
 
 def terms_of(expr: Expr) -> Terms:
+    """Return a sum as the integer coefficient of each of its products."""
     terms: Terms = {}
     for term in sympy.Add.make_args(expr):
         factor, rest = term.as_coeff_Mul()
@@ -55,6 +56,7 @@ def _by_constant(atom: Expr, *kinds: type) -> int:
 
 
 def floor_divide(a: Expr, b: Expr) -> Expr | None:
+    """Return `a // b` in normal form, or None unless the divisor is a positive constant."""
     if not b.is_Integer:
         a, b = (a / b).as_numer_denom() if not a.is_Add else (a, b)
     return _quotient(terms_of(a), int(b)) if b.is_Integer and b > 0 else None

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from mmrewrite.capture.sizes.derived_sizes import example_of, require
+from mmrewrite.capture.sizes.derived_sizes import example_of
 from mmrewrite.onnx.builder import Builder, Size, Value, arange, cat, constant, full
-from mmrewrite.rewriters.operator_call import OperatorCall, bind
+from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import aten, capture, is_dynamic, translation
 from mmrewrite.rules.operators.complex_numbers import Complex
+from mmrewrite.torch_compat.export_program import assume
 from mmrewrite.torch_compat.fake_kernels import is_traced
+from mmrewrite.torch_compat.operators import bind
 
 
 def _window(window: Value | None, length: int | None, n_fft: int, dtype: torch.dtype) -> Value:
@@ -119,7 +121,7 @@ def transform_of_computed_length(
     """PyTorch asks whether to pad or to crop, which `n = 2 ** ceil(log2(t))` can't answer."""
     if not is_traced(n) or example_of(n) is not None:
         return NotImplemented
-    require(n >= 1)
+    assume(n >= 1)
     wanted = n // 2 + 1 if "irfft" in origin.__name__ else n
     x = input.movedim(dim, -1)
     x = torch.cat([x, x.new_zeros(*x.shape[:-1], 1)], -1)

@@ -28,7 +28,7 @@ from mmrewrite.rules.graph import node_rule
 from mmrewrite.rules.operators.arithmetic import operands
 from mmrewrite.rules.operators.bits import SHIFTS, shifts_left
 from mmrewrite.rules.operators.common import clamp, decomposition, static, translation
-from mmrewrite.torch_compat.composites import run_composite
+from mmrewrite.torch_compat.operators import run_composite
 
 EXACT_IN_FLOAT = 2**24
 _INT32 = torch.iinfo(torch.int32)

@@ -1,5 +1,7 @@
 """The names that rewritten text uses, as `_flow.NAME`."""
 
+# ruff: noqa: F401
+
 from mmrewrite.capture.control_flow.runtime.branching import branch
 from mmrewrite.capture.control_flow.runtime.builtins import (
     all_,
@@ -29,36 +31,3 @@ from mmrewrite.capture.control_flow.runtime.builtins import (
 from mmrewrite.capture.control_flow.runtime.conditions import expect, not_
 from mmrewrite.capture.control_flow.runtime.indexing import as_index
 from mmrewrite.capture.control_flow.runtime.looping import collect, for_, while_
-
-__all__ = [
-    "all_",
-    "all_of",
-    "and_",
-    "any_",
-    "any_of",
-    "as_index",
-    "bool_",
-    "branch",
-    "collect",
-    "compare",
-    "construct",
-    "enumerate_",
-    "expect",
-    "extend",
-    "for_",
-    "len_",
-    "list_",
-    "max_",
-    "min_",
-    "not_",
-    "or_",
-    "pick",
-    "range_",
-    "repeated",
-    "reversed_",
-    "sum_",
-    "tolist",
-    "tuple_",
-    "while_",
-    "zip_",
-]

@@ -19,12 +19,12 @@ from mmrewrite.capture.control_flow.runtime.conditions import (
     truth,
 )
 from mmrewrite.capture.control_flow.runtime.joining import Joiner
-from mmrewrite.capture.control_flow.runtime.memory import Memory, Slot
+from mmrewrite.capture.control_flow.runtime.memory import PythonState, Slot
 from mmrewrite.capture.control_flow.runtime.sequences import kind_of_number
 from mmrewrite.capture.control_flow.runtime.session import DATA, session
 from mmrewrite.capture.control_flow.subgraphs import size_facts
-from mmrewrite.capture.control_flow.subgraphs.flow_operators import IF, Plan
-from mmrewrite.capture.control_flow.subgraphs.regions import Region, layout_of_node
+from mmrewrite.capture.control_flow.subgraphs.flow_operators import IF, SubgraphMeta
+from mmrewrite.capture.control_flow.subgraphs.regions import Region, meta_of
 from mmrewrite.capture.control_flow.subgraphs.size_facts import Expr, expr_of
 
 Side = Callable[[], Any]
@@ -47,7 +47,7 @@ def branch(
     condition = truth(test)
     if isinstance(condition, bool):
         return then() if condition else otherwise()
-    memory = Memory((*blocks, then, otherwise), unused)
+    memory = PythonState((*blocks, then, otherwise), unused)
     if kind_of(condition) == DATA:
         return _fork(condition, (then, otherwise), memory, (None, None))
     env, expr = session().recording.env, expr_of(condition)
@@ -61,7 +61,9 @@ def branch(
     return then() if condition else otherwise()
 
 
-def _fork(condition: Truth, sides: Sequence[Side], memory: Memory, hints: Sequence[Any]) -> Any:
+def _fork(
+    condition: Truth, sides: Sequence[Side], memory: PythonState, hints: Sequence[Any]
+) -> Any:
     recording = session().recording
     expr = None if isinstance(condition, torch.Tensor) else expr_of(condition)
     suppositions = (None, None) if expr is None else (expr, ~expr)
@@ -94,7 +96,7 @@ def _emit(joiner: _BranchJoiner, common: Sequence[forms.Form], values: Sequence[
         with region.opened():
             packed.append([t for form, v in zip(common, side, strict=True) for t in form.pack(v)])
             outlines.append(joiner.outline(packed[-1]))
-    layouts = joiner.layouts(*outlines)
+    metas = joiner.metas(*outlines)
     for region, items, other in zip(regions, packed, reversed(outlines), strict=True):
         with region.opened():
             outputs.append([recording.node(t.clone()) for t in joiner.realize(items, other)])
@@ -104,18 +106,18 @@ def _emit(joiner: _BranchJoiner, common: Sequence[forms.Form], values: Sequence[
     operands = list(dict.fromkeys(found[0] + found[1]))
     changed = list(dict.fromkeys(node for region in regions for node in region.changed(operands)))
     kind = kind_of(joiner.condition)
-    if not layouts and not changed:
+    if not metas and not changed:
         recording.guards += regions[0].guards + regions[1].guards
         session().note(kind, "Both sides are one formula.")
         return []
-    count = len(layouts)
-    layouts += map(layout_of_node, changed)
+    count = len(metas)
+    metas += map(meta_of, changed)
     subgraphs = [
-        region.cut(operands, [*nodes, *changed], Plan(region.facts, tuple(layouts)))
+        region.cut(operands, [*nodes, *changed], SubgraphMeta(region.facts, tuple(metas)))
         for region, nodes in zip(regions, outputs, strict=True)
     ]
     test = recording.node(as_tensor(joiner.condition, torch.bool))
-    results = recording.call(IF, (test, *subgraphs, operands), layouts)
+    results = recording.call(IF, (test, *subgraphs, operands), metas)
     for operand, result in zip(changed, results[count:], strict=True):
         recording.write_back(operand, result)
     recording.aliases.add(recording.last_node(), packed, results)

@@ -1,4 +1,7 @@
-"""Python's operators and builtins, for values that may be symbolic."""
+"""Python's operators and builtins, for values that may be symbolic.
+
+`name_` takes and returns what `name` does. A `Lazy` operand is evaluated only if Python would.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from mmrewrite.capture.control_flow.runtime.branching import branch
 from mmrewrite.capture.control_flow.runtime.conditions import Truth, as_flag, not_, truth
 from mmrewrite.capture.control_flow.runtime.looping import collect
-from mmrewrite.capture.control_flow.runtime.memory import Memory
+from mmrewrite.capture.control_flow.runtime.memory import PythonState
 from mmrewrite.capture.control_flow.runtime.sequences import (
     DTYPES,
     Rows,
@@ -53,15 +56,17 @@ def or_(left: Any, right: Lazy) -> Any:
 
 
 def all_of(first: Lazy, *rest: Lazy) -> Truth:
+    """The truth of `a and b and ...`."""
     return branch(first(), lambda: all_of(*rest), lambda: False) if rest else truth(first())
 
 
 def any_of(first: Lazy, *rest: Lazy) -> Truth:
+    """The truth of `a or b or ...`."""
     return branch(first(), lambda: True, lambda: any_of(*rest)) if rest else truth(first())
 
 
 def compare(left: Any, relation: str, right: Any, *rest: Any) -> Any:
-    """`rest` are the further relations of a chain, each with a function for its operand."""
+    """`left < right` and the like. `rest` continues a chain: relations, and lazy operands."""
     result = _relate(left, relation, right)
     return and_(result, lambda: compare(right, rest[0], rest[1](), *rest[2:])) if rest else result
 
@@ -178,7 +183,7 @@ def _rows(items: Any) -> Any:
 def extend(variable: Lazy, more: Any) -> Any:
     """`variable().extend(more)`, after which a plain list may have a dynamic length."""
     items = variable()
-    if type(items) is list and _is_long(more) and (memory := Memory([variable])).knows(items):
+    if type(items) is list and _is_long(more) and (memory := PythonState([variable])).knows(items):
         return memory.supersede(items, items + _rows(more))
     return items.extend(more)
 
@@ -211,6 +216,7 @@ max_, min_ = functools.partial(_extreme, True), functools.partial(_extreme, Fals
 
 
 def tolist(value: Any) -> Any:
+    """`value.tolist()`, which is a list of dynamic length if the first axis is dynamic."""
     is_tensor = isinstance(value, torch.Tensor)
     if not is_tensor or not _is_long(value):
         return value.tolist()

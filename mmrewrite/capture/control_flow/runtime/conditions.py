@@ -16,7 +16,7 @@ _FLAG = "_mmrewrite_flag"
 
 
 def truth(value: Any) -> Truth:
-    """Like `bool`, without asking for what only the running file can tell."""
+    """Like `bool`, but a condition that the capture can't decide stays symbolic."""
     current = SESSION.get()
     if current is None or isinstance(value, bool):
         return bool(value)
@@ -43,7 +43,7 @@ def _truth_of_tensor(tensor: torch.Tensor) -> Truth:
 
 
 def kind_of(value: Any) -> str:
-    """Whether a symbolic value follows the data, or the inputs' sizes alone."""
+    """Return `DATA` if a symbolic value depends on data, or `SIZES` if on sizes alone."""
     is_tensor = isinstance(value, torch.Tensor)
     return DATA if is_tensor or size_facts.follows_data(size_facts.expr_of(value)) else SIZES
 
@@ -57,22 +57,25 @@ def as_flag(condition: Truth) -> Truth:
 
 
 def is_flag(value: Any) -> bool:
+    """Whether `as_flag` made this value."""
     return isinstance(value, torch.Tensor) and hasattr(value, _FLAG)
 
 
 def not_(value: Any) -> Truth:
+    """`not value`, which may be symbolic."""
     condition = truth(value)
     return as_flag(~condition) if isinstance(condition, torch.Tensor) else torch.sym_not(condition)
 
 
 def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Return a number or a tensor as a tensor of `dtype`."""
     if isinstance(value, torch.Tensor):
         return value.to(dtype) if value.dtype is not dtype else value
     return torch.scalar_tensor(value, dtype=dtype)
 
 
 def expect(value: Any, wanted: bool) -> bool:
-    """For a test whose other outcome raises. A file can't raise, so it takes `wanted` as given."""
+    """Return a test's outcome, or `wanted` if it depends on data. The other outcome raises."""
     condition = truth(value)
     if isinstance(condition, bool) or kind_of(condition) == SIZES:
         return bool(condition)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from mmrewrite.capture.control_flow.runtime.conditions import as_flag, as_tensor
-from mmrewrite.capture.control_flow.runtime.memory import UNSET, attributes
+from mmrewrite.capture.control_flow.runtime.memory import UNSET
 from mmrewrite.capture.control_flow.runtime.sequences import DTYPES, Rows, gathered, lengths_of
 from mmrewrite.capture.control_flow.runtime.session import session
+from mmrewrite.rewriters.module_state import attributes
 from mmrewrite.torch_compat.export_program import assume
 
 
@@ -30,15 +31,21 @@ class Fill(NamedTuple):
 
 
 class Form:
+    """The structure of a value that crosses the edge of a subgraph."""
+
     def pack(self, value: Any) -> list[Any]:
+        """Return the tensors, or `Fill`s, that carry `value`."""
         return []
 
     def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
+        """Rebuild a value from the next of `tensors`."""
         raise NotImplementedError
 
 
 @dataclass(eq=False)
 class Fixed(Form):
+    """A value that is the same on every path."""
+
     value: Any
 
     def __eq__(self, other: object) -> bool:
@@ -60,6 +67,8 @@ class Computed(Form):
 
 @dataclass
 class Tensor(Form):
+    """A tensor, or a number that stands for one."""
+
     def pack(self, value: Any) -> list[Any]:
         return [value if isinstance(value, torch.Tensor) else Fill(0 if value is UNSET else value)]
 
@@ -69,6 +78,8 @@ class Tensor(Form):
 
 @dataclass
 class Number(Form):
+    """A Python number of type `kind`, within bounds if any are known."""
+
     kind: type
     low: int | None = None
     high: int | None = None
@@ -133,6 +144,7 @@ class Nested(Form):
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
+    """Return the items or attributes of a container or plain object, or else None."""
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if isinstance(value, dict):

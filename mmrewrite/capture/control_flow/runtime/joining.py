@@ -12,12 +12,12 @@ import torch
 
 from mmrewrite.capture.control_flow.runtime import forms
 from mmrewrite.capture.control_flow.runtime.forms import Fill, Form
-from mmrewrite.capture.control_flow.runtime.memory import UNSET, Memory
+from mmrewrite.capture.control_flow.runtime.memory import UNSET, PythonState
 from mmrewrite.capture.control_flow.runtime.sequences import DTYPES, Rows, Steps, kind_of_number
 from mmrewrite.capture.control_flow.runtime.session import Unjoinable
 from mmrewrite.capture.control_flow.subgraphs import size_facts
-from mmrewrite.capture.control_flow.subgraphs.flow_operators import Fresh, Layout
-from mmrewrite.capture.control_flow.subgraphs.regions import Recording, layout_of
+from mmrewrite.capture.control_flow.subgraphs.flow_operators import Fresh, TensorMeta
+from mmrewrite.capture.control_flow.subgraphs.regions import Recording, meta_of
 from mmrewrite.capture.control_flow.subgraphs.size_facts import Expr, expr_of
 
 _DEEPEST = 8
@@ -25,10 +25,10 @@ _DEEPEST = 8
 
 @dataclass
 class Joiner:
-    """`outer` are the symbols that mean something on both paths."""
+    """Joins the values of two paths. `outer` are the size symbols that exist on both."""
 
     recording: Recording
-    memory: Memory
+    memory: PythonState
     outer: frozenset[Any]
 
     def is_outer(self, expr: Expr) -> bool:
@@ -38,6 +38,7 @@ class Joiner:
         return size_facts.bounds(self.recording.env, expr)
 
     def form(self, a: Any, b: Any, name: str, depth: int = 0) -> Form:
+        """Return a form that both values have, or raise `Unjoinable` about the variable `name`."""
         if a is b or _are_equal(a, b):
             return forms.Fixed(a)
         if a is UNSET or b is UNSET:
@@ -78,16 +79,17 @@ class Joiner:
         return forms.Number(int, *self.span(ranges))
 
     def span(self, ranges: Sequence[tuple[Any, Any]]) -> tuple[int | None, int | None]:
+        """Return the least range that covers `ranges`. None is an open end."""
         lows, highs = zip(*ranges, strict=True)
         return None if None in lows else min(lows), None if None in highs else max(highs)
 
     def _growing(self, a: Any, b: Any, name: str) -> Form:
-        layouts, numbers = [], set()
+        metas, numbers = [], set()
         axes: set[int] = set()
         for items in (a, b):
             if isinstance(items, Rows):
-                dtype, device, dims = layout_of(items.data)
-                layouts.append(Layout(dtype, device, dims[items.axis is None :]))
+                dtype, device, dims = meta_of(items.data)
+                metas.append(TensorMeta(dtype, device, dims[items.axis is None :]))
                 numbers.add(items.numbers)
                 axes.update([] if items.axis is None else [items.axis])
             elif isinstance(items, Steps):
@@ -98,33 +100,33 @@ class Joiner:
                         f"the list {name} varies in length, so it may hold only tensors or "
                         f"numbers, not {_describe(item)}"
                     )
-                layouts.append(Layout(DTYPES[kind], None, ()) if kind else layout_of(item))
+                metas.append(TensorMeta(DTYPES[kind], None, ()) if kind else meta_of(item))
                 numbers.add(bool(kind))
         if numbers == {True}:
-            dtype = functools.reduce(torch.promote_types, (layout.dtype for layout in layouts))
-            layouts = [layout._replace(dtype=dtype) for layout in layouts]
-        if len({(layout.dtype, len(layout.dims)) for layout in layouts}) > 1:
+            dtype = functools.reduce(torch.promote_types, (meta.dtype for meta in metas))
+            metas = [meta._replace(dtype=dtype) for meta in metas]
+        if len({(meta.dtype, len(meta.dims)) for meta in metas}) > 1:
             raise Unjoinable(f"the items of the list {name} differ in dtype or in rank")
-        for axis, sizes in enumerate(zip(*(layout.dims for layout in layouts), strict=True)):
+        for axis, sizes in enumerate(zip(*(meta.dims for meta in metas), strict=True)):
             if len(set(sizes)) > 1 or not self.is_outer(sizes[0]):
                 axes.add(axis)
         if len(axes) > 1:
             raise Unjoinable(f"the items of the list {name} vary in size along more than one axis")
-        return forms.Growing(layouts[0].dtype, numbers == {True}, min(axes, default=None))
+        return forms.Growing(metas[0].dtype, numbers == {True}, min(axes, default=None))
 
     def outline(self, packed: Sequence[Any]) -> list[Any]:
-        """Read the sizes and their ranges. Call it inside the region, where more is known."""
+        """Return each tensor's meta and its sizes' ranges. Inside the region, more is known."""
         return [
             item
             if isinstance(item, Fill)
-            else (layout := layout_of(item), [self.bounds(n) for n in layout.dims])
+            else (meta := meta_of(item), [self.bounds(n) for n in meta.dims])
             for item in packed
         ]
 
-    def layouts(self, ours: Sequence[Any], theirs: Sequence[Any]) -> list[Layout]:
+    def metas(self, ours: Sequence[Any], theirs: Sequence[Any]) -> list[TensorMeta]:
         """Join two outlines. Sizes that go together on both paths stay one size."""
         joined: dict[tuple[Expr, Expr], Any] = {}
-        layouts = []
+        metas = []
         for pair in zip(ours, theirs, strict=True):
             real = next(item for item in pair if not isinstance(item, Fill))
             (first, ranges), (second, others) = (self._filled(item, *real) for item in pair)
@@ -137,20 +139,22 @@ class Joiner:
                         Fresh(len(joined), max(low or 0, 0), high) if size is None else size
                     )
                 dims.append(joined[a, b])
-            layouts.append(first._replace(dims=tuple(dims)))
-        return layouts
+            metas.append(first._replace(dims=tuple(dims)))
+        return metas
 
     def size(self, a: Expr, b: Expr) -> Expr | None:
-        """One formula for two sizes, if there is one."""
+        """Return one formula that gives each path's size, or None."""
         return None
 
-    def _filled(self, item: Any, layout: Layout, ranges: list[Any]) -> tuple[Layout, list[Any]]:
+    def _filled(
+        self, item: Any, meta: TensorMeta, ranges: list[Any]
+    ) -> tuple[TensorMeta, list[Any]]:
         if not isinstance(item, Fill):
             return item  # type: ignore[no-any-return]
-        kept = [axis != item.empty and self.is_outer(n) for axis, n in enumerate(layout.dims)]
-        dims = (n if keep else sympy.Integer(0) for n, keep in zip(layout.dims, kept, strict=True))
+        kept = [axis != item.empty and self.is_outer(n) for axis, n in enumerate(meta.dims)]
+        dims = (n if keep else sympy.Integer(0) for n, keep in zip(meta.dims, kept, strict=True))
         spans = [span if keep else (0, 0) for span, keep in zip(ranges, kept, strict=True)]
-        return layout._replace(dims=tuple(dims)), spans
+        return meta._replace(dims=tuple(dims)), spans
 
     def realize(self, packed: Sequence[Any], counterparts: Sequence[Any]) -> list[torch.Tensor]:
         """Make a tensor of each `Fill`, given the other path's outline."""

@@ -17,6 +17,8 @@ from mmrewrite.capture.control_flow.subgraphs.size_facts import expr_of
 
 
 class ListMode(TorchFunctionMode):
+    """Gives torch functions lists of dynamic length as tensors, and flags as numbers."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in _MAKERS and (made := _MAKERS[func](*args, **kwargs)) is not None:

@@ -25,7 +25,7 @@ def _never() -> bool:
 
 
 def for_(iterable: Iterable[Any], body: Body, stopped: Test = _never, unused: str = "") -> None:
-    """`stopped` tells whether `body` has left the loop."""
+    """`for item in iterable: body(item)`, until `stopped()`. It may be recorded as a Loop."""
     steps = steps_of(iterable) if SESSION.get() else None
     if isinstance(iterable, itertools.count) and SESSION.get():
         first, second = next(iterable), next(iterable)
@@ -112,6 +112,8 @@ def _step_if(going: Truth, body: Body, item: Any, unused: str) -> None:
 
 
 def while_(test: Test, body: Test, stopped: Test = _never, unused: str = "") -> None:
+    """`while test(): body()`, until `stopped()`. It may be recorded as a Loop."""
+
     def proceeds() -> Truth:
         return truth(branch(stopped(), _never, lambda: truth(test()), blocks=(test,)))
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import nn
 
 from mmrewrite.capture.control_flow.runtime.sequences import Rows, Steps
 from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
+from mmrewrite.rewriters.module_state import attributes, holds_same, refill
 
 _DEEPEST, _LARGEST = 6, 20_000  # what is deeper or larger is a vocabulary or a data set, not state
 
@@ -58,21 +57,7 @@ class Slot:
     name: str = field(compare=False)
 
 
-def attributes(value: Any) -> dict[str, Any] | None:
-    """The attributes of an object that holds a model's data; not of a logger or a function."""
-    library = str(type(value).__module__).partition(".")[0]
-    is_foreign = library in sys.stdlib_module_names and library != "__main__"
-    if isinstance(value, (type, ModuleType, torch.Tensor)):
-        return None
-    if not isinstance(value, (SimpleNamespace, nn.Module)) and (
-        is_foreign or library in ("torch", "mmrewrite")
-    ):
-        return None
-    table = getattr(value, "__dict__", None)
-    return table if type(table) is dict else None
-
-
-class Memory:
+class PythonState:
     """A snapshot of the variables of `functions`, and of the lists, dicts and objects in them."""
 
     def __init__(self, functions: Iterable[Callable[..., Any]], unused: str = ""):
@@ -118,10 +103,11 @@ class Memory:
         return [(item, path, depth) for item, path in inner if not isinstance(item, _LEAVES)]
 
     def knows(self, value: Any) -> bool:
+        """Whether `value` was reachable when the snapshot was taken."""
         return id(value) in self._seen
 
     def changed(self) -> list[Slot]:
-        """Lists come first, as writing one may rebind the variables that hold it."""
+        """Return the slots that changed. Lists come first, as writing one may rebind others."""
         lists: list[Slot] = []
         others: list[Slot] = []
         for identity, (holder, name, before) in self._saved.items():
@@ -159,15 +145,19 @@ class Memory:
             return value
         old = list(value.values() if isinstance(value, dict) else value)
         new = [self.detached(item, depth + 1) for item in old]
-        if not is_changed and _same(new, old):
+        if not is_changed and holds_same(new, old):
             return value
         return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
 
     def write(self, values: Mapping[Slot, Any]) -> None:
+        """Assign each slot its value, or delete it for `UNSET`."""
         for slot, value in sorted(values.items(), key=lambda v: not isinstance(v[0].holder, list)):
             holder = slot.holder
             if isinstance(holder, dict):
-                holder.pop(slot.key, None) if value is UNSET else _set(holder, slot.key, value)
+                if value is UNSET:
+                    holder.pop(slot.key, None)
+                else:
+                    holder[slot.key] = value
             elif isinstance(value, Rows) and type(holder) is list:
                 self.supersede(holder, value)
             else:
@@ -181,7 +171,7 @@ class Memory:
             elif isinstance(holder, dict) or type(holder) is list:
                 items = holder.items() if isinstance(holder, dict) else enumerate(holder)
                 for key in [key for key, item in items if item is old]:
-                    _set(holder, key, rows)
+                    holder[key] = rows
         old[:] = [_Superseded(rows)]
 
     def successor(self, holder: Any) -> Slot | None:
@@ -201,7 +191,7 @@ class Memory:
         return changes
 
     def read_after(self, changes: Changes, slots: Iterable[Slot]) -> list[Any]:
-        """Read slots as they were with `changes`. One that is the same may hold what is not."""
+        """Return the values that `slots` had with `changes`, which `restore` has undone."""
         for holder, content in changes:
             _fill(holder, content)
         try:
@@ -211,7 +201,7 @@ class Memory:
 
     def _is_intact(self, holder: Any) -> bool:
         now, before = _content(holder), self._saved[id(holder)][2]
-        return now is before if isinstance(holder, CellType) else _same(now, before)
+        return now is before if isinstance(holder, CellType) else holds_same(now, before)
 
 
 _LEAVES = (torch.Tensor, str, int, float, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -221,10 +211,6 @@ _MODULE_MACHINERY = frozenset(vars(nn.Module()))
 def _cells(function: Any) -> dict[str, CellType]:
     cells = getattr(function, "__closure__", None)
     return dict(zip(function.__code__.co_freevars, cells, strict=True)) if cells else {}
-
-
-def _set(holder: Any, key: Any, value: Any) -> None:
-    holder[key] = value
 
 
 def _content(holder: Any) -> Any:
@@ -245,18 +231,4 @@ def _fill(holder: Any, content: Any) -> None:
     elif isinstance(holder, Rows):
         vars(holder).update(content)
     else:
-        content = copy.copy(content)
-        holder.clear()
-        if isinstance(holder, dict):
-            for key, value in content.items():
-                holder[key] = value
-        else:
-            (getattr(holder, "extend", None) or holder.update)(content)
-
-
-def _same(now: Any, before: Any) -> bool:
-    if len(now) != len(before):
-        return False
-    if isinstance(now, dict):
-        return all(before.get(key, UNSET) is value for key, value in now.items())
-    return all(a is b for a, b in zip(now, before, strict=True))
+        refill(holder, content)

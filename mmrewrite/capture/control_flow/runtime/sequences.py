@@ -16,6 +16,7 @@ _KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 
 
 def kind_of_number(value: Any) -> type | None:
+    """Return bool, int or float for a plain or symbolic number, and None for anything else."""
     kind = _KINDS.get(type(value), type(value))
     return kind if kind in DTYPES else None
 
@@ -35,12 +36,15 @@ class Steps(list[Any]):
         self._count, self._item, self._stacked = count, item, stacked
 
     def count_of(self) -> Any:
+        """Return the length, which may be symbolic."""
         return self._count
 
     def at(self, position: Any) -> Any:
+        """Return the item at a position, which may be symbolic."""
         return self._item(position)
 
     def as_tensor(self) -> torch.Tensor:
+        """Return the items stacked, or raise `Unsupported`."""
         if self._stacked is None:
             raise Unsupported("this sequence of dynamic length can only be looped over")
         return self._stacked()
@@ -67,6 +71,7 @@ class Steps(list[Any]):
         return self.selected(torch.arange(count)[index])
 
     def selected(self, positions: torch.Tensor) -> Steps:
+        """Return the items at `positions`."""
         stacked = None if self._stacked is None else lambda: self.as_tensor()[positions]
         return Steps(positions.shape[0], lambda n: self.at(positions[n].item()), stacked)
 
@@ -123,7 +128,7 @@ class Rows(Steps):
         return Rows(self.as_tensor()[positions], self.numbers)
 
     def as_tensor(self) -> torch.Tensor:
-        """Items that may differ in size don't, if the model goes on to stack them."""
+        """Return the items stacked. Their sizes are equal if the model goes on to stack them."""
         if self.axis is None:
             return gathered(self, None, self.data.dtype)
         return self.padded(0)
@@ -141,6 +146,7 @@ class Rows(Steps):
         return data[rows].movedim(1, self.axis + 1)
 
     def concatenated(self, dim: int) -> torch.Tensor:
+        """Return the items concatenated along `dim`."""
         dim %= self.data.ndim - (self.axis is None)
         if dim == self.axis:
             return gathered(self, dim, self.data.dtype)
@@ -234,11 +240,12 @@ def _side_by_side(stacked: torch.Tensor, dim: int) -> torch.Tensor:
 
 
 def is_dynamic(count: Any) -> bool:
+    """Whether a length is symbolic."""
     return not isinstance(count, int)
 
 
 def steps_of(iterable: Any) -> Steps | None:
-    """Describe what can be indexed by a symbolic position, whatever its length."""
+    """Return a tensor, range or `Steps` as `Steps`, and None for any other iterable."""
     if isinstance(iterable, Steps):
         return iterable
     if isinstance(iterable, torch.Tensor) and iterable.ndim:

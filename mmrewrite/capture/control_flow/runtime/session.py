@@ -33,6 +33,7 @@ SESSION: ContextVar[Session | None] = ContextVar("mmrewrite_control_flow", defau
 
 
 def session() -> Session:
+    """Return the session of the capture under way."""
     current = SESSION.get()
     assert current is not None, "a symbolic value exists only while a model is captured"
     return current

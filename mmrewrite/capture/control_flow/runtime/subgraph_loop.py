@@ -12,22 +12,22 @@ import torch
 from mmrewrite.capture.control_flow.runtime import forms
 from mmrewrite.capture.control_flow.runtime.conditions import Truth, as_tensor
 from mmrewrite.capture.control_flow.runtime.joining import Joiner
-from mmrewrite.capture.control_flow.runtime.memory import Memory, Slot
+from mmrewrite.capture.control_flow.runtime.memory import PythonState, Slot
 from mmrewrite.capture.control_flow.runtime.sequences import Rows, gathered
 from mmrewrite.capture.control_flow.runtime.session import session
 from mmrewrite.capture.control_flow.subgraphs import size_facts
-from mmrewrite.capture.control_flow.subgraphs.flow_operators import LOOP, Fresh, Layout, Plan
-from mmrewrite.capture.control_flow.subgraphs.regions import (
-    Region,
-    Unsupported,
-    layout_of,
-    layout_of_node,
+from mmrewrite.capture.control_flow.subgraphs.flow_operators import (
+    LOOP,
+    Fresh,
+    SubgraphMeta,
+    TensorMeta,
 )
-from mmrewrite.capture.control_flow.subgraphs.writes import storage_of
+from mmrewrite.capture.control_flow.subgraphs.regions import Region, Unsupported, meta_of
 from mmrewrite.torch_compat.export_program import assume
+from mmrewrite.torch_compat.tracing import storage_of
 
 _TRIALS = 8
-_COUNTER = Layout(torch.int64, torch.device("cpu"), ())
+_COUNTER = TensorMeta(torch.int64, torch.device("cpu"), ())
 
 
 class _LoopJoiner(Joiner):
@@ -51,7 +51,7 @@ class _Trial:
     parameters: list[torch.Tensor] = field(default_factory=list)
     going: Truth = True
     common: dict[Slot, forms.Form] = field(default_factory=dict)
-    layouts: list[Layout] = field(default_factory=list)
+    metas: list[TensorMeta] = field(default_factory=list)
     packed: list[Any] = field(default_factory=list)
     outlines: tuple[Any, Any] = ((), ())
     appended: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by the parameter's `id`
@@ -68,7 +68,7 @@ class SubgraphLoop:
     ):
         self.step, self.limit, self.blocks, self.unused = step, limit, blocks, unused
         self.recording = session().recording
-        self.memory = Memory(blocks, unused)
+        self.memory = PythonState(blocks, unused)
         self.joiner = _LoopJoiner(self.recording, self.memory, self.recording.symbols())
 
     def record(self, going: Truth) -> None:
@@ -80,7 +80,7 @@ class SubgraphLoop:
             finally:
                 self.memory.restore()
             self.recording.aliases.place(trial.region.nodes, self, trial)
-            if previous and (trial.common, trial.layouts) == (previous.common, previous.layouts):
+            if previous and (trial.common, trial.metas) == (previous.common, previous.metas):
                 return self._emit(trial, going)
             previous = trial
         raise Unsupported("the variables of this loop change their form with every step")
@@ -90,7 +90,7 @@ class SubgraphLoop:
         with trial.region.opened():
             carried = previous.common if previous else {}
             trial.parameters = self.recording.parameters(
-                [_COUNTER, *(previous.layouts if previous else ())]
+                [_COUNTER, *(previous.metas if previous else ())]
             )
             tensors = iter(trial.parameters)
             number = forms.Number(int, 0).unpack(tensors)
@@ -105,12 +105,12 @@ class SubgraphLoop:
             trial.appended = self._only_appended(before, after)
             first, trial.packed = (_pack(trial.common, values) for values in (before, after))
             trial.outlines = (joiner.outline(first), joiner.outline(trial.packed))
-        trial.layouts = joiner.layouts(*trial.outlines)
+        trial.metas = joiner.metas(*trial.outlines)
         return trial
 
     def _run(self, trial: _Trial, number: Any, carried: list[Slot]) -> tuple[Any, Any]:
         """Run one step. Returns the values of all that it carries, before and after."""
-        memory, inner = self.memory, Memory(self.blocks, self.unused)
+        memory, inner = self.memory, PythonState(self.blocks, self.unused)
         try:
             trial.going = self.step(number)
             changed = (memory.successor(slot.holder) or slot for slot in inner.changed())
@@ -153,22 +153,22 @@ class SubgraphLoop:
         count = Fresh(-1)
         if trial.going is True and going is True:
             count = size_facts.expr_of(self.limit)
-        layouts = [*(trial.layouts[i] for i in carried), *map(layout_of_node, changed)]
-        layouts += [(row := layout_of(t))._replace(dims=(count, *row.dims)) for t in rows]
+        metas = [*(trial.metas[i] for i in carried), *map(meta_of, changed)]
+        metas += [(row := meta_of(t))._replace(dims=(count, *row.dims)) for t in rows]
         edge = 1 + len(carried)
         body = region.cut(
             [*map(recording.parameter_node, kept), *changed, *operands],
             [*outputs[:edge], *changed, *outputs[edge:]],
-            Plan(region.facts, tuple(layouts), (*kept, *(node.meta["val"] for node in changed))),
+            SubgraphMeta(
+                region.facts, tuple(metas), (*kept, *(node.meta["val"] for node in changed))
+            ),
         )
         limit = None if self.limit is None else recording.node(as_tensor(self.limit, torch.int64))
         first = [recording.node(initial[i].clone()) for i in carried]
         recording.aliases.place(first, self, None)  # these are made before any step
         self._alias_parameters(trial, (initial, ends), [*operands, *changed])
         test = recording.node(as_tensor(going, torch.bool))
-        results = iter(
-            recording.call(LOOP, (limit, test, body, first + changed, operands), layouts)
-        )
+        results = iter(recording.call(LOOP, (limit, test, body, first + changed, operands), metas))
         finals = {i: next(results) for i in carried}
         for operand in changed:
             recording.write_back(operand, next(results))

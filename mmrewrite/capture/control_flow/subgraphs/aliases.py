@@ -14,12 +14,20 @@ import torch
 from torch.fx import Graph, Node
 
 from mmrewrite.capture.control_flow.subgraphs.flow_operators import IF
-from mmrewrite.capture.control_flow.subgraphs.writes import storage_of, targets
+from mmrewrite.torch_compat.operators import written_arguments
+from mmrewrite.torch_compat.tracing import storage_of
 
 Storage = int | None
 
 
+def written_by(node: Node) -> list[Node]:
+    """Return the arguments that a node writes to in place."""
+    return written_arguments(node.target, node.args, node.kwargs)
+
+
 class Aliases:
+    """Records which results of an If or Loop are copies of which tensors."""
+
     def __init__(self) -> None:
         self._partners: dict[Storage, set[Storage]] = defaultdict(set)
         self._pairs: dict[Node, set[tuple[Storage, Storage]]] = defaultdict(set)
@@ -64,7 +72,7 @@ class Aliases:
                 for start, write in stale.get(storage, ()):
                     if self._on_one_path(start, node) and self._on_one_path(write, node):
                         return write
-            for storage in map(storage_of, targets(node)):
+            for storage in map(storage_of, written_by(node)):
                 for other, start in live[storage]:
                     if self._on_one_path(start, node):
                         stale[other].append((start, node))

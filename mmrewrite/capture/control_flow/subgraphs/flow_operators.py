@@ -2,7 +2,7 @@
 
 `torch.cond` and `torch.while_loop` work out their results by running the subgraphs, with no regard
 to what the condition says about sizes, and a loop's tensors may not change size. These operators
-carry a `Plan` instead, which has the shapes of the results and the facts that hold inside.
+carry a `SubgraphMeta` instead, with the results' shapes and the facts that hold inside.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils import _pytree
 
+from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.size_facts import SYMBOLIC, Facts, expr_of, supposing
 
-PLAN = "mmrewrite_plan"  # its key in a subgraph's `meta`
+SUBGRAPH_META = "mmrewrite_subgraph"  # its key in a subgraph's `meta`
 
 
 class Fresh(NamedTuple):
@@ -35,27 +36,31 @@ class Fresh(NamedTuple):
     high: int | None = None
 
 
-class Layout(NamedTuple):
+class TensorMeta(NamedTuple):
     """A contiguous tensor. Each of `dims` is a sympy expression or `Fresh`."""
 
     dtype: torch.dtype
-    device: torch.device
+    device: torch.device | None
     dims: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """`parameters` are a loop body's leading inputs: the step's number, then what is carried."""
+class SubgraphMeta:
+    """What holds inside a subgraph, and its results.
+
+    `parameters` are a loop body's leading inputs: the step's number, then what is carried.
+    """
 
     facts: Facts
-    results: tuple[Layout, ...]
+    results: tuple[TensorMeta, ...]
     parameters: tuple[torch.Tensor, ...] = ()
 
-    def __deepcopy__(self, memo: object) -> Plan:
+    def __deepcopy__(self, memo: object) -> SubgraphMeta:
         return self
 
 
-def make_fakes(fake_mode: Any, layouts: Sequence[Layout]) -> tuple[torch.Tensor, ...]:
+def make_fakes(fake_mode: Any, metas: Sequence[TensorMeta]) -> tuple[torch.Tensor, ...]:
+    """Return a fake tensor for each of `metas`, with a new symbol for each `Fresh` size."""
     env, made = fake_mode.shape_env, {}
 
     def size(dim: Any) -> Any:
@@ -70,7 +75,7 @@ def make_fakes(fake_mode: Any, layouts: Sequence[Layout]) -> tuple[torch.Tensor,
     with fake_mode, proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
         return tuple(
             torch.empty([size(dim) for dim in dims], dtype=dtype, device=device)
-            for dtype, device, dims in layouts
+            for dtype, device, dims in metas
         )
 
 
@@ -102,7 +107,7 @@ def _run_loop(limit: Any, going: Any, body: Any, carried: Any, operands: Any) ->
         rows.append(results[count:])
     stacked = [torch.stack(column) for column in zip(*rows, strict=True)] or [
         torch.empty([int(n) if getattr(n, "is_Integer", False) else 0 for n in dims], dtype=dtype)
-        for dtype, _, dims in body.meta[PLAN].results[count:]
+        for dtype, _, dims in body.meta[SUBGRAPH_META].results[count:]
     ]
     return (*(t.contiguous() for t in carried), *stacked)
 
@@ -134,20 +139,19 @@ def _interpreted(subgraph: torch.fx.GraphModule) -> Callable[..., Any]:
 
 
 def _retrace(subgraph: Any, operands: Sequence[Any]) -> torch.fx.GraphModule:
-    plan, fake_mode = subgraph.meta[PLAN], torch._guards.detect_fake_mode()
+    known, fake_mode = subgraph.meta[SUBGRAPH_META], torch._guards.detect_fake_mode()
     run = subgraph.run if isinstance(subgraph, _Functional) else _interpreted(subgraph)
-    with supposing(fake_mode, plan.facts):
-        traced = reenter_make_fx(run)(*plan.parameters, *operands)
+    with supposing(fake_mode, known.facts):
+        traced = reenter_make_fx(run)(*known.parameters, *operands)
     traced.graph.eliminate_dead_code()
     traced.recompile()
-    traced.meta[PLAN] = plan
+    traced.meta[SUBGRAPH_META] = known
     return traced
 
 
 def _plain_if_constant(number: Any) -> Any:
     """A number that a branch's condition has fixed is no longer tracked by the tracer."""
-    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
-    return number if expr_of(number).free_symbols else kind(expr_of(number))
+    return number if expr_of(number).free_symbols else number.node.pytype(expr_of(number))
 
 
 def _define(operator: _Operator) -> None:
@@ -158,7 +162,7 @@ def _define(operator: _Operator) -> None:
 
     @operator.py_impl(FakeTensorMode)
     def shapes(mode: Any, *args: Any) -> Any:
-        return make_fakes(mode, next(filter(_is_subgraph, args)).meta[PLAN].results)
+        return make_fakes(mode, next(filter(_is_subgraph, args)).meta[SUBGRAPH_META].results)
 
     @operator.py_functionalize_impl
     def functionalize(context: Any, *args: Any) -> Any:
@@ -177,7 +181,7 @@ def _define(operator: _Operator) -> None:
         args = [_retrace(item, given[-1]) if _is_subgraph(item) else item for item in given]
         for subgraph in filter(_is_subgraph, args):
             mode.tracer.root.register_module(unique_graph_id(mode, "subgraph")[1], subgraph)
-        tracked, env = mode.tracer.sympy_expr_tracker, torch._guards.detect_fake_mode().shape_env
+        tracked, env = mode.tracer.sympy_expr_tracker, size_facts.current_env()
         for symbol in list(tracked):  # since it was tracked, it may have got its old name back
             tracked.setdefault(env.replace(symbol), tracked[symbol])
         proxies = _pytree.tree_map(mode.tracer.unwrap_proxy, tuple(args))
@@ -191,11 +195,11 @@ _define(LOOP)
 
 
 def within_plan(origin: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a method of an exporter's pass that runs `self.module`, which may be a subgraph."""
+    """Wrap a pass's method that runs `self.module`, so that a subgraph's facts hold in it."""
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        plan = self.module.meta.get(PLAN)
-        with supposing(self.fake_mode, plan.facts) if plan else contextlib.nullcontext():
+        known = self.module.meta.get(SUBGRAPH_META)
+        with supposing(self.fake_mode, known.facts) if known else contextlib.nullcontext():
             return origin(self, *args, **kwargs)
 
     return run

@@ -19,10 +19,16 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from mmrewrite.capture.control_flow.subgraphs import size_facts
-from mmrewrite.capture.control_flow.subgraphs.aliases import Aliases
-from mmrewrite.capture.control_flow.subgraphs.flow_operators import PLAN, Layout, Plan, make_fakes
+from mmrewrite.capture.control_flow.subgraphs.aliases import Aliases, written_by
+from mmrewrite.capture.control_flow.subgraphs.flow_operators import (
+    SUBGRAPH_META,
+    SubgraphMeta,
+    TensorMeta,
+    make_fakes,
+)
 from mmrewrite.capture.control_flow.subgraphs.size_facts import Expr, Facts, Point
-from mmrewrite.capture.control_flow.subgraphs.writes import storage_of, targets
+from mmrewrite.capture.sizes.derived_sizes import untraced
+from mmrewrite.torch_compat.tracing import storage_of, unobserved
 
 aten = torch.ops.aten
 _LEAK = (
@@ -45,21 +51,22 @@ def known_value(tensor: torch.Tensor) -> Any:
     constant = getattr(tensor, "constant", None)
     if constant is None:
         return None
-    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+    with untraced():
         return constant.item()
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
-    return Layout(tensor.dtype, tensor.device, tuple(map(size_facts.expr_of, tensor.shape)))
+def meta_of(value: torch.Tensor | Node) -> TensorMeta:
+    """Return the dtype, device and size formulas of a tensor, or of a node's."""
+    tensor = _value(value) if isinstance(value, Node) else value
+    return TensorMeta(tensor.dtype, tensor.device, tuple(map(size_facts.expr_of, tensor.shape)))
 
 
 class Recording:
     """The trace under way. `guards` are what its regions assumed, each under its condition."""
 
     def __init__(self) -> None:
-        self.tracer = proxy_tensor.get_proxy_mode().tracer
-        self.fake_mode = torch._guards.detect_fake_mode()
-        self.env = self.fake_mode.shape_env
+        self.tracer, self.fake_mode = _tracer(), torch._guards.detect_fake_mode()
+        self.env = size_facts.current_env()
         self.facts, self.path = Facts(), sympy.true
         self.guards: list[Any] = []
         self.retired: set[Node] = set()
@@ -71,7 +78,7 @@ class Recording:
         return frozenset(self.env.var_to_range)
 
     def can_compute(self, expr: Expr) -> bool:
-        """The symbol behind a boolean's `item()`, for one, has no value in the graph."""
+        """Whether the graph has a value for each symbol. A boolean's `item()` has none."""
         return bool(self.env.replace(expr).free_symbols <= self.tracer.sympy_expr_tracker.keys())
 
     def number(self, expr: Expr) -> Any:
@@ -89,20 +96,23 @@ class Recording:
         self.guards.append(size_facts.conditional(guard, self.path))
 
     def conditional_guards(self) -> list[Any]:
+        """Return the regions' guards that depend on a size."""
         return [guard for guard in self.guards if guard.expr.free_symbols]
 
     def node(self, tensor: torch.Tensor) -> Node:
+        """Return the node that holds a tensor's present value."""
         return proxy_tensor.get_proxy_slot(tensor, self.tracer).proxy.node
 
-    def call(self, operator: Any, args: Sequence[Any], layouts: Sequence[Layout]) -> list[Any]:
+    def call(self, operator: Any, args: Sequence[Any], metas: Sequence[TensorMeta]) -> list[Any]:
         """Record a call whose arguments are nodes and subgraphs, and return its results."""
         named = tuple(
             self._attach(item) if isinstance(item, GraphModule) else item for item in args
         )
         node = self.tracer.create_node("call_function", operator, named, {})
-        return list(self._track(make_fakes(self.fake_mode, layouts), node))
+        return list(self._track(make_fakes(self.fake_mode, metas), node))
 
     def write_back(self, operand: Node, result: torch.Tensor) -> None:
+        """Record that `result` is copied into `operand`, which a subgraph changed in place."""
         args = (operand, self.node(result))
         node = self.tracer.create_node("call_function", aten.copy_.default, args, {})
         node.meta["val"] = operand.meta["val"]
@@ -110,10 +120,10 @@ class Recording:
     def last_node(self) -> Node:
         return next(iter(reversed(self.tracer.graph.nodes)))
 
-    def parameters(self, layouts: Sequence[Layout]) -> list[torch.Tensor]:
+    def parameters(self, metas: Sequence[TensorMeta]) -> list[torch.Tensor]:
         """Make tensors that stand for a loop body's inputs."""
         with self.env.ignore_fresh_unbacked_symbols():
-            fakes = make_fakes(self.fake_mode, layouts)
+            fakes = make_fakes(self.fake_mode, metas)
         for fake in fakes:
             node = self.tracer.create_node("call_function", aten.empty.memory_format, ([],), {})
             self._parameters[id(self._track(fake, node))] = node
@@ -124,15 +134,15 @@ class Recording:
         value = _value(node)
         if not isinstance(value, torch.Tensor):
             return value
-        with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+        with proxy_tensor.disable_proxy_modes_tracing(), unobserved():
             return self._track(value.detach(), node)
 
     def parameter_node(self, parameter: torch.Tensor) -> Node:
-        """Unlike `node`, this isn't led on by the operators that have since written to it."""
+        """Return the node that made a loop's parameter, whatever has written to it since."""
         return self._parameters[id(parameter)]
 
     def _track(self, value: Any, node: Node) -> Any:
-        with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+        with proxy_tensor.disable_proxy_modes_tracing(), unobserved():
             proxy = Proxy(node, self.tracer)
             return proxy_tensor.track_tensor_tree(value, proxy, constant=None, tracer=self.tracer)
 
@@ -169,6 +179,7 @@ class Region:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
+        """Record the block's nodes as this region's, with its facts in force."""
         recording, tracer = self.recording, self.recording.tracer
         outer = (recording.facts, recording.path, recording.guards)
         tensors, symbols = list(tracer.tensor_tracker.items()), dict(tracer.sympy_expr_tracker)
@@ -187,7 +198,7 @@ class Region:
             written = self.written()
             for tensor, slot in tensors:  # an operator that returns its input has renamed it
                 if written and storage_of(tensor) in written:
-                    slot, tensor.constant = dataclasses.replace(slot, constant=None), None
+                    slot, vars(tensor)["constant"] = dataclasses.replace(slot, constant=None), None
                 tracer.tensor_tracker[tensor] = slot
 
     def _claim_nodes_after(self, last: Node | None) -> None:
@@ -202,12 +213,12 @@ class Region:
 
     def written(self) -> set[Any]:
         """The storages that the region writes to."""
-        return {storage_of(_value(target)) for node in self._own for target in targets(node)}
+        return {storage_of(_value(target)) for node in self._own for target in written_by(node)}
 
     def needed(self, outputs: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         """Return the nodes that the outputs and the writes depend on: inside it, and outside."""
         inside, found = set(self.nodes), {}
-        pending = [*outputs, *(n for n in self.nodes if n in self._own and targets(n))]
+        pending = [*outputs, *(n for n in self.nodes if n in self._own and written_by(n))]
         while pending:
             node = pending.pop()
             if node not in found:
@@ -220,7 +231,7 @@ class Region:
         return nodes, operands
 
     def operands(self, outputs: Sequence[Node], outer: frozenset[Any]) -> list[Node]:
-        """A subgraph also gets each symbol of its sizes, from which tracing computes others."""
+        """Return the outside nodes that the region uses, and those of its sizes' symbols."""
         nodes, operands = self.needed(outputs)
         values = [_value(node) for node in (*nodes, *operands)]
         sizes = [n for value in values for n in getattr(value, "shape", [value])]
@@ -242,7 +253,9 @@ class Region:
                 raise Unsupported(f"{node.target} changes the shape of a tensor from outside")
         return changed
 
-    def cut(self, inputs: Sequence[Node], outputs: Sequence[Node], plan: Plan) -> GraphModule:
+    def cut(
+        self, inputs: Sequence[Node], outputs: Sequence[Node], known: SubgraphMeta
+    ) -> GraphModule:
         """Copy the region. It works on a copy of each input that it changes or returns."""
         graph, copies, written = Graph(), {}, self.written()
         for index, node in enumerate(inputs):
@@ -257,24 +270,27 @@ class Region:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in outputs))
         subgraph = GraphModule(self.recording.tracer.root, graph)
-        subgraph.meta[PLAN] = plan
+        subgraph.meta[SUBGRAPH_META] = known
         self.recording.guards += self.guards
         return subgraph
 
 
-def layout_of_node(node: Node) -> Layout:
-    return layout_of(_value(node))
+def _tracer() -> proxy_tensor.PythonKeyTracer:
+    mode = proxy_tensor.get_proxy_mode()
+    assert mode and isinstance(mode.tracer, proxy_tensor.PythonKeyTracer)
+    return mode.tracer
 
 
 def _value(node: Node) -> Any:
     if _is_constant(node) and not isinstance(node.meta.get("val"), torch._subclasses.FakeTensor):
-        real = getattr(proxy_tensor.get_proxy_mode().tracer.root, node.target)
-        return torch._guards.detect_fake_mode().from_tensor(real, static_shapes=True)
+        real = getattr(_tracer().root, str(node.target))
+        mode = torch._guards.detect_fake_mode()
+        return mode and mode.from_tensor(real, static_shapes=True)
     return node.meta.get("val")
 
 
 def _is_constant(node: Node) -> bool:
-    return node.op == "get_attr" and not node.target.startswith("subgraph")
+    return node.op == "get_attr" and not str(node.target).startswith("subgraph")
 
 
 def _is_computed_tensor(node: Node) -> bool:

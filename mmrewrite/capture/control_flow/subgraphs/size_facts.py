@@ -8,11 +8,11 @@ import functools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, ShapeGuard
 from torch.utils._sympy import functions
@@ -37,6 +37,7 @@ class Facts:
     hints: Point = field(default_factory=dict)
 
     def plus(self, conditions: Iterable[Expr], hints: Point | None = None) -> Facts:
+        """Return these facts with more conditions and hints."""
         merged = tuple(dict.fromkeys((*self.conditions, *conditions)))
         return Facts(merged, {**self.hints, **(hints or {})})
 
@@ -49,15 +50,23 @@ class Learned:
     checks: list[Expr] = field(default_factory=list)
 
 
+def current_env() -> ShapeEnv:
+    """Return what the capture under way knows about its symbolic sizes."""
+    return cast(ShapeEnv, cast(FakeTensorMode, torch._guards.detect_fake_mode()).shape_env)
+
+
 def expr_of(number: Any) -> Expr:
+    """Return the sympy expression of a plain or symbolic number."""
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
 def follows_data(expr: Expr) -> bool:
+    """Whether an expression has an unbacked symbol, whose value depends on data."""
     return bool(symbolic_shapes.free_unbacked_symbols(expr))
 
 
 def fixes_a_size(condition: Expr) -> bool:
+    """Whether a condition is an equation with a constant."""
     return isinstance(condition, sympy.Eq) and any(side.is_Integer for side in condition.args)
 
 
@@ -87,12 +96,13 @@ def bounds(env: ShapeEnv, expr: Expr, ranges: Any = None) -> tuple[int | None, i
 
 
 def may_divide_by_zero(env: ShapeEnv, expr: Expr) -> bool:
+    """Whether an expression has a divisor that isn't known to be positive."""
     return any((bounds(env, part.args[1])[0] or 0) < 1 for part in expr.atoms(*_DIVISIONS))
 
 
 @contextlib.contextmanager
 def supposing(fake_mode: Any, facts: Facts) -> Iterator[Learned]:
-    """Nothing that is learned inside, about a size that existed before, is known afterwards."""
+    """Assume `facts` in a block, and afterwards forget all that it learned about older sizes."""
     env, learned = fake_mode.shape_env, Learned()
     names = ("guards", "axioms", "replacements", "divisible", "backed_var_to_val")
     saved = {name: copy.copy(getattr(env, name)) for name in names}
@@ -137,8 +147,7 @@ def _forget(fake_mode: Any) -> None:
             getattr(method, "cache_clear", tuple)()
             method = getattr(method, "__wrapped__", None)
     env._version_counter += 1
-    if hasattr(env, "_replacements_version_counter"):
-        env._replacements_version_counter += 1
+    env._replacements_version_counter += 1
     env._resimplify_floor_div_axioms = True
     env.fake_tensor_cache.clear()
     fake_mode.epoch += 1  # a tensor remembers the symbol of its `item()` and `nonzero()`
@@ -157,10 +166,12 @@ def consequences(env: ShapeEnv, condition: Expr) -> list[Expr]:
 
 
 def conditional(guard: ShapeGuard, path: Expr) -> ShapeGuard:
+    """Return the guard that `guard` holds wherever `path` does."""
     return ShapeGuard(sympy.Or(sympy.Not(path), guard.expr), guard.sloc, guard.size_oblivious)
 
 
 def new_guard(env: ShapeEnv, condition: Expr) -> ShapeGuard:
+    """Return a guard on `condition`, located at the line that is running."""
     return ShapeGuard(condition, env._get_sloc(), False)
 
 
@@ -181,6 +192,7 @@ def formula(expr: Expr) -> Callable[[Point], Any]:
 
 
 def example_point(env: ShapeEnv) -> dict[Any, int]:
+    """Return each input symbol's value in the example."""
     return {symbol: int(value) for symbol, value in env.backed_var_to_val.items()}
 
 

@@ -27,6 +27,7 @@ _RELATIONS = {
 
 
 def name_of(callee: ast.expr) -> str | None:
+    """Return the last part of a callee's dotted name."""
     return getattr(callee, "id", None) or getattr(callee, "attr", None)
 
 
@@ -45,7 +46,7 @@ def _extends_a_variable(node: ast.Call) -> bool:
 
 
 class Expressions(ast.NodeTransformer):
-    """`shadowed` are builtins that mean something else here; `lines` have stopped a capture."""
+    """Rewrites expressions. `shadowed` builtins mean something else; `lines` are graph breaks."""
 
     def __init__(self, shadowed: Collection[str], lines: Collection[int], receiver: str | None):
         self.shadowed, self.lines, self.receiver = shadowed, lines, receiver

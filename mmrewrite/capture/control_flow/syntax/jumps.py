@@ -32,7 +32,7 @@ def stop_flag(loop: ast.stmt) -> str | None:
 
 
 def lower_jumps(body: Block) -> Block:
-    """The only `return` that is left is the last statement."""
+    """Return a function's body with flags for its jumps, and at most one final `return`."""
     inner = body[:-1] if isinstance(body[-1], ast.Return) else body
     if not contains(inner, ast.Return):
         return [*_lower(inner, ()), *body[len(inner) :]]

@@ -15,29 +15,34 @@ LOOPS = (ast.For, ast.While)
 
 
 def load(name: str) -> ast.Name:
+    """Build a read of a variable."""
     return ast.Name(name, ast.Load())
 
 
 def placed(node: Any, like: ast.AST) -> Any:
-    """Errors in `node` will be reported at the line of `like`."""
+    """Return `node` with the position of `like`, where its errors will be reported."""
     return ast.fix_missing_locations(ast.copy_location(node, like))
 
 
 def assign(name: str, value: Any, like: ast.AST) -> ast.stmt:
+    """Build `name = value`, at the position of `like`."""
     value = value if isinstance(value, ast.expr) else ast.Constant(value)
     return placed(ast.Assign([ast.Name(name, ast.Store())], value), like)
 
 
 def call(name: str, *args: ast.expr, **named: ast.expr) -> ast.Call:
+    """Build a call of the runtime's function `name`."""
     keywords = [ast.keyword(key, value) for key, value in named.items()]
     return ast.Call(ast.Attribute(load(RUNTIME), name, ast.Load()), list(args), keywords)
 
 
 def signature(*names: str) -> ast.arguments:
+    """Build a list of plain parameters."""
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
 def deferred(value: ast.expr, *names: str) -> ast.Lambda:
+    """Build `lambda *names: value`."""
     return ast.Lambda(signature(*names), value)
 
 
@@ -50,6 +55,7 @@ def in_scope(nodes: Iterable[ast.AST], stop: tuple[type, ...] = FUNCTIONS) -> It
 
 
 def contains(nodes: Iterable[ast.AST], *kinds: type) -> bool:
+    """Whether `nodes` hold a node of one of `kinds`, outside nested functions."""
     return any(isinstance(node, kinds) for node in in_scope(nodes))
 
 
@@ -99,4 +105,5 @@ def ends_in(block: Block, *kinds: type) -> bool:
 
 
 def only_raises(block: Block) -> bool:
+    """Whether every way through `block` raises."""
     return ends_in(block, ast.Raise) and not contains(block, ast.Return, ast.Break, ast.Continue)

@@ -36,12 +36,14 @@ class Call:
     results: list[tuple[list[Any], torch.dtype, torch.device]]  # a size is None if data decides it
 
     def arguments(self, tensors: Sequence[Any]) -> Any:
+        """Return the call's arguments, with `tensors` in the places of its tensors."""
         unused = iter(tensors)
         leaves = [next(unused) if leaf is ... else leaf for leaf in self.leaves]
         return pytree.tree_unflatten(leaves, self.structure)
 
 
 def is_traced(args: Any) -> bool:
+    """Whether any of the nested `args` is a fake tensor."""
     return any(isinstance(leaf, FakeTensor) for leaf in pytree.tree_leaves(args))
 
 
@@ -84,6 +86,7 @@ def _describe(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Find the results' shapes from fake tensors or, if the function needs data, from real ones."""
     mode = next(t for t in pytree.tree_leaves(args) if isinstance(t, FakeTensor)).fake_mode
     env = mode.shape_env
+    assert env is not None
     with disable_proxy_modes_tracing(), torch.no_grad():
         with contextlib.suppress(Exception), env.ignore_fresh_unbacked_symbols():
             return pytree.tree_map_only(torch.Tensor, _result_of_fake, function(*args))
