@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 
 OLDEST_TORCH := $(shell sed -n 's/^ *torch>=\(.*\),.*/\1/p' setup.cfg)
 CORE_TESTS := $(addprefix tests/,acceptance core rewriters compat)
 
-.PHONY: help demo test test-slow test-all test-oldest test-newest lint clean
+.PHONY: help demo test test-slow test-all runtime-env test-oldest test-newest lint clean
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z -]+:.*## / {printf "%-24s %s\n", $$1, $$2}' Makefile
@@ -16,8 +16,13 @@ demo: $(VENV)/.core  ## Install into .venv, then export, check and run a model o
 test: $(VENV)/.test  ## Install into .venv, then run the tests; absent backends are skipped
 	$(PYTEST)
 
-test-all: $(VENV)/.backends  ## The same, with every backend that runs on a CPU
-	$(PYTEST)
+test-all: $(VENV)/.backends runtime-env  ## The same, with every backend that runs on a CPU
+	RUNTIME_PYTHON=$(VENV)-runtime/bin/python $(PYTEST)
+
+runtime-env:  ## Install the runtime alone, without torch, into .venv-runtime
+	$(PYTHON) -m venv $(VENV)-runtime
+	rm -rf packaging/runtime/build
+	$(VENV)-runtime/bin/python -m pip install -q "./packaging/runtime[onnxruntime,openvino,ncnn]"
 
 test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a model
 	$(PYTEST) -m slow
@@ -26,10 +31,12 @@ test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a m
 test-oldest: TORCH = "torch===$(OLDEST_TORCH)"
 # Some rules are for operators that only a later torch has.
 test-oldest: CORE_TESTS += -k "not test_every_built_in_target_exists"
+# Past the ceiling in setup.cfg, to see whether it can be raised.
 test-newest: TORCH = torch
 test-oldest test-newest:  ## Run the core tests on the oldest torch in setup.cfg, or on the newest
 	$(PYTHON) -m venv .venv-$@
-	.venv-$@/bin/python -m pip install --upgrade $(TORCH) torchvision -e . pytest hypothesis
+	.venv-$@/bin/python -m pip install -e . pytest hypothesis
+	.venv-$@/bin/python -m pip install --upgrade $(TORCH) torchvision
 	OMP_NUM_THREADS=1 .venv-$@/bin/python -m pytest -q $(CORE_TESTS)
 
 lint: $(VENV)/.test  ## Check style, types and the layers

@@ -26,7 +26,7 @@ class TorchScript(Backend):
     requires = ("torch",)
 
     def why_unavailable(self) -> str | None:
-        return why_no_torchscript("torchscript")
+        return super().why_unavailable() or why_no_torchscript("torchscript")
 
     def runs_code(self, artifact: Artifact) -> bool:
         return True

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dis
-import importlib
+import importlib.util
 import sys
 from typing import Any
 
 from mmrewrite.core.moved_names import explaining_moved_names
+
+_WITHOUT_TORCH = ("mmrewrite.core.", "mmrewrite.runtime.", "mmrewrite.backends.")
 
 
 def import_on_use(namespace: dict[str, Any]) -> None:
@@ -26,6 +28,11 @@ def import_on_use(namespace: dict[str, Any]) -> None:
     def load(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        if not homes[name].startswith(_WITHOUT_TORCH) and not importlib.util.find_spec("torch"):
+            raise ImportError(
+                f"{namespace['__name__']}.{name} needs torch. Use mmrewrite.runtime.load to run a "
+                "deployment without it, or else: pip install mmrewrite"
+            )
         with explaining_moved_names():
             namespace[name] = getattr(importlib.import_module(homes[name]), name)
         return namespace[name]

@@ -1,0 +1,50 @@
+"""The capture driver's log and its time budget."""
+
+import pytest
+import torch
+
+import mmrewrite
+from mmrewrite import ConfigError, ExportError, MismatchError
+from mmrewrite.capture.driver import TIMEOUT_VARIABLE
+
+ROWS = [{0: "n"}]
+
+
+def on_size(x):
+    return x * 2 if x.shape[0] > 5 else x - 1
+
+
+def on_all(x):
+    x = x if x.sum() > 0 else -x
+    return on_size(x) / len(x)
+
+
+def attempts_of(report):
+    rows = next((s.rows for s in report.sections if s.title == "Capture attempts"), [])
+    return [(row["attempt"], row["outcome"].split(":")[0]) for row in rows]
+
+
+def test_the_report_lists_the_attempts_if_there_were_several(deploy):
+    assert attempts_of(deploy(torch.relu, torch.rand(3), check=False).report) == []
+    result = deploy(on_all, torch.rand(3), dynamic_axes=ROWS, check=False)
+    attempts = attempts_of(result.report)
+    assert attempts[0] == ("the model as it is", "stopped")
+    assert attempts[-1] == ("branches on sizes", "captured")
+    for x in (torch.rand(2), -torch.rand(9)):
+        torch.testing.assert_close(mmrewrite.load(result.work_dir)(x), on_all(x))
+
+
+def test_without_a_program_the_end_of_the_budget_is_an_error(deploy, monkeypatch):
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "1e-9")
+    with pytest.raises(ExportError, match=f"(?s)not captured in 1e-09 s.*{TIMEOUT_VARIABLE}"):
+        deploy(on_all, torch.rand(3))
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "soon")
+    with pytest.raises(ConfigError, match="number of seconds"):
+        deploy(on_all, torch.rand(3))
+
+
+def test_with_one_it_leaves_the_assumptions_to_the_check(deploy, monkeypatch):
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "1e-9")
+    with pytest.raises(MismatchError, match=r"x\.shape\[0\] > 5") as caught:
+        deploy(on_size, torch.rand(3), dynamic_axes=ROWS)
+    assert attempts_of(caught.value.report)[-1][1].startswith("not run")
