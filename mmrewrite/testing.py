@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.comparison import identical
 from mmrewrite.core.plugins import load_plugins
 from mmrewrite.core.registry import all_rules, set_aside_rules
 from mmrewrite.core.rule import Rule
@@ -160,6 +161,5 @@ def _same(before: Any, after: Any) -> bool:
     if before is after:
         return True
     if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
-        alike = (before.shape, before.dtype) == (after.shape, after.dtype)
-        return alike and bool(((before == after) | (before.isnan() & after.isnan())).all())
+        return identical(before, after)
     return type(before) is type(after) and bool(before == after)

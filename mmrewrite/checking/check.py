@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.checking.branches import Branches
-from mmrewrite.checking.compare import tolerance_for
 from mmrewrite.checking.guard_probes import Beyond
 from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.probing import Failure, Prober
@@ -17,6 +16,7 @@ from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
 from mmrewrite.checking.size_probes import SizeProbes
 from mmrewrite.checking.steering import steer
 from mmrewrite.checking.value_probes import probe_values
+from mmrewrite.comparison import tolerance_for
 from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.signature import Signature, Sizes
 

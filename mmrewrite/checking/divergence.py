@@ -20,9 +20,9 @@ from mmrewrite.backends.onnx_files import save_onnx
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, line_of_meta, module_of_meta
 from mmrewrite.capture.signature import to_file
-from mmrewrite.checking.compare import compare_roughly, tolerance_for
 from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.runtime_process import Runtime
+from mmrewrite.comparison import compare_roughly, tolerance_for
 from mmrewrite.onnx.graph_context import RULE_KEY
 from mmrewrite.torch_compat.export_program import runnable
 from mmrewrite.torch_compat.gpus import raising_on_bad_indices

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mmrewrite.checking.compare import (
+from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.checking.rounding import MARGIN, ULPS, Spread, measure, noisy_runs
+from mmrewrite.comparison import (
     FLOOR,
     compare,
     is_exact,
@@ -18,8 +20,6 @@ from mmrewrite.checking.compare import (
     share_of_scale,
     tolerance_for,
 )
-from mmrewrite.checking.reference import Outcome, Reference, Tensors
-from mmrewrite.checking.rounding import MARGIN, ULPS, Spread, measure, noisy_runs
 
 ORDINARY = 1e-5  # of an output's largest value: the most noise that carries over to other probes
 REDUCED = 128  # times float32's noise, which at its strongest is then about float16's

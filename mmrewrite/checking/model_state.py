@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from mmrewrite.comparison import identical
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.torch_compat.gpus import gpus_in_use
 from mmrewrite.torch_compat.precision import in_full_precision
@@ -34,7 +35,7 @@ class ModelState:
 
     def written(self) -> dict[torch.Tensor, torch.Tensor]:
         """Map each tensor that holds other values now to the values that it had."""
-        return {now: before for now, before in self._values.items() if not same(now, before)}
+        return {now: before for now, before in self._values.items() if not identical(now, before)}
 
     def reassigned(self) -> list[str]:
         return self._snapshot.changed_names()
@@ -47,12 +48,6 @@ class ModelState:
                     tensor.copy_(before)
                 else:
                     tensor.data = before.clone()
-
-
-def same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from mmrewrite.checking.model_state import same
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.comparison import identical
 
 DRAWS = 32
 SIGMAS = 8  # the draws are few and their tails unknown, so only a gross difference counts
@@ -21,7 +21,7 @@ def random_outputs(reference: Reference, tensors: Tensors, first: Outcome) -> se
     return {
         index
         for index, output in enumerate(first.outputs)
-        if any(index >= len(other) or not same(output, other[index]) for other in others)
+        if any(index >= len(other) or not identical(output, other[index]) for other in others)
     }
 
 

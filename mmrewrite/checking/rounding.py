@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
-from mmrewrite.checking.compare import column_scales, distance, scale_of
 from mmrewrite.checking.noise import Noise
 from mmrewrite.checking.reference import Reference, Tensors
+from mmrewrite.comparison import column_scales, distance, scale_of
 
 ULPS = (4,) * 3 + (16,) * 5 + (48,) * 12
 MARGIN = 8  # how much further than the furthest of these runs a correct runtime may land

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import torch
 
 from mmrewrite.capture.locations import Line, at
-from mmrewrite.checking.compare import compare_roughly
-from mmrewrite.checking.model_state import same
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.comparison import compare_roughly, identical
 from mmrewrite.errors import MismatchError
 from mmrewrite.runtime.signature import Signature
 
@@ -28,7 +27,7 @@ def check_state(
     written = [
         i
         for i, tensor in enumerate(example)
-        if not same(tensor.to_dense(), first.inputs[i].to_dense())
+        if not identical(tensor.to_dense(), first.inputs[i].to_dense())
     ]
     exposed = {i: first.returned_inputs[i] for i in written if i in first.returned_inputs}
     if hidden := [i for i in written if i not in exposed]:

@@ -11,8 +11,8 @@ from torch import nn
 import mmrewrite
 from mmrewrite import FUNCTION_REWRITERS, ConfigError, ExportError, MismatchError
 from mmrewrite.checking import hazards
-from mmrewrite.checking.compare import compare, limits_for
 from mmrewrite.checking.edge_values import LARGE_INTEGERS, STYLES
+from mmrewrite.comparison import compare, limits_for
 
 pytestmark = pytest.mark.usefixtures("no_rules")
 

@@ -15,6 +15,7 @@ from mmrewrite.capture.signature import describe_inputs, describe_outputs
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.values import other_values
+from mmrewrite.comparison import compare_roughly, identical
 from mmrewrite.config import DeployConfig
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.registry import all_rules
@@ -169,10 +170,12 @@ def difference(actual: Any, expected: Any, shapes_only: bool = False) -> str | N
     for name, tensor in theirs.items():
         if ours[name].shape != tensor.shape:
             return f"output{name} is {list(ours[name].shape)} for the model's {list(tensor.shape)}"
-        is_float = tensor.is_floating_point() and tensor.numel() > 0
-        slack = 1e-5 * float(tensor.nan_to_num(0, 0, 0).abs().max()) if is_float else 0.0
-        if not shapes_only and not torch.allclose(
-            ours[name].to(tensor.dtype), tensor, 0.0, slack, True
-        ):
+        if not shapes_only and not _agree(tensor, ours[name].to(tensor.dtype)):
             return f"output{name} has other values than the model's"
     return None
+
+
+def _agree(expected: torch.Tensor, actual: torch.Tensor) -> bool:
+    if not expected.is_floating_point():
+        return identical(expected, actual)
+    return not compare_roughly(expected.double(), actual.double(), 1e-5, floor=0).problem

@@ -19,7 +19,6 @@ from mmrewrite.capture.locations import at
 from mmrewrite.checking.blame import Inquiry, line_of_node_in
 from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.check import Check
-from mmrewrite.checking.compare import compare_roughly, tolerance_for
 from mmrewrite.checking.divergence import run_program
 from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.judge import Judge
@@ -32,6 +31,7 @@ from mmrewrite.checking.rule_pieces import wrong_rules
 from mmrewrite.checking.runtime_process import Runtime, RuntimeFailed
 from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.statefulness import check_state
+from mmrewrite.comparison import compare_roughly, tolerance_for
 from mmrewrite.core.memory import reusing_freed_memory
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport

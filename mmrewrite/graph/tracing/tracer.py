@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from mmrewrite.comparison import identical
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.graph.errors import GraphError
 from mmrewrite.graph.examples import Example, Unknown
@@ -216,11 +217,7 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if one.is_meta or one.layout is not torch.strided:
-        return True
-    return torch.equal(one, other) or (
-        one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
-    )
+    return one.is_meta or one.layout is not torch.strided or identical(one, other)
 
 
 def _put_back(tensor: torch.Tensor, before: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Judge one output: each element by its own column or channel, and integers exactly."""
+"""Compare two tensors: each element by the scale of its column or channel, and integers exactly."""
 
 from __future__ import annotations
 
@@ -26,6 +26,13 @@ class Difference:
 
     error: float
     problem: str | None = None
+
+
+def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Say whether two tensors have the same shape, dtype and values. NaN equals NaN."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def is_exact(dtype: torch.dtype) -> bool:
@@ -92,7 +99,7 @@ def limits_for(expected: torch.Tensor, tolerance: float, floor: float = FLOOR) -
 
 
 def compare(expected: torch.Tensor, actual: torch.Tensor, limits: torch.Tensor) -> Difference:
-    """Both tensors are as a file has them."""
+    """Hold each element of `actual` to within its limit of `expected`. Neither may be complex."""
     if expected.shape != actual.shape:
         return Difference(
             math.inf, f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
@@ -119,7 +126,9 @@ def share_of_scale(expected: torch.Tensor, errors: torch.Tensor) -> float:
     return float((errors / _magnitudes(expected).clamp_(min=max(scale_of(expected), least))).max())
 
 
-def compare_roughly(expected: torch.Tensor, actual: torch.Tensor, tolerance: float) -> Difference:
-    """Judge by the output's largest value, where rounding can't be measured."""
+def compare_roughly(
+    expected: torch.Tensor, actual: torch.Tensor, tolerance: float, floor: float = FLOOR
+) -> Difference:
+    """Allow `tolerance` of the output's largest value, for use where rounding can't be measured."""
     slack = 0.0 if is_exact(expected.dtype) else tolerance * scale_of(expected)
-    return compare(expected, actual, limits_for(expected, tolerance).clamp_(min=slack))
+    return compare(expected, actual, limits_for(expected, tolerance, floor).clamp_(min=slack))
