@@ -17,13 +17,13 @@ from mmrewrite.capture.python.catching import HandlersAsBranches
 from mmrewrite.capture.python.handlers import Handlers
 from mmrewrite.capture.python.python_watch import watching_export
 from mmrewrite.capture.python.shadowing import IS_DRIVEN, NeedsShadow
-from mmrewrite.capture.sizes.assumptions import Assumption
+from mmrewrite.capture.sizes.assumptions import Assumption, SizeSymbols
 from mmrewrite.core.sections import Section, collecting_sections
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.rewriters.sites import site_of
 from mmrewrite.runtime.signature import Signature
-from mmrewrite.torch_compat.export_program import SizeSymbols, export_program
+from mmrewrite.torch_compat.export_program import export_program
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,5 +73,4 @@ def run_attempt(call: ModelCall, attempt: Attempt, watcher: Handlers) -> Exporte
             program = export_program(module, attempt.tensors, dynamic, for_onnx)
     signature, sizes = observed[-1]
     symbols = SizeSymbols(sizes)
-    assumptions = [Assumption(*guard) for guard in symbols.guards()]
-    return Exported(attempt, program, signature, symbols, assumptions, sections)
+    return Exported(attempt, program, signature, symbols, list(symbols.assumptions()), sections)

@@ -26,7 +26,7 @@ from mmrewrite.capture.python.handlers import Handlers, report_left_out
 from mmrewrite.capture.python.shadowing import NeedsShadow
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.capture.sizes.resizing import resized
-from mmrewrite.capture.sizes.specialization import sizes_beyond
+from mmrewrite.capture.sizes.specialization import larger_sizes
 from mmrewrite.core.activation import run_passes
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section, collecting_sections
@@ -85,7 +85,7 @@ class Driver:
             purpose = "exception handlers as branches"
             yield from self._converting(Attempt(purpose, self._call.tensors, handlers=handlers))
         signature, tensors, last = self._call.signature, self._call.tensors, self._best.attempt
-        if larger := sizes_beyond(signature, self._best.assumptions, signature.sizes_of(tensors)):
+        if larger := larger_sizes(signature, self._best.assumptions, signature.sizes_of(tensors)):
             with contextlib.suppress(RuntimeError):  # the example can't be grown
                 tensors = tuple(resized(signature, tensors, larger))
                 conversion = last.conversion and last.conversion.fork()

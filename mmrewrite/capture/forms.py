@@ -16,10 +16,11 @@ from mmrewrite.capture.captured import Capture, Captured
 from mmrewrite.capture.control_flow.subgraphs import flow_onnx, flow_operators
 from mmrewrite.capture.driver import Driver
 from mmrewrite.capture.flat_model import ModelCall
-from mmrewrite.capture.locations import current_line
+from mmrewrite.capture.locations import keeping_helpers
 from mmrewrite.capture.refusals import explaining, unsupported
+from mmrewrite.capture.sizes.assumptions import locating_guards
 from mmrewrite.capture.speedups.fast_sizes import FastSizes
-from mmrewrite.capture.speedups.switch import shortcuts
+from mmrewrite.capture.speedups.switch import with_speedups
 from mmrewrite.capture.torchscript.replay import rules_on_program
 from mmrewrite.capture.torchscript.tracing import Traced, onnx_by_tracing, script_by_tracing
 from mmrewrite.core.activation import Lowering, run_passes
@@ -27,9 +28,7 @@ from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ExportError
 from mmrewrite.onnx import exporter
 from mmrewrite.rewriters.interception import apply_patch
-from mmrewrite.torch_compat import export_program
 from mmrewrite.torch_compat.fx_nodes import nodes_of
-from mmrewrite.torch_compat.node_stacks import keeping_helpers
 from mmrewrite.torch_compat.patches import TorchPatch
 
 # What a backend can ask for.
@@ -41,8 +40,7 @@ RAW_PROGRAM, RAW_ONNX = "raw program", "raw onnx"
 def capture_as(call: ModelCall, form: str | None, extras: Collection[str] = ()) -> Capture:
     """Make `form`, or raise `ExportError`. For one of `extras`, an error is kept in its place."""
     lowering, wanted = call.lowering, {*extras, *filter(None, [form])}
-    locate = functools.partial(export_program.locating_guards, current_line)
-    apply_patch(lowering.undo, TorchPatch.GUARD_LINES, locate)
+    apply_patch(lowering.undo, TorchPatch.GUARD_LINES, locating_guards)
     apply_patch(lowering.undo, TorchPatch.NODE_LINES, keeping_helpers)
     traced_forms = wanted & {TORCHSCRIPT, *[ONNX] * (lowering.exporter == "torchscript")}
     steps = _Steps(call, form, translates=bool((wanted - traced_forms) & {ONNX, RAW_ONNX}))
@@ -57,7 +55,7 @@ def capture_as(call: ModelCall, form: str | None, extras: Collection[str] = ()) 
 class _Steps:
     def __init__(self, call: ModelCall, form: str | None, translates: bool):
         self.call, self.form, self.translates = call, form, translates
-        self.speedups = functools.partial(shortcuts, FastSizes())
+        self.speedups = functools.partial(with_speedups, FastSizes())
         self.forms: dict[str, Any] = {}
         self.exported: Exported | None = None
         self.traced: Traced | None = None
@@ -86,7 +84,7 @@ class _Steps:
         lowering, is_raw, start = self.call.lowering, self.form == RAW_ONNX, time.perf_counter()
         if best.attempt.conversion and best.attempt.conversion.converted:
             lowering.translations.update(flow_onnx.TRANSLATIONS)
-            apply_patch(lowering.undo, TorchPatch.SUBGRAPH_PROMOTION, flow_operators.within_plan)
+            apply_patch(lowering.undo, TorchPatch.SUBGRAPH_PROMOTION, flow_operators.within_facts)
         registry, graph = exporter.registry_for(lowering), best.program.graph_module
         with explaining("An operator could not be decomposed", graph=graph), self.speedups():
             self.forms["decomposed"] = program = exporter.decompose(

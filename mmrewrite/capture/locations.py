@@ -6,9 +6,10 @@ import inspect
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -21,6 +22,12 @@ _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _STACK_KEY = "pkg.torch.onnx.stack_trace"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_GUARD_MACHINERY = (
+    _OURS,
+    torch.__file__,
+    *(os.path.join(_TORCH, "fx", "experimental", name) for name in ("sym", "recording.py")),
+)
+_HELPERS = 4  # how many frames a node keeps of those that its innermost `forward` called
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _TOOLS = re.compile(r"[/\\](onnxscript|onnx_ir|sympy|numpy|_pytest|pluggy)[/\\]")
 
@@ -109,6 +116,25 @@ def current_line() -> Line | None:
     if any(frame.f_code.co_name == "call_model" for frame, _ in frames):
         return _in_frames(frames, None)
     return line_of_meta(torch.fx.traceback.get_current_meta())
+
+
+def is_asked_by_model() -> bool:
+    """Whether the guard being made comes from the model's own code, and not from an operator's."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    asker = next((file for file in files if not file.startswith(_GUARD_MACHINERY)), _TORCH)
+    return not asker.startswith(_TORCH)
+
+
+def keeping_helpers(origin: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the tracer's filter of a node's stack, which keeps only the frames of `forward`."""
+
+    def filter_frames(tracer: object, frames: traceback.StackSummary) -> traceback.StackSummary:
+        forwards = [index for index, frame in enumerate(frames) if frame.name == "forward"]
+        inner = frames[forwards[-1] + 1 :] if forwards else []
+        helpers = [frame for frame in inner if not frame.filename.startswith((_TORCH, _OURS))]
+        return traceback.StackSummary.from_list([*origin(tracer, frames), *helpers[-_HELPERS:]])
+
+    return filter_frames
 
 
 def line_of_meta(meta: Any) -> Line | None:

@@ -13,7 +13,7 @@ from types import FunctionType
 from typing import Any
 
 from mmrewrite.capture.control_flow import graph_breaks
-from mmrewrite.capture.control_flow.graph_breaks import Stop
+from mmrewrite.capture.control_flow.graph_breaks import GraphBreak
 from mmrewrite.capture.control_flow.runtime import api
 from mmrewrite.capture.control_flow.runtime.list_mode import ListMode, padding_rows
 from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, SIZES, Session, Unjoinable
@@ -47,8 +47,8 @@ class Attempt:
     """What one capture came across."""
 
     notes: dict[tuple[str, int, str, str], None] = field(default_factory=dict)
-    given_up: list[tuple[Stop | None, Exception]] = field(default_factory=list)
-    assumed: dict[tuple[Any, int], tuple[Stop, bool]] = field(default_factory=dict)
+    given_up: list[tuple[GraphBreak | None, Exception]] = field(default_factory=list)
+    assumed: dict[tuple[Any, int], tuple[GraphBreak, bool]] = field(default_factory=dict)
 
 
 class Conversion:
@@ -99,11 +99,11 @@ class Conversion:
         return run
 
     def _note(self, kind: str, text: str) -> None:
-        if stop := graph_breaks.current_stop():
+        if stop := graph_breaks.current_break():
             self.attempt.notes[*stop.location, kind, text] = None
 
     def _give_up(self, error: Exception) -> None:
-        self.attempt.given_up.append((graph_breaks.current_stop(), error))
+        self.attempt.given_up.append((graph_breaks.current_break(), error))
 
     def _watching(self, origin: Function) -> Function:
         def log_guard(env: Any, prefix: str, condition: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,10 +114,10 @@ class Conversion:
         return log_guard
 
     def _notice(self, env: Any, condition: Any) -> None:
-        is_test = graph_breaks.is_asked_by_model()
+        is_test = graph_breaks.is_truth_test()
         if not (is_test or size_facts.fixes_a_size(condition)):
             return
-        stop = graph_breaks.current_stop()
+        stop = graph_breaks.current_break()
         if stop is None or (stop.code, stop.number) in self.attempt.assumed:
             return
         # Libraries have many shortcuts for a size of 1, which give the same result.
@@ -126,7 +126,7 @@ class Conversion:
 
     def learn_from_error(self, error: BaseException, kind: str = DATA) -> bool:
         """Convert more, if that may get past `error`."""
-        found = graph_breaks.stops_of_error(error)
+        found = graph_breaks.breaks_of_error(error)
         if isinstance(error, Unjoinable) and found:
             return self._request(found[0], kind, unjoined=True)
         if not size_facts.needs_data(error):
@@ -135,7 +135,7 @@ class Conversion:
             return True
         return any(self._unjoin_before(stop, kind) for stop in found)
 
-    def _unjoin_before(self, stop: Stop, kind: str) -> bool:
+    def _unjoin_before(self, stop: GraphBreak, kind: str) -> bool:
         """What a branch has made symbolic, such as a kernel's size, is plain within its sides."""
         known, (file, end) = self._converted_at(stop), stop.location
         if known is None:
@@ -148,7 +148,7 @@ class Conversion:
         """Convert more, if the last capture followed the example where there is another course."""
         progress = False
         for stop, error in self.attempt.given_up:
-            if isinstance(error, Unjoinable) and not graph_breaks.stops_of_error(error) and stop:
+            if isinstance(error, Unjoinable) and not graph_breaks.breaks_of_error(error) and stop:
                 progress |= self._request(stop, SIZES, unjoined=True)
             else:
                 progress |= self.learn_from_error(error, SIZES)
@@ -169,11 +169,11 @@ class Conversion:
                     progress |= self._request(stop, SIZES)
         return progress
 
-    def _converted_at(self, stop: Stop) -> Converted | None:
+    def _converted_at(self, stop: GraphBreak) -> Converted | None:
         name = stop.code.co_filename
         return next((c for c in self._history if c.function.__code__.co_filename == name), None)
 
-    def _request(self, stop: Stop, kind: str, unjoined: bool = False, line: int = 0) -> bool:
+    def _request(self, stop: GraphBreak, kind: str, unjoined: bool = False, line: int = 0) -> bool:
         known = self._converted_at(stop)
         origin = known.origin if known else stop.function()
         if origin is None or kind not in self.rules:

@@ -31,8 +31,8 @@ _SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split", "chunk", *TENSOR_TYPES
 
 
 @dataclass(frozen=True)
-class Stop:
-    """A place in the model's code: the frame of a `def` or of a converted block, and a line."""
+class GraphBreak:
+    """Where the capture needed a value: a line, in the frame of a `def` or a converted block."""
 
     frame: FrameType
     number: int
@@ -70,7 +70,7 @@ def is_models(frame: FrameType) -> bool:
     )
 
 
-def _stops(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Stop]:
+def _breaks(frames: Iterable[tuple[FrameType, int]]) -> Iterator[GraphBreak]:
     """From the innermost out. A lambda or comprehension counts as the function that holds it."""
     inner = None
     for frame, number in frames:
@@ -82,21 +82,21 @@ def _stops(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Stop]:
         if code.co_name.startswith("<") and not code.co_filename.startswith("<rewritten"):
             inner = inner or (code.co_filename, number)
             continue
-        yield Stop(frame, inner[1] if inner and inner[0] == code.co_filename else number)
+        yield GraphBreak(frame, inner[1] if inner and inner[0] == code.co_filename else number)
         inner = None
 
 
-def stops_of_error(error: BaseException) -> list[Stop]:
+def breaks_of_error(error: BaseException) -> list[GraphBreak]:
     """Return the model's places in an error's traceback, the innermost first."""
-    return list(_stops(reversed(list(traceback.walk_tb(error.__traceback__)))))
+    return list(_breaks(reversed(list(traceback.walk_tb(error.__traceback__)))))
 
 
-def current_stop() -> Stop | None:
+def current_break() -> GraphBreak | None:
     """Return the innermost place in the model that is running now."""
-    return next(_stops(traceback.walk_stack(sys._getframe())), None)
+    return next(_breaks(traceback.walk_stack(sys._getframe())), None)
 
 
-def is_asked_by_model() -> bool:
+def is_truth_test() -> bool:
     """Whether the guard being made answers `bool(...)` in the model, not in an operator."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "__bool__" and frame.f_back:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.capture.control_flow.graph_breaks import Stop
+from mmrewrite.capture.control_flow.graph_breaks import GraphBreak
 from mmrewrite.capture.locations import Line, at, current_line
 from mmrewrite.capture.python.model_code import last_name, parsed, source_of
 from mmrewrite.capture.python.shadowing import NeedsShadow
@@ -71,7 +71,7 @@ class Handlers:
     def __init__(self) -> None:
         self.guarding: dict[FunctionType, set[int]] = {}
         self._open: dict[Line, Line | None] = {}
-        self._reached: list[Stop] = []
+        self._reached: list[GraphBreak] = []
         self._running: dict[FrameType, str] = {}  # those with handlers, and their files' text
         self._passing: dict[FrameType, list[BaseException]] = {}
         self._swallowed: list[BaseException] = []
@@ -119,7 +119,7 @@ class Handlers:
                 may_fail = handler.catches_data and (handler.guards_a_test or _may_fail(name, args))
                 if not self._open.setdefault(line, None) and may_fail:
                     self._open[line] = current_line()
-                    self._reached.append(Stop(frame, line.number))
+                    self._reached.append(GraphBreak(frame, line.number))
 
     def _around(self, frame: FrameType) -> list[_Handler]:
         source = self._running.get(frame, "")

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from mmrewrite.capture.locations import Line
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.printers import PythonPrinter
+
+from mmrewrite.capture.locations import Line, current_line, is_asked_by_model
 from mmrewrite.runtime.signature import Sizes
+
+Formula = Callable[[Sizes], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,3 +31,68 @@ class Assumption:
 
     def __str__(self) -> str:
         return f"{self.text}, at {self.line}" if self.line else self.text
+
+
+def locating_guards(origin: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `ShapeEnv._get_sloc`, so that each guard keeps the `line` and `is_branch` it came of."""
+
+    def get_sloc(*args: Any, **kwargs: Any) -> Any:
+        location = origin(*args, **kwargs)
+        vars(location)["mmrewrite_source"] = current_line(), is_asked_by_model()
+        return location
+
+    return get_sloc
+
+
+class SizeSymbols:
+    """The symbols of one capture. `sizes` pairs each axis's name with what the model was given."""
+
+    def __init__(self, sizes: Sequence[tuple[str, Any]]):
+        nodes = [(name, size.node) for name, size in sizes if isinstance(size, torch.SymInt)]
+        self.names = {str(node._expr): name for name, node in nodes}
+        self._env = nodes[0][1].shape_env if nodes else None
+        self.fixed = {name for name, node in nodes if node.expr.is_number}
+
+    def assumptions(self) -> Iterator[Assumption]:
+        """Yield each guard and runtime assertion that is on the axes alone."""
+        if self._env is None:
+            return
+        found: list[tuple[Any, object]] = [(guard.expr, guard.sloc) for guard in self._env.guards]
+        for asserts in self._env.deferred_runtime_asserts.values():
+            found += [(item.expr, None) for item in asserts]
+        seen = set()
+        for expression, location in found:
+            symbols = {str(symbol) for symbol in expression.free_symbols}
+            if symbols and symbols <= self.names.keys() and expression not in seen:
+                seen.add(expression)
+                axes = tuple(sorted({self.names[symbol] for symbol in symbols}))
+                text = PythonPrinter().doprint(expression)
+                text = re.sub(r"\bs\d+\b", lambda match: self.names[match[0]], text)
+                source = getattr(location, "mmrewrite_source", ())
+                yield Assumption(text, axes, self.formula(expression), *source)
+
+    def formula(self, expression: Any) -> Formula:
+        """Compile an expression, as substituting into it takes sympy a thousand times longer."""
+        code = compile(PythonPrinter().doprint(expression), "<size formula>", "eval")
+        names, functions = self.names, dict(symbolic_shapes.SYMPY_INTERP)
+        return lambda sizes: eval(code, functions, {s: sizes[name] for s, name in names.items()})
+
+    def largest_value(self, program: ExportedProgram) -> Formula:
+        """Return a formula for the number of elements in the largest value that varies in size."""
+        shapes = {
+            tuple(n.node.expr if isinstance(n, torch.SymInt) else n for n in value.shape)
+            for node in program.graph.nodes
+            if torch.is_tensor(value := node.meta.get("val"))
+        }
+        dims: set[Any] = {n for shape in shapes for n in shape if not isinstance(n, int)}
+        known = {
+            n: self.formula(n) for n in dims if set(map(str, n.free_symbols)) <= set(self.names)
+        }
+        varying = [shape for shape in shapes if any(n in known for n in shape)]
+
+        def largest(sizes: Sizes) -> int:
+            values = {n: formula(sizes) for n, formula in known.items()}
+            counts = ([n if isinstance(n, int) else values.get(n, 1) for n in s] for s in varying)
+            return max((math.prod(count) for count in counts), default=0)
+
+        return largest

@@ -27,7 +27,7 @@ def _accidental_guards(
     ]
 
 
-def sizes_beyond(signature: Signature, found: Sequence[Assumption], sizes: Sizes) -> Sizes | None:
+def larger_sizes(signature: Signature, found: Sequence[Assumption], sizes: Sizes) -> Sizes | None:
     """Return larger sizes that break each accidental guard and keep the branches, or None."""
     suspects = _accidental_guards(signature, found, sizes)
     for factor in _GROWTH if suspects else ():

@@ -38,7 +38,7 @@ def enabled_speedups() -> frozenset[TorchPatch]:
 
 
 @contextlib.contextmanager
-def shortcuts(sizes: FastSizes) -> Iterator[None]:
+def with_speedups(sizes: FastSizes) -> Iterator[None]:
     """Apply the enabled speed-ups in a block. `sizes` is the cache that the stages share."""
     enabled = enabled_speedups()
     with contextlib.ExitStack() as undo:

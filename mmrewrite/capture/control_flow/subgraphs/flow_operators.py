@@ -194,7 +194,7 @@ _define(IF)
 _define(LOOP)
 
 
-def within_plan(origin: Callable[..., Any]) -> Callable[..., Any]:
+def within_facts(origin: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a pass's method that runs `self.module`, so that a subgraph's facts hold in it."""
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
