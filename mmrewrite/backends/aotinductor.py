@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.programs import (
@@ -71,7 +71,7 @@ class AotInductor(Backend):
         report_progress("Compiling with AOTInductor")
         with suspended(), explaining("AOTInductor failed", graph=program.graph_module):
             compile_package(program, str(folder / name), configs)
-        targets = [node.target for node in nodes_of(program.graph_module)]
+        targets: list[Any] = [node.target for node in nodes_of(program.graph_module)]
         libraries = operator_libraries(op.name() for op in targets if hasattr(op, "overloadpacket"))
         device = device_of(captured, program.parameters())
         return Artifact([name], {"device": device, "operators": libraries})

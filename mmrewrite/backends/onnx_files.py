@@ -52,7 +52,7 @@ def save_together(models: Mapping[str, ir.Model], folder: Path) -> dict[str, lis
     tensors: dict[Hashable, ir.TensorProtocol] = {}
     for value in (value for model in models.values() for value in _weights(model)):
         if (tensor := value.const_value) is not None and tensor.nbytes > _SMALL_BYTES:
-            key = tensor.dtype, tuple(tensor.shape), hashlib.sha256(tensor.tobytes()).digest()
+            key = tensor.dtype, str(tensor.shape), hashlib.sha256(tensor.tobytes()).digest()
             alike.setdefault(key, []).append(value)
             tensors.setdefault(key, tensor)
     once = sum(tensor.nbytes for tensor in tensors.values())
@@ -93,7 +93,8 @@ def onnx_at(captured: Captured, precision: str) -> ir.Model:
     return model
 
 
-def line_of(node: ir.Node) -> Line | None:
+def line_of(node: ir.Node | None) -> Line | None:
+    """Return the model's line behind an ONNX node."""
     from mmrewrite.capture.locations import line_of_onnx_node
 
-    return line_of_onnx_node(node)
+    return line_of_onnx_node(node) if node else None

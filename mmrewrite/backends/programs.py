@@ -81,7 +81,7 @@ def torch_session(
         changes = threads not in (None, before)
         try:
             if changes:
-                torch.set_num_threads(threads)
+                torch.set_num_threads(threads or before)
             with torch.no_grad(), precision():  # on copies, as a model may write to its inputs
                 outputs = run([torch.tensor(array, device=device) for array in arrays])
             return [output.numpy(force=True).copy() for output in outputs]

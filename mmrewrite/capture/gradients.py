@@ -59,7 +59,7 @@ def traced_gradients(
             values[source].requires_grad_()
         for step in steps:
             args, kwargs = torch.fx.map_arg((step.args, step.kwargs), values.__getitem__)
-            values[step] = step.target(*args, **kwargs)
+            values[step] = step.target(*args, **kwargs)  # type: ignore[operator]
         torch.set_grad_enabled(True)
         gradients = differentiate(*([values[n] for n in group] for group in (targets, sources)))
     return tape.replay(gradients)

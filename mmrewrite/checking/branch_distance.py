@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,8 @@ def branch_distance(condition: Any, wanted: bool, values: Values) -> torch.Tenso
     misses = (_tensor(condition, values).bool() != wanted).double()
     if not isinstance(condition, Node) or condition.op != "call_function" or not condition.args:
         return misses
-    name, (first, *rest) = name_of(condition), condition.args
+    arguments: Sequence[Any] = condition.args
+    name, (first, *rest) = name_of(condition), arguments
     if name == "getitem" and is_branch(first) and misses.numel() == 1:
         return misses * _through_branch(first, rest[0], wanted, values).sum()
     if _is_truth(first, values):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.checking.branches import Branches
-from mmrewrite.checking.guard_probes import Beyond
+from mmrewrite.checking.guard_probes import GuardProbes
 from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.probing import Failure, Prober
 from mmrewrite.checking.randomness import DRAWS, distribution_problem, random_outputs
@@ -101,7 +101,7 @@ class Check:
         if prober.sizes and not prober.halted:
             probes = SizeProbes(prober, self.sizes, self._of_sizes, self._limits)
             probes.run()
-            Beyond(prober, self.assumptions, self.explore, self._of_sizes, self._limits).run()
+            GuardProbes(prober, self.assumptions, self.explore, self._of_sizes, self._limits).run()
             probes.run_long()  # after the assumptions behind harmless branches are known
             if throughout and not prober.failures:
                 probes.run_throughout()

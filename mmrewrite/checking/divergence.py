@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
@@ -35,7 +36,7 @@ class Divergence(NamedTuple):
     rule: str | None = None  # that emitted the operator's nodes
 
 
-class _Recorder(torch.fx.Interpreter):
+class _ValueKeeper(torch.fx.Interpreter):
     def __init__(self, module: torch.fx.GraphModule):
         super().__init__(module)
         self.values: dict[torch.fx.Node, torch.Tensor] = {}
@@ -53,11 +54,11 @@ def run_program(program: ExportedProgram, tensors: Tensors) -> list[torch.Tensor
 
 
 def _values(program: ExportedProgram, tensors: Tensors) -> dict[torch.fx.Node, torch.Tensor]:
-    recorder = _Recorder(runnable(program))
+    keeper = _ValueKeeper(runnable(program))
     # After an error, the values up to there still count.
     with torch.no_grad(), raising_on_bad_indices(), contextlib.suppress(Exception):
-        recorder.run(*(to_file(tensor).clone() for tensor in tensors))
-    return recorder.values
+        keeper.run(*(to_file(tensor).clone() for tensor in tensors))
+    return keeper.values
 
 
 def _agree(expected: torch.Tensor, actual: torch.Tensor) -> bool:
@@ -97,7 +98,7 @@ def _definition(module: torch.nn.Module) -> Line | None:
     return code and Line(code.co_filename, code.co_firstlineno)
 
 
-def run_unoptimized(model: Any, tensors: Tensors) -> list[torch.Tensor]:
+def run_unoptimized(model: ir.Model, tensors: Tensors) -> list[torch.Tensor]:
     """Run an ONNX model as it stands, with no rewriting by the runtime."""
     with tempfile.TemporaryDirectory() as name, Runtime(get_backend(DEFAULT_BACKEND)) as runtime:
         files = save_onnx(model, Path(name), "plain")
@@ -112,9 +113,7 @@ def in_conversion(captured: Captured, tensors: Tensors) -> Divergence | None:
     pairs = [
         (node, expected, by_name[name])
         for node, expected, name in _counterparts(captured, _values(captured.program, tensors))
-        if name in by_name
-        and by_name[name].dtype is not None
-        and by_name[name].dtype.name != "BFLOAT16"
+        if name in by_name and by_name[name].dtype not in (None, ir.DataType.BFLOAT16)
     ]
     watched = list(dict.fromkeys(value for _, _, value in pairs))
     model.graph.outputs.clear()
@@ -123,7 +122,7 @@ def in_conversion(captured: Captured, tensors: Tensors) -> Divergence | None:
     for node, expected, value in pairs:
         if not _agree(expected, actual[value]):
             source = node.all_input_nodes[0] if node.target is operator.getitem else node
-            rule = value.producer().metadata_props.get(RULE_KEY)
+            rule = producer.metadata_props.get(RULE_KEY) if (producer := value.producer()) else None
             name = str(source.target)
             return Divergence(f"the operator {name}", line_of_meta(node.meta), name, rule)
     return None

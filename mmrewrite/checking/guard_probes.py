@@ -1,4 +1,4 @@
-"""Probe on the far side of each assumption that capture made."""
+"""Guard probes: run the file at sizes that break each assumption which the capture made."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ EXPLORATIONS = 4  # captures made beyond a branch, to find the branches behind i
 
 
 @dataclass
-class Beyond:
+class GuardProbes:
     """Adds to `assumptions` those that `explore` finds, and to `result` and `limits`."""
 
     prober: Prober

@@ -109,7 +109,7 @@ def _candidates(
         chosen = [chooser.choice(styles) for _ in usual]
         drawn = [style(x, x, generator) for style, x in zip(chosen, usual, strict=True)]
         if changed := [place for place in everything if drawn[place] is not None]:
-            mixed = [drawn[place] if place in changed else usual[place] for place in everything]
+            mixed = [x if new is None else new for new, x in zip(drawn, usual, strict=True)]
             yield chosen[changed[0]], changed, mixed
     for style in large:
         yield from made(style, everything)

@@ -10,7 +10,7 @@ from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.reference import Reference, Tensors
 
 
-def settle(reference: Reference, example: Tensors) -> None:
+def initialize_lazy_layers(reference: Reference, example: Tensors) -> None:
     """Make what the example sets part of the state from which every call of `reference` starts."""
     layers = reference.model.modules()
     unset = [(layer, name) for layer in layers for name in unset_attributes(layer)]

@@ -23,7 +23,7 @@ class ModelState:
     def __init__(self, model: nn.Module):
         self._snapshot = Snapshot(model)
         self.parameters = {tensor: name for name, tensor in model.named_parameters()}
-        self.names = {**self._snapshot.tensors(), **self.parameters}
+        self.names = self._snapshot.tensors() | self.parameters
         self._values: dict[torch.Tensor, torch.Tensor] = {}
         for tensor in self.names:
             if tensor not in self.parameters and not nn.parameter.is_lazy(tensor):

@@ -106,7 +106,8 @@ def _distinct_operations(module: GraphModule, example: Tensors) -> list[_Operati
             return
         operation = _Operation(node, call, [varies(source) for source in sources])
         options = torch.fx.node.map_arg(
-            (node.args, node.kwargs), lambda source: Node if _is_number(source) else values[source]
+            (node.args, node.kwargs),
+            lambda source: "a number" if _is_number(source) else values[source],
         )
         key = node.target, kind_of(options), *operation.varies
         if 0 < _size(call) < (_size(found[key].call) if key in found else float("inf")):

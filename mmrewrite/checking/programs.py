@@ -31,7 +31,7 @@ def walk(
 
 def call_of(node: Node, values: Mapping[Node, Any]) -> Call:
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    return Call(node.target, tuple(args), dict(kwargs))
+    return Call(node.target, tuple(args), dict(kwargs))  # type: ignore[arg-type]
 
 
 class _Walker(Interpreter):

@@ -62,10 +62,10 @@ class Lowering:
         self.undo.close()
 
 
-def run_passes(passes: list[Pass], subject: Any) -> Any:
+def run_passes(passes: list[Pass], model: Any) -> Any:
     for step in passes:
-        subject = step(subject)
-    return subject
+        model = step(model)
+    return model
 
 
 def plan_for(

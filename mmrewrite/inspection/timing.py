@@ -66,7 +66,7 @@ def compare_deployments(
         report_progress(f"Opening {folder}")
         runner = load(folder, part=part, threads=threads, trust_code=trust_code)
         entries.append((_of_folder(folder, part), runner))
-    inputs = inputs or _stand_in(folders[0], part)
+    inputs = inputs or _like_the_example(folders[0], part)
     with contextlib.ExitStack() as stack:
         if model is not None:
             entries.insert(0, (_of_model(model), model))
@@ -87,7 +87,7 @@ def _of_model(model: nn.Module) -> Timing:
     return Timing(EAGER, "eager", "", sum(tensor.nbytes for tensor in weights))
 
 
-def _stand_in(folder: Path, name: str | None) -> Inputs:
+def _like_the_example(folder: Path, name: str | None) -> Inputs:
     part = read_manifest(deployment_in(folder.expanduser())).part(name)
     tensors, layouts = like_the_example(part), part.signature.arguments
     return in_order({key: rebuild(each, tensors) for key, each in layouts.items()}, part.signature)

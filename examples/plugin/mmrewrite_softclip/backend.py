@@ -19,6 +19,9 @@ class SoftClip(OpRun):
 class Reference(Backend):
     requires = ("onnx",)
 
+    def form(self, signature):
+        return "onnx"
+
     def build(self, captured, folder, options):
         name = f"{options.stem}.onnx"
         onnx_ir.save(captured.onnx(), folder / name)

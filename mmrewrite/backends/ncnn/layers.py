@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -154,14 +154,14 @@ def _split(node: Node, x: Any, *args: Any, dim: int = 0) -> Any:
 
 @_layer("cat")
 def _cat(node: Node, parts: Sequence[Any], dim: int = 0) -> Any:
-    shape = shape_of(node)
+    shape, sources = shape_of(node), cast(list[Node], node.args[0])
     if len(shape) > MOST_AXES:
-        shapes = (_around(shape_of(each), dim) for each in node.args[0])
+        shapes = (_around(shape_of(each), dim) for each in sources)
         return torch.cat([x.reshape(1, *own) for x, own in zip(parts, shapes, strict=True)], 2)
     if not _has_batched_constant(node) or not dim % len(shape):
         return NotImplemented
     padded, start = [], 0  # as a sum, since a constant can be broadcast but not joined to a batch
-    for x, each in zip(parts, node.args[0], strict=True):
+    for x, each in zip(parts, sources, strict=True):
         end = start + shape_of(each)[dim]
         pads = (0, 0) * (len(shape) - 1 - dim % len(shape)) + (start, shape[dim] - end)
         padded.append((each.meta[_CONSTANT], F.pad(_one_row(each, x), pads)))
@@ -203,7 +203,7 @@ def _addcmul(node: Node, x: Any, a: Any, b: Any, value: Any = 1) -> Any:
 
 
 @_layer("relu gelu silu sigmoid tanh exp log sqrt rsqrt abs neg hardtanh hardswish")
-def _unary(node: Node, *args: Any, **kwargs: Any) -> Any:
+def _unary(node: Any, *args: Any, **kwargs: Any) -> Any:
     return node.target(*args, **kwargs)
 
 

@@ -23,7 +23,7 @@ class Simplified(torch.nn.Module):
         if _writes_through_aliases(_varying(module.graph)):
             module = runnable(program.run_decompositions({}))
         self.nodes, self.training = _varying(module.graph), False
-        self.results = module.graph.output_node().args[0]
+        self.results: Any = module.graph.output_node().args[0]
         self.constants: dict[Node, Any] = {}
         values = _constants(module, set(self.nodes))
         for node in module.graph.nodes:
@@ -53,7 +53,7 @@ class Simplified(torch.nn.Module):
                 result = layer(node, *args, **kwargs) if layer else NotImplemented
                 if result is NotImplemented:
                     args, kwargs = map_arg((node.args, node.kwargs), whole)
-                    result = node.target(*args, **kwargs)
+                    result = node.target(*args, **kwargs)  # type: ignore[operator]
                 values[node] = _shaped(result, node, MOST_AXES)
         return tuple(map(whole, self.results))
 
@@ -86,7 +86,7 @@ def _writes_through_aliases(varying: list[Node]) -> bool:
         if not isinstance(target, Node) or target not in varying or len(target.users) > 1:
             return True
         while target.target is operator.getitem or getattr(target.target, "is_view", False):
-            target = target.args[0]
+            target = target.all_input_nodes[0]
             if len(target.users) > 1:
                 return True
     return False

@@ -54,6 +54,7 @@ class OpenVino(Backend):
         inputs = [
             (v.name, v.dtype.numpy().name, [n if isinstance(n, int) else -1 for n in v.shape])
             for v in model.graph.inputs
+            if v.dtype is not None and v.shape is not None  # as they are for all inputs
         ]
         report_progress("Converting to OpenVINO")
         try:
@@ -106,7 +107,7 @@ def _wide_constants(model: ir.Model) -> Iterator[tuple[str, Line | None]]:
             numbers = tensor.numpy()
             wide = numbers[(numbers != numbers.astype("int32")) & (abs(numbers / 2**63) < 1)]
             if wide.size:
-                yield str(wide[0]), node and line_of(node)
+                yield str(wide[0]), line_of(node)
 
 
 def _named_nodes(model: ir.Model, message: str) -> list[Any]:

@@ -60,7 +60,7 @@ class TensorRt(Backend):
         notes = _unbounded(signature.axes.values(), is_fatal=not no_engine)
         model = onnx_at(captured, options.precision)
         # Where an engine is built, the parser itself has the last word.
-        if no_engine and (found := [(what, n and line_of(n)) for what, n in objections(model)]):
+        if no_engine and (found := [(what, line_of(n)) for what, n in objections(model)]):
             raise refusal("TensorRT documents no support for these:", found, self.name)
         files = save_onnx(model, folder, options.stem)
         settings: dict[str, Any] = custom_ops.copy_library(options, folder)

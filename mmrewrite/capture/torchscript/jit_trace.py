@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+_C: Any = torch._C  # its stubs lack the tracer's functions
 Sizes = Mapping[str, int]
 Sources = frozenset[Any]  # names of dynamic axes, and DATA
 
@@ -72,7 +73,7 @@ class Provenance:
 def value_number(tensor: torch.Tensor) -> int | None:
     """Identify a tensor's value in the graph that is being traced."""
     try:
-        return int(torch._C._get_value_trace(tensor).unique())
+        return int(_C._get_value_trace(tensor).unique())
     except RuntimeError:  # a weight that the tracer wasn't given
         return None
 
@@ -81,25 +82,18 @@ def python_binding(function: Any) -> Any:
     """For an aten operator, torch's function or method of that name. Else `function` itself."""
     if getattr(function, "namespace", None) != "aten":
         return function
-    name, core = function.overloadpacket.__name__, torch._C
-    homes = (
-        core._VariableFunctions,
-        core._nn,
-        core._fft,
-        core._linalg,
-        core._special,
-        torch.Tensor,
-    )
+    name = function.overloadpacket.__name__
+    homes = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special, torch.Tensor)
     return next((getattr(home, name) for home in homes if hasattr(home, name)), function)
 
 
 def sample_of_size(tensor: torch.Tensor) -> Any:
     """The tracer gives sizes as tensors. For one, return a number of its eager type, else None."""
-    with torch._C.DisableTorchFunction():
-        if not torch._C._is_tracing() or tensor.ndim:
+    with _C.DisableTorchFunction():
+        if not _C._is_tracing() or tensor.ndim:
             return None
         try:
-            kinds = _leaves(torch._C._get_value_trace(tensor).node())
+            kinds = _leaves(_C._get_value_trace(tensor).node())
         except RuntimeError:  # a weight that the tracer wasn't given
             return None
         sample = False if tensor.dtype is torch.bool else 0.0 if tensor.is_floating_point() else 0
@@ -117,12 +111,12 @@ def _leaves(node: Any) -> set[str]:
 @contextlib.contextmanager
 def surviving_errors() -> Iterator[None]:
     """An operator that raises leaves the tracer off, and torch crashes if the model goes on."""
-    state = torch._C._get_tracing_state()
+    state = _C._get_tracing_state()
     try:
         yield
     except Exception:
-        if state and not torch._C._is_tracing():
-            torch._C._set_tracing_state(state)
+        if state and not _C._is_tracing():
+            _C._set_tracing_state(state)
             unfinished = [n for n in _nodes(state.graph()) if n.kind().startswith("aten::")][-1:]
             for node in (node for node in unfinished if not node.outputsSize()):
                 node.destroy()
@@ -132,18 +126,16 @@ def surviving_errors() -> Iterator[None]:
 @contextlib.contextmanager
 def beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
     """Enter `mode` so that it sees the calls that the rules make, not those that they replace."""
-    others = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
+    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     for each in (mode, *reversed(others)):
-        torch._C._push_on_torch_function_stack(each)
+        _C._push_on_torch_function_stack(each)
     try:
         yield
     finally:
         for _ in range(len(others) + 1):
-            torch._C._pop_torch_function_stack()
+            _C._pop_torch_function_stack()
         for each in reversed(others):
-            torch._C._push_on_torch_function_stack(each)
+            _C._push_on_torch_function_stack(each)
 
 
 def provenances(inputs: Mapping[int | None, Sequence[Any]]) -> dict[int | None, Provenance]:
@@ -152,7 +144,7 @@ def provenances(inputs: Mapping[int | None, Sequence[Any]]) -> dict[int | None, 
         number: Provenance({DATA}, frozenset(n for n in dims if isinstance(n, str)), dims=dims)
         for number, dims in inputs.items()
     }
-    for node in _nodes(torch._C._get_tracing_state().graph()):
+    for node in _nodes(_C._get_tracing_state().graph()):
         given = [found.get(value.unique()) or Provenance() for value in node.inputs()]
         for value in node.outputs():
             found[value.unique()] = _result(node, given)

@@ -89,7 +89,7 @@ def script_by_tracing(call: ModelCall, exported: Exported | ExportError | None) 
 
 def lines_of_operator(module: torch.jit.ScriptModule, name: str) -> list[Line | None]:
     """The model's lines at which the traced module calls an operator, such as "cummax"."""
-    graphs = []
+    graphs: list[Any] = []
     for each in module.modules():
         with contextlib.suppress(RuntimeError, AttributeError):  # it was never called
             graphs.append(each.graph)

@@ -9,7 +9,7 @@ from mmrewrite.backends.base import get_backend
 from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.signature import describe_inputs, describe_outputs, from_file
 from mmrewrite.capture.sizes.resizing import resized
-from mmrewrite.checking.lazy_initialization import settle
+from mmrewrite.checking.lazy_initialization import initialize_lazy_layers
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.progress import report_progress
@@ -48,7 +48,7 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
     honest = [rule.definition for rule in all_rules() if not rule.changes_results]
     reference = Reference(model, example, lambda: request.context(honest))
     first = reference.first_run(tensors)
-    settle(reference, tensors)
+    initialize_lazy_layers(reference, tensors)
     if stored:
         signature, probed = stored.signature, enumerate(stored.probed_sizes, 1)
         asked = {f"sizes of the export's probe {number}": sizes for number, sizes in probed}

@@ -37,7 +37,8 @@ def _is_pure(node: Node) -> bool:
     name = getattr(node.target, "__name__", "")
     if getattr(node.target, "namespace", None) not in ("aten", "prims"):
         return name == "getitem"
-    return not writes_or_is_random(node.target) and "quantize" not in name
+    operator: Any = node.target
+    return not writes_or_is_random(operator) and "quantize" not in name
 
 
 def _weights(program: torch.export.ExportedProgram) -> dict[str, torch.Tensor]:

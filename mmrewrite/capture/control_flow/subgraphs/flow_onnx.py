@@ -66,4 +66,4 @@ def _loop(limit: Any, going: Any, body: Any, carried: Any, operands: Any) -> Seq
     return call_op("Loop", limit, going, *carried, _num_outputs=len(body.outputs) - 1, body=graph)
 
 
-TRANSLATIONS = {IF: _if, LOOP: _loop}
+TRANSLATIONS: dict[Any, Any] = {IF: _if, LOOP: _loop}
