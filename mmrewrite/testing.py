@@ -18,6 +18,7 @@ from mmrewrite.core.targets import TargetMissing, find
 from mmrewrite.errors import RuleError, did_you_mean
 from mmrewrite.rewriters.context import RewriterContext
 from mmrewrite.rewriters.onnx_export import set_aside_extra_symbolics
+from mmrewrite.runtime.structure import NUMBERS, children, constant, is_array
 
 __all__ = ["assert_fired", "assert_no_trace", "assert_same_results", "isolated_rules"]
 
@@ -100,16 +101,12 @@ def assert_same_results(
 
 
 def _comparable(value: Any) -> Any:
-    """Open dataclasses and plain objects, which `assert_close` can't look into."""
-    if isinstance(value, str):
-        return list(value.encode())
-    if isinstance(value, Mapping):
-        return {key: _comparable(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_comparable(item) for item in value]
-    if isinstance(value, torch.Tensor) or not hasattr(value, "__dict__"):
-        return value
-    return _comparable(vars(value))
+    """Turn a result into the lists, dicts, tensors and numbers that `assert_close` takes."""
+    if (items := children(value)) is not None:
+        inner = {key: _comparable(item) for key, item in items.items()}
+        return list(inner.values()) if isinstance(value, Sequence) else inner
+    is_numeric = value is None or is_array(value) or isinstance(value, NUMBERS)
+    return value if is_numeric else list(str(constant(value)).encode())
 
 
 @contextlib.contextmanager

@@ -75,3 +75,19 @@ def test_isolation_can_keep_one_package():
         assert all_rules() == []
     with isolated_rules(keep=__name__):
         assert [(rule.name, rule.backend) for rule in all_rules()] == [("right", "ncnn")]
+
+
+class Slotted:
+    __slots__ = ("dtype", "label", "y")
+
+    def __init__(self, y):
+        self.y, self.dtype, self.label = y, y.dtype, "negative" if y.min() < 0 else "positive"
+
+
+def test_results_are_compared_inside_any_object():
+    declare(right)
+    assert_same_results(lambda x: Slotted(nn.SiLU()(x)), (X,), backend="ncnn")
+    with isolated_rules():
+        declare(wrong)
+        with pytest.raises(AssertionError, match="label"):
+            assert_same_results(lambda x: Slotted(nn.SiLU()(x)), (X,), backend="ncnn")

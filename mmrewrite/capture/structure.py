@@ -63,6 +63,28 @@ def _kind_of(value: Any) -> str:
     return "list" if isinstance(value, (list, collections.deque)) else "record"
 
 
+def named_tensors(
+    value: Any, path: str = "", _open: tuple[int, ...] = ()
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors in containers and objects, each with its dotted path after `path`."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif id(value) not in _open:
+        for key, item in (children(value) or {}).items():
+            inner = f"{path}.{key}" if path else str(key)
+            yield from named_tensors(item, inner, (*_open, id(value)))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """List the tensors in containers and objects, in the order that `with_tensors` takes."""
+    return [tensor for _, tensor in named_tensors(value)]
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Copy `value`, keeping its classes, with `change(tensor)` in place of each tensor."""
+    return with_tensors(value, map(change, tensors_in(value)))
+
+
 def with_tensors(value: Any, tensors: Iterator[Any], _open: tuple[int, ...] = ()) -> Any:
     """Copy `value`, keeping its classes, with each tensor replaced by the next of `tensors`."""
     if torch.is_tensor(value):
@@ -79,6 +101,10 @@ def with_tensors(value: Any, tensors: Iterator[Any], _open: tuple[int, ...] = ()
         for key, item in new.items():
             if isinstance(value, (Mapping, list, collections.deque)):
                 result[key] = item
+                if (
+                    getattr(result, "__dict__", {}).get(key, result) is items[key]
+                ):  # and an attribute
+                    vars(result)[key] = item
             else:
                 object.__setattr__(result, key, item)
     except TypeError:  # a read-only mapping, or a handle that can't be copied

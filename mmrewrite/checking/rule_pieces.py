@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.locations import Line, current_line
-from mmrewrite.capture.structure import Flattener
+from mmrewrite.capture.structure import tensors_in
 from mmrewrite.checking.edge_values import EXTREMES, STYLES
 from mmrewrite.checking.isolation import Piece, Reached, Suspect, kind_of, suspects_among
 from mmrewrite.checking.judge import Judge
@@ -177,9 +177,7 @@ def _piece(name: str, reference: Reference, call: _Call) -> Piece:
 
 
 def _tensors(arguments: Inputs) -> list[torch.Tensor]:
-    flattener = Flattener(results=False)
-    flattener.add((arguments.args, arguments.kwargs))
-    return [tensor for _, tensor in flattener.leaves]
+    return tensors_in((arguments.args, arguments.kwargs))
 
 
 def _operands(reference: Reference, arguments: Inputs) -> tuple[torch.Tensor, ...]:

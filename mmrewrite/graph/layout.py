@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import fx, nn
+from torch import fx
 
+from mmrewrite.capture.structure import children
 from mmrewrite.graph.errors import GraphError
 from mmrewrite.graph.sources import AttrSource, GetItemSource, LocalSource, Source
 
 RESULT = LocalSource("result")
-_NEVER_OPENED = (nn.Module, torch.Tensor, fx.Node, type, types.ModuleType, enum.Enum)
 
 Leaves = list[tuple[Source, Any]]
 
@@ -138,17 +136,17 @@ def split(
 
 
 def _contents(value: Any) -> tuple[dict[Any, Any], dict[str, Any]] | None:
+    """Return the items and the attributes of a value that `unflatten` can make again, or None."""
     if isinstance(value, tuple):
         return dict(enumerate(value)), {}
-    fields = getattr(value, "__dict__", None)
+    fields = getattr(value, "__dict__", {})
     if isinstance(value, (list, dict)):
-        return dict(enumerate(value) if isinstance(value, list) else value.items()), fields or {}
-    if isinstance(value, _NEVER_OPENED) or callable(value):
+        return dict(enumerate(value) if isinstance(value, list) else value.items()), fields
+    is_plain = type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
+    if not is_plain or callable(value) or isinstance(value, fx.Node):
         return None
-    if fields is None and dataclasses.is_dataclass(value):
-        fields = {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
-    plain = type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
-    return ({}, fields) if fields is not None and plain else None
+    held = {} if isinstance(value, Mapping) else children(value)
+    return None if held is None else ({}, {**fields, **held})
 
 
 def same_value(given: Any, fixed: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from mmrewrite.capture.structure import tensors_in
 from mmrewrite.errors import ConfigError
 from mmrewrite.quantization.channels import (
     MASKED,
@@ -22,7 +23,7 @@ from mmrewrite.quantization.channels import (
     output_name,
 )
 from mmrewrite.quantization.errors import CalibrationError
-from mmrewrite.quantization.samples import Sample, outputs_in, tensors_in
+from mmrewrite.quantization.samples import Sample, outputs_in
 
 Metric = Callable[[Any, Any], float]
 
@@ -102,7 +103,7 @@ def same_top_class(expected: Sequence[Any], actual: Iterable[Any]) -> tuple[int,
     """If the first output is a table of scores, count the rows that keep their best, and all."""
     same = rows = 0
     for results in zip(expected, actual, strict=True):
-        ours, theirs = (next(tensors_in(result), ("", torch.zeros(0)))[1] for result in results)
+        ours, theirs = ([*tensors_in(result), torch.zeros(0)][0] for result in results)
         is_table = ours.dim() == 2 and ours.shape[1] > 1 and ours.is_floating_point()
         if not is_table or ours.shape != theirs.shape:
             return None
@@ -127,7 +128,7 @@ class Judge:
         self.samples, self.metric, self.last = samples, metric, Measurement(0.0)
         self.expected = list(self.results(reference))
         for sample, result in zip(samples, self.expected, strict=True):
-            if any(tensor.isnan().any() for _, tensor in tensors_in(result)):
+            if any(tensor.isnan().any() for tensor in tensors_in(result)):
                 raise CalibrationError(
                     f"Calibration {sample.name} leads to NaN or infinity in the float model. "
                     "Check its preprocessing, or leave it out."

@@ -16,7 +16,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from mmrewrite.quantization.samples import Sample, tensors_in
+from mmrewrite.capture.structure import tensors_in
+from mmrewrite.quantization.samples import Sample
 
 _NO_OPS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "contiguous", "to", "float")
 
@@ -96,14 +97,14 @@ class _Watcher(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         if self.leaves or (name in _NO_OPS and args and result is args[0]):
             return result
-        if name in ("setitem", "item", "tolist", "numpy") or any(tensors_in(result)):
+        if name in ("setitem", "item", "tolist", "numpy") or tensors_in(result):
             step = self.record(name, None, (args, kwargs), result)
             given = (*args, *(kwargs or {}).values())
             step.numbers = tuple(item for item in given if type(item) in (int, float))
         return result
 
     def record(self, name: str, module: nn.Module | None, given: Any, result: Any) -> Step:
-        inputs = [self.value_of(tensor) for _, tensor in tensors_in(given)]
+        inputs = [self.value_of(tensor) for tensor in tensors_in(given)]
         step = Step(name, module, inputs, tuple(self.stack))
         for value in inputs:
             value.users.append(step)

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
-from mmrewrite.capture.structure import Flattener, children, with_tensors
+from mmrewrite.capture.structure import Flattener, map_tensors, named_tensors
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.quantization.errors import CalibrationError
+
+_PLAIN = (tuple, list, dict)  # an array inside any other object stays an array
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,15 @@ class Sample:
         return cls(tuple(item) if type(item) in (tuple, list) else (item,), {}, name)
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Sample:
-        return Sample(_map(self.args, change), _map(self.kwargs, change), self.name)
+        """Return a copy with `change` applied to each tensor and each numeric array."""
+        given = tree_map(
+            _as_tensor, (self.args, self.kwargs), is_leaf=lambda item: type(item) not in _PLAIN
+        )
+        args, kwargs = map_tensors(given, change)
+        return Sample(args, kwargs, self.name)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        found = dict(tensors_in(self.args, "argument"))
-        return found | dict(tensors_in(self.kwargs))
+        return dict([*named_tensors(self.args, "argument"), *named_tensors(self.kwargs)])
 
     def run(self, model: nn.Module) -> Any:
         """Call the model on a copy, as it may write into its inputs."""
@@ -131,17 +138,6 @@ class Reservoir:
         return sample
 
 
-def tensors_in(
-    value: Any, path: str = "", _open: tuple[int, ...] = ()
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the tensors in containers and objects, each with its dotted path."""
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif id(value) not in _open:
-        for key, part in (children(value) or {}).items():
-            yield from tensors_in(part, f"{path}.{key}" if path else str(key), (*_open, id(value)))
-
-
 def outputs_in(result: Any) -> dict[str, torch.Tensor]:
     """Return what an exported file would output, by dotted path: tensors, arrays and numbers."""
     flattener = Flattener(results=True)
@@ -153,18 +149,12 @@ def outputs_in(result: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _map(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
-        value = value.float() if value.dtype == torch.float64 else value  # numpy's default
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) in (tuple, list):
-        return type(value)(_map(item, change) for item in value)
-    if type(value) is dict:
-        return {key: _map(item, change) for key, item in value.items()}
-    tensors = [change(tensor) for _, tensor in tensors_in(value)]
-    return with_tensors(value, iter(tensors)) if tensors else value
+def _as_tensor(value: Any) -> Any:
+    """Turn a numeric array into a tensor, in float32 if it has NumPy's default of float64."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        return value
+    tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 def _describe(tensor: torch.Tensor) -> str:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from mmrewrite.graph.layout import split
+from mmrewrite.capture.inputs import positional_names
+from mmrewrite.capture.structure import map_tensors, tensors_in
 from mmrewrite.graph.marks import Mark, listening_to_marks
-from mmrewrite.graph.sources import LocalSource
 from mmrewrite.torch_compat.tracing import announcing_capture
 
 _RECEIVERS = ("self", "cls", "ctx", "rewriter")
@@ -38,35 +36,18 @@ class Invocation(NamedTuple):
 
     def arguments(self) -> dict[str, Any]:
         """The arguments that hold tensors, by parameter name."""
-        try:
-            parameters = list(inspect.signature(self.function).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        names = [item.name for item in parameters if item.kind < item.VAR_POSITIONAL]
-        rest = next((item.name for item in parameters if item.kind is item.VAR_POSITIONAL), "input")
-        names += [f"{rest}.{index}" for index in range(len(self.args) - len(names))]
+        names = positional_names(self.function, len(self.args))
         given = {**dict(zip(names, self.args, strict=False)), **self.kwargs}
         return {
-            name: value for name, value in given.items() if name not in _RECEIVERS and leaves(value)
+            name: value
+            for name, value in given.items()
+            if name not in _RECEIVERS and tensors_in(value)
         }
 
 
-def leaves(value: Any) -> dict[str, torch.Tensor]:
-    """The tensors inside a value, each under the expression that leads to it."""
-    return {str(source): leaf for source, leaf in split(value, LocalSource(""))[1]}
-
-
-def named_leaves(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return {
-        f"{name}{path}": leaf
-        for name, item in values.items()
-        for path, leaf in leaves(item).items()
-    }
-
-
 def copied(value: Any) -> Any:
-    layout, found = split(value)
-    return layout.build(leaf.clone() for _, leaf in found)
+    """Copy a nested value and its tensors."""
+    return map_tensors(value, lambda tensor: tensor.clone())
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ import torch
 
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import describe_inputs
+from mmrewrite.capture.structure import tensors_in
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.deploy.partition.axes import axes_at_cut
-from mmrewrite.deploy.partition.calls import leaves
 from mmrewrite.deploy.partition.config import PartConfig, parse_partition
 from mmrewrite.deploy.partition.dependence import Dependence
 from mmrewrite.deploy.partition.original import Original, difference
@@ -179,12 +179,12 @@ def _faithful_part(
 def _problem(part: Part, sample: Sample) -> str | None:
     ports, dependence = part.recipe.ports, Dependence()
     arguments = ports.arguments(sample.at_starts)
-    given = f"given {', '.join(str(list(tensor.shape)) for tensor in leaves(arguments).values())}"
+    given = f"given {', '.join(str(list(tensor.shape)) for tensor in tensors_in(arguments))}"
     try:
         result = part.run(arguments, dependence)
     except Exception as error:
         return f"{given}, it fails at {location_of(error)} ({summarize(error)})"
-    for tensor in leaves(result).values():
+    for tensor in tensors_in(result):
         if origin := dependence.origin_of(tensor):
             return f"{origin.location} uses a value that comes from {origin.name}"
     found = difference(result, ports.result(sample.at_ends), sample.is_random)

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mmrewrite.deploy.partition.calls import leaves
+from mmrewrite.capture.structure import tensors_in
 from mmrewrite.graph.tracing.callers import current_location
 from mmrewrite.torch_compat.tracing import base_of, unobserved
 
@@ -41,12 +41,12 @@ class Dependence(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         read = (args[name in _LIKE_FIRST or name.startswith("new") :], kwargs)
-        origins = map(self.origin_of, leaves(args[:1] if name in _LIKE_OTHER else read).values())
+        origins = map(self.origin_of, tensors_in(args[:1] if name in _LIKE_OTHER else read))
         origin = next(filter(None, origins), None)
         if origin is None:
             return result
         self.exits += name in ("numpy", "__array__", "__dlpack__", "tolist")
-        changed = list(leaves(result).values())
+        changed = tensors_in(result)
         if name == "__setitem__" or (name.endswith("_") and changed and changed[0] is args[0]):
             with unobserved():
                 changed += [args[0], base_of(args[0])]

@@ -13,6 +13,7 @@ from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.signature import describe_inputs, describe_outputs
 from mmrewrite.capture.sizes.resizing import resized
+from mmrewrite.capture.structure import named_tensors
 from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.values import other_values
 from mmrewrite.comparison import compare_roughly, identical
@@ -20,7 +21,6 @@ from mmrewrite.config import DeployConfig
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.registry import all_rules
 from mmrewrite.deploy.partition.axes import trials
-from mmrewrite.deploy.partition.calls import leaves, named_leaves
 from mmrewrite.deploy.partition.config import PartConfig
 from mmrewrite.deploy.partition.route import Route, Sample, take_sample
 from mmrewrite.deploy.partition.survey import Survey, UnknownPlace
@@ -158,20 +158,20 @@ class Original:
 
 def _outline(sample: Sample) -> list[Any]:
     """Which tensors there are at the starts. An input that gives others is not for this part."""
-    tensors = (named_leaves(values) for values in sample.at_starts.values())
+    tensors = (dict(named_tensors(values)) for values in sample.at_starts.values())
     return [{name: (item.dtype, item.dim()) for name, item in some.items()} for some in tensors]
 
 
 def difference(actual: Any, expected: Any, shapes_only: bool = False) -> str | None:
     """Say how two results of the same code differ, beyond the order of a sum."""
-    ours, theirs = leaves(actual), leaves(expected)
+    ours, theirs = (dict(named_tensors(result, "output")) for result in (actual, expected))
     if list(ours) != list(theirs):
         return f"it returns {len(ours)} tensors for the model's {len(theirs)}"
     for name, tensor in theirs.items():
         if ours[name].shape != tensor.shape:
-            return f"output{name} is {list(ours[name].shape)} for the model's {list(tensor.shape)}"
+            return f"{name} is {list(ours[name].shape)} for the model's {list(tensor.shape)}"
         if not shapes_only and not _agree(tensor, ours[name].to(tensor.dtype)):
-            return f"output{name} has other values than the model's"
+            return f"{name} has other values than the model's"
     return None
 
 

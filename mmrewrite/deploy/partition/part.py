@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
-from mmrewrite.deploy.partition.calls import Invocation, Site, copied, named_leaves
+from mmrewrite.capture.structure import named_tensors, with_tensors
+from mmrewrite.deploy.partition.calls import Invocation, Site, copied
 from mmrewrite.deploy.partition.dependence import Dependence
 from mmrewrite.deploy.partition.ports import Ports
 from mmrewrite.deploy.partition.route import Outline, Route, Sample, Values, Walk
@@ -89,15 +91,11 @@ class _Swap(TorchFunctionMode):
         self.pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __call__(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in (tuple, list):
-            return kind(map(self, value))
-        if kind is dict:
-            return {key: self(item) for key, item in value.items()}
         return self.pairs[id(value)][1] if id(value) in self.pairs else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self(tuple(args)), **self(dict(kwargs or {})))
+        args, kwargs = tree_map(self, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class _Replay(Walk):
@@ -106,16 +104,16 @@ class _Replay(Walk):
     ):
         super().__init__(recipe.route, stops)
         self.recipe, self.dependence, self.swap = recipe, dependence, _Swap()
-        self.given = {point: named_leaves(values) for point, values in given.items()}
+        self.given = {point: dict(named_tensors(values)) for point, values in given.items()}
 
     def make(self, call: Call, invocation: Invocation) -> Any:
         if self.recipe.skipping and call in self.route.skippable:
             return self.blanks(call)
-        args = [self.swap(item) if torch.is_tensor(item) else item for item in invocation.args]
+        args = map(self.swap, invocation.args)
         return invocation.function(*args, **invocation.kwargs)  # scripted code evades the mode
 
     def start(self, point: Point, values: Values) -> None:
-        found = named_leaves(values)
+        found = dict(named_tensors(values))
         for name, tensor in self.given[point].items():
             if name not in found:
                 raise ExportError(f"{point.place} has no tensor {name} under this backend's rules.")
@@ -124,8 +122,8 @@ class _Replay(Walk):
             self.dependence.is_inside = True
 
     def blanks(self, call: Call | None) -> Any:
-        layout, outlines = self.recipe.before[call]
-        return layout.build(self._blank(call, *numbered) for numbered in enumerate(outlines))
+        template, outlines = self.recipe.before[call]
+        return with_tensors(template, (self._blank(call, *pair) for pair in enumerate(outlines)))
 
     def _blank(self, call: Call | None, number: int, outline: Outline) -> torch.Tensor:
         follows, shape = self.recipe.follows, list(outline.shape)
@@ -146,7 +144,7 @@ def sizes_to_follow(
     """Pair each axis of a blank that varies with an axis of the part's inputs that varies alike."""
     inputs = {}
     for point in samples[0].at_starts:
-        tensors = [named_leaves(sample.at_starts[point]) for sample in samples]
+        tensors = [dict(named_tensors(sample.at_starts[point])) for sample in samples]
         for name in tensors[0]:
             for axis, sizes in enumerate(
                 zip(*(each[name].shape for each in tensors), strict=False)

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmrewrite.capture.signature import flatten_result
-from mmrewrite.capture.structure import Flattener
-from mmrewrite.deploy.partition.calls import leaves
+from mmrewrite.capture.structure import named_tensors, tensors_in
 from mmrewrite.deploy.partition.route import Route, Sample, Values
 from mmrewrite.deploy.partition.survey import Point
 
@@ -79,24 +78,21 @@ def _names(point: Point, values: Values, is_result: bool) -> list[str]:
     if point.place.side == "output":
         stem, spread = point.call.site.name, _spread_length(point, values) is not None
         stems = [f"{stem}.{index}" if spread else stem for index in range(len(items))]
-    paths = [_paths(item, is_result) for item in items]
+    paths = [
+        [".".join(path) for path, _ in flatten_result(item)[1]]
+        if is_result
+        else [path for path, _ in named_tensors(item)]
+        for item in items
+    ]
     given = (
         list((mark.inputs if point.place.side == "input" else mark.outputs) or ()) if mark else []
     )
     if len(given) == sum(map(len, paths)):
         return given
-    holders = [index for index, item in enumerate(items) if leaves(item)]
+    holders = [index for index, item in enumerate(items) if tensors_in(item)]
     renamed = dict(zip(holders, given, strict=False))
     return [
-        ".".join((renamed.get(index, stem) or "output", *path))
+        ".".join(filter(None, (renamed.get(index, stem) or "output", path)))
         for index, stem in enumerate(stems)
         for path in paths[index]
     ]
-
-
-def _paths(item: Any, is_result: bool) -> list[tuple[str, ...]]:
-    if is_result:
-        return [path for path, _ in flatten_result(item)[1]]
-    flattener = Flattener(results=False)
-    flattener.add(item)
-    return [path for path, _ in flattener.leaves]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,10 +14,10 @@ import torch
 from torch import nn
 
 from mmrewrite.capture.inputs import Inputs
-from mmrewrite.deploy.partition.calls import Invocation, Site, copied, intercepting, named_leaves
+from mmrewrite.capture.structure import named_tensors, tensors_in, with_tensors
+from mmrewrite.deploy.partition.calls import Invocation, Site, copied, intercepting
 from mmrewrite.deploy.partition.survey import Call, Point
 from mmrewrite.errors import ExportError
-from mmrewrite.graph.layout import Layout, split
 from mmrewrite.torch_compat.tracing import allowing_early_exit, version_of
 
 Values = dict[str, Any]  # what is at one point: arguments by name, or the result as "output"
@@ -126,11 +127,15 @@ class Outline(NamedTuple):
 
 @dataclass
 class Sample:
-    """What the original model had along a route. `before` has its inputs under None."""
+    """What the original model had along a route.
+
+    `before` has the result of each skippable call, and the model's inputs under None: the value
+    with empty tensors in it, and a description of each real one.
+    """
 
     at_starts: dict[Point, Values] = field(default_factory=dict)
     at_ends: dict[Point, Values] = field(default_factory=dict)
-    before: dict[Call | None, tuple[Layout, list[Outline]]] = field(default_factory=dict)
+    before: dict[Call | None, tuple[Any, list[Outline]]] = field(default_factory=dict)
     is_random: bool = False
 
 
@@ -140,24 +145,24 @@ class _Recording(Walk):
         self.sample = Sample(at_ends=self.at_ends)
         self._seen: list[tuple[torch.Tensor, int, list[Outline], int]] = []
 
-    def note(self, call: Call | None, value: Any, names: Sequence[str]) -> None:
-        layout, found = split(value, open_all=call is None)
-        outlines = []
-        for index, (name, (_, tensor)) in enumerate(zip(names, found, strict=True)):
+    def note(self, call: Call | None, value: Any, names: Iterable[str]) -> None:
+        outlines: list[Outline] = []
+        for index, (name, tensor) in enumerate(zip(names, tensors_in(value), strict=True)):
             outlines.append(Outline(name, tuple(tensor.shape), tensor.dtype, tensor.device))
             self._seen.append((tensor, version_of(tensor), outlines, index))
-        self.sample.before[call] = layout, outlines
+        self.sample.before[call] = with_tensors(value, itertools.repeat(torch.empty(0))), outlines
 
     def make(self, call: Call, invocation: Invocation) -> Any:
         result = invocation.run()
         if call in self.route.skippable:
             index = f"[{call.index}]" if call.index else ""
-            self.note(call, result, list(named_leaves({f"{call.site.name}{index}:output": result})))
+            found = named_tensors(result, f"{call.site.name}{index}:output")
+            self.note(call, result, (name for name, _ in found))
         return result
 
     def start(self, point: Point, values: Values) -> None:
         self.sample.at_starts[point] = copied(values)
-        for name, tensor in named_leaves(values).items():
+        for name, tensor in named_tensors(values):
             for seen, version, outlines, index in self._seen:
                 if seen is tensor and version == version_of(tensor):
                     outlines[index] = outlines[index]._replace(start=(point, name))
@@ -167,7 +172,9 @@ def take_sample(model: nn.Module, route: Route, inputs: Inputs) -> Sample:
     recording = _Recording(route)
     args, kwargs = copied((inputs.args, inputs.kwargs))
     arguments = Invocation(Site(""), None, model.forward, args, kwargs).arguments()
-    recording.note(None, (args, kwargs), [f"the input {name}" for name in named_leaves(arguments)])
+    recording.note(
+        None, (args, kwargs), (f"the input {name}" for name, _ in named_tensors(arguments))
+    )
     paths = {site.name for site, _ in recording.stops if not site.is_mark}
     generator = torch.get_rng_state()
     with torch.no_grad():

@@ -12,13 +12,12 @@ import torch
 from torch import nn
 
 from mmrewrite.capture.inputs import Inputs
+from mmrewrite.capture.structure import named_tensors, tensors_in
 from mmrewrite.deploy.partition.calls import (
     Invocation,
     Site,
     copied,
     intercepting,
-    leaves,
-    named_leaves,
 )
 from mmrewrite.deploy.partition.config import Place
 from mmrewrite.deploy.partition.dependence import Dependence
@@ -68,7 +67,7 @@ class Survey:
         self._clock, self._counts, self._depth = itertools.count(), Counter[Site](), 0
         self._dependence = Dependence()
         args, kwargs = copied((example.args, example.kwargs))
-        for tensor in leaves((args, kwargs)).values():
+        for tensor in tensors_in((args, kwargs)):
             self._dependence.add(tensor, "an input")
         modules = dict(model.named_modules())
         self._kinds = {path: type(module).__name__ for path, module in modules.items()}
@@ -98,9 +97,9 @@ class Survey:
         finally:
             self._depth -= 1
         call.left, call.outputs = next(self._clock), _outline({"output": result})
-        for tensor in leaves(result).values() if self._dependence.exits > exits else ():
+        for tensor in tensors_in(result) if self._dependence.exits > exits else ():
             self._dependence.add(tensor, "an input")
-        origins = [self._dependence.origin_of(tensor) for tensor in leaves(result).values()]
+        origins = [self._dependence.origin_of(tensor) for tensor in tensors_in(result)]
         call.follows_inputs = bool(origins) and all(origins)
         return result
 
@@ -147,5 +146,5 @@ def _outline(values: dict[str, Any]) -> dict[str, str]:
     with unobserved():
         return {
             name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-            for name, tensor in named_leaves(values).items()
+            for name, tensor in named_tensors(values)
         }
