@@ -18,8 +18,8 @@ import torch
 from torch import fx
 
 from mmrewrite.graph import runtime
-from mmrewrite.graph.effects import stale_reads
-from mmrewrite.graph.layout import Layout
+from mmrewrite.graph.effects import outputs_of, stale_reads
+from mmrewrite.graph.layout import TreeSpec
 from mmrewrite.graph.naming import dotted_name
 from mmrewrite.graph.sources import LocalSource, rebased
 
@@ -97,7 +97,7 @@ class Code:
         if node.op == "placeholder" or _is_flag(node):
             return []
         if node.op == "output":
-            return [f"return {self._value(list(node.args[0]))}"]
+            return [f"return {self._value(list(outputs_of(node.graph)))}"]
         if node.op == "call_method" and node.target == "__setitem__":
             owner, index, value = node.args
             store = f"{self._value(owner)}[{self._index(index)}] = {self._value(value)}"
@@ -119,9 +119,10 @@ class Code:
         return lines
 
     def _expression(self, node: fx.Node) -> str:
-        args, target = node.args, node.target
+        args: tuple[Any, ...] = node.args
+        target = node.target
         if node.op == "get_attr":
-            return self._attribute("self", target)
+            return self._attribute("self", str(target))
         if node.op == "call_method":
             owner = self._value(args[0])
             if target == "__getitem__":
@@ -180,7 +181,7 @@ class Code:
     def _value(self, value: Any) -> str:
         if isinstance(value, fx.Node):
             if _is_flag(value):
-                return self._attribute("self", value.target)
+                return self._attribute("self", str(value.target))
             return str(self._copies.get(value, {}).get(self._reader, value.name))
         if isinstance(value, _Text):
             return value
@@ -207,7 +208,7 @@ class Code:
     def _global(self, value: Any, name: str | None = None) -> str:
         if id(value) not in self._known:
             owner = getattr(value, "__self__", None)
-            kind = value.kind if isinstance(value, Layout) else type(value)
+            kind = value.kind if isinstance(value, TreeSpec) else type(value)
             name = name or getattr(value, "__name__", None) or f"a_{kind.__name__}"  # type: ignore[union-attr]
             name = f"{owner.__name__}_{name}" if isinstance(owner, type) else name
             if getattr(builtins, name, None) is not value:

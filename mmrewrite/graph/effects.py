@@ -11,6 +11,7 @@ new node, so each read depends on the writes that it sees. The tracer notes in `
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from typing import cast
 
 from torch import fx
 
@@ -24,6 +25,15 @@ def operands(node: fx.Node) -> list[fx.Node]:
     return found
 
 
+def first_operand(node: fx.Node) -> fx.Node:
+    """The object of a method call, the call that `pick` reads, or the tensor that is `updated`."""
+    return cast(fx.Node, node.args[0])
+
+
+def outputs_of(graph: fx.Graph) -> list[fx.Node]:
+    return cast(list[fx.Node], graph.output_node().args[0])
+
+
 def is_part(node: fx.Node) -> bool:
     """Say whether the node is a further result of another, and no operation of its own."""
     return node.target is pick or node.target is updated
@@ -31,11 +41,11 @@ def is_part(node: fx.Node) -> bool:
 
 def viewed(node: fx.Node) -> fx.Node | None:
     if node.target is updated:
-        return node.args[0]
+        return first_operand(node)
     position = node.meta.get("view_of")
     if position is None:
         return None
-    return operands(node.args[0] if node.target is pick else node)[position]
+    return operands(first_operand(node) if node.target is pick else node)[position]
 
 
 def written(node: fx.Node) -> list[fx.Node]:

@@ -34,13 +34,13 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Unknown:
+class DynamicNumber:
     """A number to trace with that must not be fixed, such as a size."""
 
     value: int | float
 
 
-def stand_in(node: fx.Node) -> Any:
+def example_value(node: fx.Node) -> Any:
     """Return a value of a node's kind. Zero is a safe index, and one a safe divisor."""
     meta = node.meta
     if (example := meta.get("example")) and example.tensor is not None:
@@ -71,7 +71,7 @@ def observing(watched: dict[Routine, Collection[fx.Node]], observe: Observer) ->
             routine.changed()
 
 
-def rehearse(
+def run_on_example(
     module: TracedModule, watched: dict[Routine, Collection[fx.Node]], observe: Observer
 ) -> None:
     """Run a module on its example, and leave its state and the random numbers as they were."""
@@ -84,7 +84,7 @@ def rehearse(
     ):
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         try:
-            module.routine.function()(module, *map(stand_in, module.routine.inputs()))
+            module.routine.function()(module, *map(example_value, module.routine.inputs()))
         finally:
             snapshot.restore()
             for buffer, before in buffers:
@@ -103,7 +103,7 @@ def refresh_shapes(module: TracedModule) -> None:
 
     for routine in routines:
         routine.stale = False
-    rehearse(module, {routine: set(routine.graph.nodes) for routine in routines}, observe)
+    run_on_example(module, {routine: set(routine.graph.nodes) for routine in routines}, observe)
 
 
 def real_values(module: TracedModule, nodes: Collection[fx.Node]) -> dict[fx.Node, Any]:
@@ -114,5 +114,5 @@ def real_values(module: TracedModule, nodes: Collection[fx.Node]) -> dict[fx.Nod
         values[node] = value.clone() if is_tensor(value) else value
 
     with contextlib.suppress(Exception):
-        rehearse(module, {module.routine: nodes}, observe)
+        run_on_example(module, {module.routine: nodes}, observe)
     return values

@@ -18,10 +18,16 @@ from mmrewrite.graph.codegen import Code
 from mmrewrite.graph.editing import interface
 from mmrewrite.graph.editing.insertion import insert
 from mmrewrite.graph.editing.replacement import replace
-from mmrewrite.graph.effects import is_part, outside_writers, remove_dead_code
+from mmrewrite.graph.effects import (
+    first_operand,
+    is_part,
+    outputs_of,
+    outside_writers,
+    remove_dead_code,
+)
 from mmrewrite.graph.errors import GraphError
 from mmrewrite.graph.examples import observing, refresh_shapes, routines_of
-from mmrewrite.graph.layout import is_tensor, split
+from mmrewrite.graph.layout import flatten_tree, is_tensor
 from mmrewrite.graph.module import TracedModule, callee_of, class_names, join
 from mmrewrite.graph.naming import plain_method
 from mmrewrite.graph.nodes import CallFunction, CallMethod, Expr, Node, expr_for
@@ -49,7 +55,7 @@ class Graph:
 
     @property
     def outputs(self) -> list[Node]:
-        return [Node(self.owner, node) for node in self.fx.output_node().args[0]]
+        return [Node(self.owner, node) for node in outputs_of(self.fx)]
 
     def exprs(self) -> list[Expr]:
         """List this graph's operations in order."""
@@ -73,7 +79,7 @@ class Graph:
     ) -> Query[CallMethod]:
         """Find calls of a tensor method. An operator is its method: `+` is `add`."""
         name = plain_method(method if isinstance(method, str) else method.__name__)
-        calls = [call for _, call in self._method_calls(recursive)]
+        calls = self._method_calls(recursive)
         found = (call for call in calls if plain_method(call.method) == name)
         return Query(
             found,
@@ -88,9 +94,9 @@ class Graph:
         names = {label_of(item) for item in (kind if isinstance(kind, tuple) else (kind,))}
         found = (
             call
-            for _, call in self._method_calls(recursive)
-            if call.method == "__call__"
-            and (isinstance(call.module, kind) or names.intersection(class_names(call.module)))
+            for call in self._method_calls(recursive)
+            if (module := call.module) is not None
+            and (isinstance(module, kind) or names.intersection(class_names(module)))
         )
         return Query(found, f"call of a {' or '.join(sorted(names))}")
 
@@ -108,9 +114,9 @@ class Graph:
         )
         return Query(found, f"node named {pattern!r}", lambda: did_you_mean(pattern, dict(named)))
 
-    def _method_calls(self, recursive: bool) -> Iterator[tuple[str, CallMethod]]:
+    def _method_calls(self, recursive: bool) -> list[CallMethod]:
         walk = self._walk(recursive)
-        return ((path, CallMethod(owner, n)) for path, owner, n in walk if n.op == "call_method")
+        return [CallMethod(owner, node) for _, owner, node in walk if node.op == "call_method"]
 
     def _walk(self, recursive: bool) -> Iterator[tuple[str, TracedModule, torch.fx.Node]]:
         seen: set[TracedModule] = set()
@@ -122,7 +128,7 @@ class Graph:
             for node in owner.routine.graph.nodes:
                 callee = callee_of(owner, node) if recursive else None
                 if callee is not None and callee not in seen:
-                    yield from visit(join(path, node.args[0].target), callee)
+                    yield from visit(join(path, str(first_operand(node).target)), callee)
                 yield path, owner, node
 
         return visit("", self.owner)
@@ -133,10 +139,12 @@ class Graph:
         Return its result with a new node for each tensor. Nothing uses these until `replace_node`
         or `add_output` says so. A module becomes a submodule that shares its weights.
         """
-        layout, leaves = split((args, kwargs), is_leaf=lambda item: isinstance(item, (Node, Expr)))
+        spec, leaves = flatten_tree(
+            (args, kwargs), is_leaf=lambda item: isinstance(item, (Node, Expr))
+        )
         graph = self._graph_of(leaves[0][1]) if leaves else self
-        gives, nodes = insert(graph.owner, func, layout, [graph._own(leaf) for _, leaf in leaves])
-        return gives.build(Node(graph.owner, node) for node in nodes)
+        gives, nodes = insert(graph.owner, func, spec, [graph._own(leaf) for _, leaf in leaves])
+        return gives.unflatten(Node(graph.owner, node) for node in nodes)
 
     def replace_node(self, replacements: Mapping[Node, Node]) -> None:
         """Give every use of each key to its value, but for the uses that compute that value."""
@@ -154,7 +162,7 @@ class Graph:
 
     def reset_inputs(self, *nodes: Node) -> list[Node]:
         """Make these the only arguments of `forward`, and return them. Any node can be one."""
-        given = split(nodes, is_leaf=_is_not_container)[1]
+        given = flatten_tree(nodes, is_leaf=_is_not_container)[1]
         chosen = interface.reset_inputs(self._outermost(), [self._own(node) for _, node in given])
         return [Node(self.owner, node) for node in chosen]
 
@@ -164,8 +172,8 @@ class Graph:
 
     def reset_outputs(self, outputs: Any) -> None:
         """Return `outputs` instead: a node, or nodes in tuples, lists and dicts."""
-        layout, leaves = split(outputs, is_leaf=_is_not_container)
-        interface.reset_outputs(self._outermost(), layout, [self._own(node) for _, node in leaves])
+        spec, leaves = flatten_tree(outputs, is_leaf=_is_not_container)
+        interface.reset_outputs(self._outermost(), spec, [self._own(node) for _, node in leaves])
 
     def compile(self) -> None:
         """Drop dead code, here and in submodules, and bring shapes up to date."""

@@ -1,4 +1,8 @@
-"""Take arguments and results apart into leaves, and put them together again."""
+"""Take arguments and results apart into leaves, and put them together again.
+
+A `TreeSpec` is pickled with its traced module and keeps the values' classes, which neither the JSON
+layouts of a manifest nor torch's pytree, with its registered classes only, can do.
+"""
 
 from __future__ import annotations
 
@@ -22,28 +26,29 @@ Leaves = list[tuple[Source, Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class TreeSpec:
     """A container of type `kind`; or with no `kind`, a leaf or a fixed `value`.
 
     `mirrored` names the items that a dict also holds as attributes, as transformers' outputs do.
     """
 
     kind: type | None = None
-    items: tuple[tuple[Any, Layout], ...] = ()
-    fields: tuple[tuple[str, Layout], ...] = ()
+    items: tuple[tuple[Any, TreeSpec], ...] = ()
+    fields: tuple[tuple[str, TreeSpec], ...] = ()
     mirrored: tuple[str, ...] = ()
     value: Any = None
     is_leaf: bool = False
 
-    def build(self, leaves: Iterable[Any]) -> Any:
-        return self._build(iter(leaves))
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        """Make a value of this structure and its classes, with `leaves` in it."""
+        return self._unflatten(iter(leaves))
 
-    def _build(self, leaves: Iterator[Any]) -> Any:
+    def _unflatten(self, leaves: Iterator[Any]) -> Any:
         kind = self.kind
         if kind is None:
             return next(leaves) if self.is_leaf else self.value
-        items = {key: part._build(leaves) for key, part in self.items}
-        fields = {name: part._build(leaves) for name, part in self.fields}
+        items = {key: part._unflatten(leaves) for key, part in self.items}
+        fields = {name: part._unflatten(leaves) for name, part in self.fields}
         if issubclass(kind, tuple):
             return getattr(kind, "_make", kind)(list(items.values()))
         made = kind.__new__(kind)  # type: ignore[call-overload]
@@ -57,8 +62,8 @@ class Layout:
             object.__setattr__(made, name, item)
         return made
 
-    def take(self, value: Any, source: Source) -> list[Any]:
-        """Return the leaves of `value`, which must be laid out like this."""
+    def flatten(self, value: Any, source: Source) -> list[Any]:
+        """Return the leaves of `value`, which must have this structure."""
         if self.is_leaf:
             return [value]
         if self.kind is None:
@@ -76,13 +81,13 @@ class Layout:
             raise _differs(source, f"a {self.kind.__name__}", value)
         leaves = []
         for key, part in self.items:
-            leaves += part.take(value[key], GetItemSource(source, key))
+            leaves += part.flatten(value[key], GetItemSource(source, key))
         for name, part in self.fields:
-            leaves += part.take(getattr(value, name, None), AttrSource(source, name))
+            leaves += part.flatten(getattr(value, name, None), AttrSource(source, name))
         return leaves
 
     def key(self) -> Any:
-        """Something that is equal for two layouts that are alike."""
+        """Something that is equal for two specs that are alike."""
         parts = tuple((name, part.key()) for name, part in (*self.items, *self.fields))
         return self.kind, parts, self.is_leaf, identity_of(self.value)
 
@@ -90,35 +95,36 @@ class Layout:
         return "..." if self.kind is None else f"<{self.kind.__name__}>"
 
 
-LEAF = Layout(is_leaf=True)
+LEAF = TreeSpec(is_leaf=True)
+Layout = TreeSpec  # its name in pickles from release 0.1.0
 
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-def split(
+def flatten_tree(
     value: Any,
     source: Source = RESULT,
     is_leaf: Callable[[Any], bool] = is_tensor,
     open_all: bool = False,
-) -> tuple[Layout, Leaves]:
-    """Return the layout and the leaves. An object without leaves stays whole, unless `open_all`."""
+) -> tuple[TreeSpec, Leaves]:
+    """Return the spec and the leaves. An object without leaves stays whole, unless `open_all`."""
     leaves: Leaves = []
     opened: set[int] = set()
 
-    def visit(value: Any, source: Source) -> Layout:
+    def visit(value: Any, source: Source) -> TreeSpec:
         if is_leaf(value):
             leaves.append((source, value))
             return LEAF
         contents = None if id(value) in opened else _contents(value)
         if contents is None:
-            return Layout(value=value)
+            return TreeSpec(value=value)
         items, fields = contents
         mirrored = tuple(name for name in fields if name in items and items[name] is fields[name])
         count = len(leaves)
         opened.add(id(value))
-        layout = Layout(
+        spec = TreeSpec(
             type(value),
             tuple((key, visit(item, GetItemSource(source, key))) for key, item in items.items()),
             tuple(
@@ -130,7 +136,7 @@ def split(
         )
         opened.discard(id(value))
         whole = len(leaves) == count and not open_all and not isinstance(value, (tuple, list, dict))
-        return Layout(value=value) if whole else layout
+        return TreeSpec(value=value) if whole else spec
 
     return visit(value, source), leaves
 

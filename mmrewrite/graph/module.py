@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import fx, nn
 
 from mmrewrite.core.targets import label_of
+from mmrewrite.graph.effects import first_operand
 from mmrewrite.graph.routine import Routine
 from mmrewrite.torch_compat.tracing import members_of
 
@@ -85,7 +86,7 @@ def callee_of(owner: TracedModule, node: fx.Node) -> TracedModule | None:
     """Return the submodule that `node` calls, if that has a graph."""
     if node.op != "call_method" or node.target != "__call__":
         return None
-    callee = member_at(owner, node.args[0].target)
+    callee = member_at(owner, str(first_operand(node).target))
     return callee if isinstance(callee, TracedModule) else None
 
 

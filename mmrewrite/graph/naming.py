@@ -54,7 +54,8 @@ def method_name(function: Callable[..., Any]) -> str | None:
 
 @functools.cache
 def _python_methods() -> dict[Any, str]:
-    return {value: name for name, value in reversed(vars(torch.Tensor).items()) if callable(value)}
+    members = reversed([*vars(torch.Tensor).items()])  # so that a method's first name wins
+    return {value: name for name, value in members if callable(value)}
 
 
 def plain_method(name: str) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
 
 from mmrewrite.graph.codegen import statement_of
-from mmrewrite.graph.effects import is_part, operands
+from mmrewrite.graph.effects import first_operand, is_part, operands
 from mmrewrite.graph.examples import refresh_shapes
 from mmrewrite.graph.module import TracedModule, member_at
 from mmrewrite.graph.runtime import pick, updated
@@ -62,7 +62,7 @@ class Node(_View):
         """The operation that makes this value, or None for an input."""
         node = self.fx
         while is_part(node):
-            node = node.args[0 if node.target is pick else -1]
+            node = operands(node)[0 if node.target is pick else -1]
         return None if node.op == "placeholder" else expr_for(self.owner, node)
 
     @property
@@ -74,7 +74,7 @@ class Node(_View):
     def source(self) -> Source | None:
         """Where an input, a weight or a constant came from. A computed value has None."""
         if "source" not in self.fx.meta and self.fx.op == "get_attr":
-            return source_of_path(self.fx.target)
+            return source_of_path(str(self.fx.target))
         return self.fx.meta.get("source")
 
     def __repr__(self) -> str:
@@ -102,11 +102,14 @@ class Expr(_View):
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return tuple(fx.map_arg(self.fx.args, lambda node: Node(self.owner, node)))
+        return tuple(fx.map_arg(self.fx.args, self._view))
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return dict(fx.map_arg(self.fx.kwargs, lambda node: Node(self.owner, node)))
+        return dict(fx.map_arg(self.fx.kwargs, self._view))
+
+    def _view(self, node: fx.Node) -> Any:
+        return Node(self.owner, node)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {statement_of(self.fx)}>"
@@ -115,7 +118,7 @@ class Expr(_View):
 class CallFunction(Expr):
     @property
     def func(self) -> Callable[..., Any]:
-        return self.fx.target
+        return cast(Callable[..., Any], self.fx.target)
 
 
 class CallMethod(Expr):
@@ -128,8 +131,9 @@ class CallMethod(Expr):
     @property
     def module(self) -> nn.Module | None:
         """The submodule that is called, or None for a tensor's method."""
-        callee = self.fx.args[0]
-        return member_at(self.owner, callee.target) if self.method == "__call__" else None
+        if self.method != "__call__":
+            return None
+        return member_at(self.owner, str(first_operand(self.fx).target))
 
 
 class _Member(Expr):

@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from mmrewrite.graph.codegen import Code, Watching
 from mmrewrite.graph.errors import GraphError
-from mmrewrite.graph.layout import Layout, same_value
+from mmrewrite.graph.layout import TreeSpec, same_value
 from mmrewrite.graph.naming import dotted_name, resolve
 from mmrewrite.graph.sources import LocalSource
 
@@ -37,8 +37,8 @@ class Routine:
         self,
         graph: fx.Graph,
         signature: inspect.Signature,
-        takes: dict[str, Layout],
-        gives: Layout,
+        takes: dict[str, TreeSpec],
+        gives: TreeSpec,
         nested: bool = False,
     ):
         self.graph, self.signature, self.takes, self.gives = graph, signature, takes, gives
@@ -67,7 +67,7 @@ class Routine:
                 for (source, fixed), value in zip(limits, inputs, strict=True):
                     if fixed:
                         _check_input(source, fixed, value)
-                return gives.build(function(module, *inputs))
+                return gives.unflatten(function(module, *inputs))
 
             first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
             parameters = [first, *self.signature.parameters.values()]
@@ -80,7 +80,9 @@ class Routine:
 
     def __getstate__(self) -> dict[str, Any]:
         """Save the nodes as a flat list, as pickle would recurse through fx's linked one."""
-        slots = {node: Slot(index) for index, node in enumerate(self.graph.nodes)}
+        slots: dict[fx.Node, Any] = {
+            node: Slot(index) for index, node in enumerate(self.graph.nodes)
+        }
         nodes = [
             (
                 node.op,
@@ -120,7 +122,7 @@ class Routine:
 
 
 def flatten_call(
-    signature: inspect.Signature, takes: dict[str, Layout], args: Any, kwargs: Any
+    signature: inspect.Signature, takes: dict[str, TreeSpec], args: Any, kwargs: Any
 ) -> list[Any]:
     """Return a call's leaves. What wasn't a leaf in the trace must be as it was then."""
     given = signature.bind(*args, **kwargs).arguments
@@ -132,9 +134,9 @@ def flatten_call(
         if name in takes:
             if takes[name].is_leaf and value is None:
                 raise GraphError(f"{name} was given when this module was traced, so it is needed.")
-            leaves += takes[name].take(value, LocalSource(name))
+            leaves += takes[name].flatten(value, LocalSource(name))
         elif not same_value(value, default):
-            Layout(value=default).take(value, LocalSource(name))
+            TreeSpec(value=default).flatten(value, LocalSource(name))
     return leaves
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmrewrite.graph.errors import GraphError
-from mmrewrite.graph.layout import Layout
+from mmrewrite.graph.layout import TreeSpec
 from mmrewrite.graph.sources import Source, follow
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.functions import FUNCTION_REWRITERS
@@ -43,8 +43,8 @@ def updated(tensor: Any, *writers: Any) -> Any:
     return tensor
 
 
-def rebuild(layout: Layout, *leaves: Any) -> Any:
-    return layout.build(leaves)
+def rebuild(spec: TreeSpec, *leaves: Any) -> Any:
+    return spec.unflatten(leaves)
 
 
 @contextlib.contextmanager

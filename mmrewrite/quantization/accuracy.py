@@ -111,7 +111,7 @@ def same_top_class(expected: Sequence[Any], actual: Iterable[Any]) -> tuple[int,
     return same, rows
 
 
-class Judge:
+class Evaluator:
     """Holds the float model's results, and measures another model against them.
 
     With the `statistics` of the float model's outputs on the calibration samples, each channel is

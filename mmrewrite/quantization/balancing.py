@@ -16,9 +16,10 @@ import torch
 from torch import nn
 
 from mmrewrite.quantization.calibration import end_of_chain
+from mmrewrite.quantization.conversion import convolution_at
 from mmrewrite.quantization.dataflow import Dataflow
 from mmrewrite.quantization.observers import Observer
-from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer
+from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer, channel_axis
 from mmrewrite.quantization.samples import Sample
 
 
@@ -33,7 +34,7 @@ class Rescaling(NamedTuple):
 def balancing_factors(readers: Sequence[QuantLayer], observer: Observer) -> torch.Tensor:
     """Return the s that shares each channel's range between the input and its readers' weights."""
     inputs = torch.maximum(-observer.channel_low, observer.channel_high)
-    columns = [_by_input_channel(layer).abs().amax((1, 3)).flatten() for layer in readers]
+    columns = [by_input_channel(m, m.weight).abs().amax((1, 3)).flatten() for m in readers]
     weights = torch.stack(columns).amax(0).float()
     # A channel that was quiet in calibration may not stay so, and must not be blown up.
     inputs = inputs.clamp(min=_typical(inputs))
@@ -45,9 +46,9 @@ def _typical(magnitudes: torch.Tensor) -> float:
     return magnitudes[magnitudes > 0].median().item() if magnitudes.any() else 1.0
 
 
-def _by_input_channel(layer: QuantLayer) -> torch.Tensor:
-    """Return the weight as (groups, outputs of a group, inputs of a group, taps)."""
-    groups, weight = getattr(layer, "groups", 1), layer.weight
+def by_input_channel(layer: QuantLayer, weight: torch.Tensor) -> torch.Tensor:
+    """Reshape a weight of `layer` to (groups, outputs of a group, inputs of a group, taps)."""
+    groups = getattr(layer, "groups", 1)
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
@@ -57,7 +58,7 @@ def balance_convolutions(
 ) -> list[Rescaling]:
     """Rescale the channels between convolutions, in place. The model's results stay the same."""
     links = {conv: readers for conv in list(flow.calls) if (readers := _readers(conv, flow))}
-    observers = {readers[0]: Observer(-1 - len(conv.stride)) for conv, readers in links.items()}
+    observers = {readers[0]: Observer(channel_axis(conv)) for conv, readers in links.items()}
     with ExitStack() as undo:
         for reader, observer in observers.items():
             hook = reader.input_quantizer.register_forward_pre_hook
@@ -94,13 +95,13 @@ def _is_plain(module: nn.Module | None, flow: Dataflow) -> bool:
 
 def rescale(model: nn.Module, step: Rescaling) -> None:
     """Parameters are replaced and not written into, as they may be tied to others."""
-    conv, *readers = map(model.get_submodule, (step.writer, *step.readers))
+    conv, *readers = (convolution_at(model, name) for name in (step.writer, *step.readers))
     factors = step.factors.to(conv.weight)
     _replace(conv, "weight", conv.weight * factors.view(-1, *[1] * (conv.weight.dim() - 1)))
     if conv.bias is not None:
         _replace(conv, "bias", conv.bias * factors)
     for reader in readers:
-        weight = _by_input_channel(reader) / factors.view(reader.groups, 1, -1, 1)
+        weight = by_input_channel(reader, reader.weight) / factors.view(reader.groups, 1, -1, 1)
         _replace(reader, "weight", weight.reshape(reader.weight.shape))
 
 

@@ -18,7 +18,13 @@ from mmrewrite.quantization.conversion import is_foldable
 from mmrewrite.quantization.dataflow import Dataflow, Step, Value, watch
 from mmrewrite.quantization.errors import CalibrationError
 from mmrewrite.quantization.observers import Method, Observer
-from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer, QuantLinear
+from mmrewrite.quantization.quant_nn import (
+    QuantConv,
+    QuantLayer,
+    QuantLinear,
+    channel_axis,
+    smoothing_of,
+)
 from mmrewrite.quantization.quantizer import TensorQuantizer, is_float_tensor
 from mmrewrite.quantization.samples import Sample, checked_samples
 
@@ -98,7 +104,7 @@ def in_float(model: nn.Module) -> Iterator[None]:
 def set_weight_range(layer: QuantLayer) -> None:
     """Cover the whole weight, with steps large enough for the bias to fit in 32 bits."""
     quantizer = layer.weight_quantizer
-    weight = layer.weight / layer.smoothing if getattr(layer, "smoothed", False) else layer.weight
+    weight = layer.weight / smoothing_of(layer)
     rows = weight.reshape(1, -1) if quantizer.axis < 0 else weight.movedim(quantizer.axis, 0)
     low, high = (reduce(rows.flatten(1), 1).float() for reduce in (torch.amin, torch.amax))
     if layer.bias is not None and quantizer.axis == 0 and layer.input_quantizer.axis < 0:
@@ -135,13 +141,13 @@ class Observers:
             steps, linear = flow.calls.get(layer, []), isinstance(layer, QuantLinear)
             own = linear and (layer.smoothed or layer.dynamic)
             values = () if own else tuple(step.inputs[0] for step in steps)
-            self._add(layer.input_quantizer, values, -1 - len(getattr(layer, "stride", ())))
+            self._add(layer.input_quantizer, values, channel_axis(layer))
         for conv in (layer for layer in layers if isinstance(layer, QuantConv)):
             ends = [end_of_chain(step.output) for step in flow.calls.get(conv, [])]
             bounds = {bound for _, bound in ends}
             only = bounds.pop() if len(bounds) == 1 else _UNBOUNDED
             values = tuple(value for value, _ in ends)
-            self._add(conv.output_quantizer, values, -1 - len(conv.stride), only)
+            self._add(conv.output_quantizer, values, channel_axis(conv), only)
         self._in_layers = {quantizer for layer in layers for quantizer in quantizers_in(layer)}
         for quantizer in quantizers_in(model):
             if quantizer not in self._in_layers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -31,13 +31,19 @@ def convert_layer(
 ) -> None:
     """Give `module` its quantized class, if it has one. Its hooks and aliases stay."""
     if _is_from(module, ("transformers",), ("Conv1D",)):  # a Linear with the weight transposed
-        module.weight = nn.Parameter(module.weight.T.contiguous(), module.weight.requires_grad)
-        module.out_features, module.in_features = module.weight.shape
+        linear = cast(nn.Linear, module)
+        linear.weight = nn.Parameter(linear.weight.T.contiguous(), linear.weight.requires_grad)
+        linear.out_features, linear.in_features = linear.weight.shape
         module.__class__ = nn.Linear
     if type(module) in _QUANTIZED and "forward" not in vars(module):
         module.__class__ = _QUANTIZED[type(module)]
-        module.add_quantizers(inputs, weights)
+        cast(QuantLayer, module).add_quantizers(inputs, weights)
         module.train(module.training)
+
+
+def convolution_at(model: nn.Module, name: str) -> QuantConv:
+    """Return the quantized convolution that a recipe or a hook names."""
+    return cast(QuantConv, model.get_submodule(name))
 
 
 def leave_fast_paths(model: nn.Module) -> None:
@@ -90,7 +96,7 @@ def fold_norms(model: nn.Module, flow: Dataflow) -> list[tuple[str, str]]:
 
 
 @torch.no_grad()
-def fold_norm(model: nn.Module, conv: QuantConv, norm: nn.Module) -> None:
+def fold_norm(model: nn.Module, conv: QuantConv, norm: Any) -> None:
     """norm(conv(x, W) + b) = conv(x, W * g) + (b - mean) * g + beta, g = gamma / sqrt(var + eps)"""
     gain = (norm.running_var + getattr(norm, "eps", 1e-5)).rsqrt()
     gain = gain if norm.weight is None else gain * norm.weight
@@ -118,7 +124,7 @@ class RoundBlockInput:
     path: str
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        quantizer = block.get_submodule(self.path).input_quantizer
+        quantizer = convolution_at(block, self.path).input_quantizer
         return (quantizer(args[0]), *args[1:]) if args else None
 
 
@@ -140,7 +146,7 @@ def cover_shortcuts(model: nn.Module, flow: Dataflow) -> None:
 
 
 def hook_block(model: nn.Module, conv_name: str) -> None:
-    parts, depth = conv_name.split("."), model.get_submodule(conv_name).block_depth
+    parts, depth = conv_name.split("."), convolution_at(model, conv_name).block_depth
     block = model.get_submodule(".".join(parts[:-depth]))
     block.register_forward_pre_hook(RoundBlockInput(".".join(parts[-depth:])))
 

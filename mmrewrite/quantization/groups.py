@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from mmrewrite.quantization.balancing import balancing_factors
+from mmrewrite.quantization.balancing import balancing_factors, by_input_channel
 from mmrewrite.quantization.calibration import Observers, quantizers_in, set_weight_range, snap_bias
 from mmrewrite.quantization.observers import Method, Observer
-from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer, QuantLinear
+from mmrewrite.quantization.quant_nn import QuantConv, QuantLayer, QuantLinear, smoothing_of
 from mmrewrite.quantization.quantizer import TensorQuantizer
 
 STATIC, SMOOTHED, DYNAMIC, FLOAT = "static", "smoothed", "dynamic", "float"
@@ -86,15 +86,15 @@ def make_groups(
 @torch.no_grad()
 def _prepare_modes(group: Group, observer: Observer, observers: Observers, method: Method) -> None:
     members = list(group.members.values())
-    linear = all(isinstance(m, QuantLinear) and m.input_quantizer.axis < 0 for m in members)
-    smoothing = balancing_factors(members, observer) if linear else None
-    for mode in (STATIC, SMOOTHED, DYNAMIC) if linear else (STATIC,):
+    linear = [m for m in members if isinstance(m, QuantLinear) and m.input_quantizer.axis < 0]
+    smoothing = balancing_factors(linear, observer) if linear == members else None
+    for mode in (STATIC,) if smoothing is None else (STATIC, SMOOTHED, DYNAMIC):
         for member in members:
             for quantizer in quantizers_in(member):
                 quantizer.enable()
                 if mode == STATIC and quantizer in observers.of:
                     observers.set_range(quantizer, method)
-            if mode != STATIC:
+            if mode != STATIC and smoothing is not None and isinstance(member, QuantLinear):
                 _smooth(member, smoothing, observer, dynamic=mode == DYNAMIC)
             if isinstance(member, QuantConv) and member.output_quantizer.symmetric:
                 member.output_quantizer.disable()  # such runtimes fuse what follows instead
@@ -118,10 +118,6 @@ def _correct_bias(layer: QuantLayer, observer: Observer) -> None:
     """Rounding the weight shifts each output by (Q(W) - W) E[x]. Take that out of the bias."""
     if layer.bias is None or layer.input_quantizer.axis >= 0:
         return
-    weight, mean = layer.weight, observer.channel_mean
-    if getattr(layer, "smoothed", False):
-        weight, mean = weight / layer.smoothing, mean * layer.smoothing
-    groups = getattr(layer, "groups", 1)
-    change = (layer.weight_quantizer(weight) - weight).float()
-    change = change.reshape(groups, len(weight) // groups, weight.shape[1], -1).sum(-1)
-    layer.bias -= (change @ mean.view(groups, -1, 1)).flatten().to(layer.bias.dtype)
+    weight, mean = layer.weight / smoothing_of(layer), observer.channel_mean * smoothing_of(layer)
+    change = by_input_channel(layer, layer.weight_quantizer(weight) - weight).float().sum(-1)
+    layer.bias.sub_((change @ mean.view(len(change), -1, 1)).flatten().to(layer.bias.dtype))

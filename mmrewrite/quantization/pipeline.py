@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from mmrewrite.errors import ConfigError, did_you_mean
-from mmrewrite.quantization.accuracy import Judge, Measurement, Metric, same_top_class
+from mmrewrite.quantization.accuracy import Evaluator, Measurement, Metric, same_top_class
 from mmrewrite.quantization.calibration import Observers, quantizers_in, with_progress
 from mmrewrite.quantization.channels import OutputStatistics
 from mmrewrite.quantization.conversion import unconverted
@@ -78,35 +78,36 @@ def quantize(
     kept = {m for name, m in result.named_modules() if any(_is_under(name, k) for k in kept_names)}
     groups = make_groups(result, observers, chosen, kept)
 
-    judge = Judge(
+    evaluator = Evaluator(
         reference, held_out or tuning, metric, statistics if held_out else OutputStatistics()
     )
-    judge.require_outputs()
+    evaluator.require_outputs()
     # Only samples that set no range show where ranges fall short, so they choose the float layers.
-    for evidence, share in ((tuning, 0.0), (judge.samples, max_float)):
-        estimate_errors(result, groups, evidence, judge.bands)
-        error = meet_budget(groups, lambda: judge.measure(result), max_error, share, not metric)
+    for probes, share in ((tuning, 0.0), (evaluator.samples, max_float)):
+        estimate_errors(result, groups, probes, evaluator.bands)
+        error = meet_budget(groups, lambda: evaluator.measure(result), max_error, share, not metric)
         if error <= max_error:
             break
-    if error != judge.last.error:  # the search ended on an earlier measurement
-        error = judge.measure(result)
+    if error != evaluator.last.error:  # the search ended on an earlier measurement
+        error = evaluator.measure(result)
     layers = _results(result, groups, kept)
     if error > max_error or all(group.mode == FLOAT for group in groups):
-        raise _out_of_reach(layers, judge.last, max_error, max_float)
-    result.quantization_report = QuantizationReport(
+        raise _out_of_reach(layers, evaluator.last, max_error, max_float)
+    vars(result)["quantization_report"] = QuantizationReport(
         error,
         max_error,
         count - len(held_out),
         len(held_out),
         float_share(groups),
         layers,
-        same_top_class(judge.expected, judge.results(result)),
+        same_top_class(evaluator.expected, evaluator.results(result)),
         tuple(prepared.notes),
-        judge.last.where,
+        evaluator.last.where,
     )
     if not patches or tuple(patches) == DEFAULT_PATCHES:  # a file can't hold the user's own
         corrections = {name: bias - float_biases[name] for name, bias in biases_of(result).items()}
-        result.quantization_recipe = Recipe(prepared.folds, prepared.rescalings, corrections)
+        recipe = Recipe(prepared.folds, prepared.rescalings, corrections)
+        vars(result)["quantization_recipe"] = recipe
     return result
 
 

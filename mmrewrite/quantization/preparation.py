@@ -11,7 +11,7 @@ from torch import nn
 
 from mmrewrite.errors import ConfigError, summarize
 from mmrewrite.quantization import conversion
-from mmrewrite.quantization.accuracy import Judge
+from mmrewrite.quantization.accuracy import Evaluator
 from mmrewrite.quantization.balancing import Rescaling, balance_convolutions
 from mmrewrite.quantization.calibration import quantizers_in, watch_layers
 from mmrewrite.quantization.dataflow import Dataflow
@@ -37,7 +37,9 @@ def copy_of(model: nn.Module, share_weights: bool = False) -> nn.Module:
     """Return a copy in eval mode."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ConfigError(f"Quantization takes an eager nn.Module, not a {type(model).__name__}.")
-    memo = {id(weight): weight for weight in model.parameters()} if share_weights else {}
+    memo: dict[int, torch.Tensor] = (
+        {id(weight): weight for weight in model.parameters()} if share_weights else {}
+    )
     for module in model.modules():  # deepcopy refuses computed tensors, such as weight_norm's
         kept = (item for item in vars(module).values() if isinstance(item, torch.Tensor))
         memo |= {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
@@ -58,10 +60,10 @@ def prepare(
     weights: QuantDescriptor,
 ) -> Prepared:
     """Convert the layers, fold BatchNorm, balance channels and cover residual additions."""
-    judge = Judge(reference, samples[:1], None)
+    evaluator = Evaluator(reference, samples[:1], None)
     model, notes = _converted(reference, patches, inputs, weights)
     folds = conversion.fold_norms(model, watch_layers(model, samples[0]))
-    rescalings = _exact_balancing(model, samples, judge)
+    rescalings = _exact_balancing(model, samples, evaluator)
     if rescalings is None:
         folds, rescalings = [], []
         model, notes = _converted(reference, patches, inputs, weights)
@@ -80,12 +82,12 @@ def rounding_limit(model: nn.Module) -> float:
 
 
 def _exact_balancing(
-    model: nn.Module, samples: Sequence[Sample], judge: Judge
+    model: nn.Module, samples: Sequence[Sample], evaluator: Evaluator
 ) -> list[Rescaling] | None:
     """Return None if the results change, as when a layer's weights are read from outside it."""
     try:
         rescalings = balance_convolutions(model, watch_layers(model, samples[0]), samples)
-        return rescalings if judge.measure(model) <= rounding_limit(model) else None
+        return rescalings if evaluator.measure(model) <= rounding_limit(model) else None
     except CalibrationError:  # if a sample is at fault, it fails again when it is observed
         return None
 

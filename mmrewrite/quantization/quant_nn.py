@@ -7,7 +7,7 @@ that layer's results until it is calibrated.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +24,8 @@ class QuantLayer(Switched):
 
     default_quant_desc_input: ClassVar[QuantDescriptor] = QuantDescriptor()
     default_quant_desc_weight: ClassVar[QuantDescriptor] = QuantDescriptor(7, 0, symmetric=True)
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+    weight: torch.Tensor
+    bias: torch.Tensor | None
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class QuantLayer(Switched):
         self.init_switches(device, **dict.fromkeys(self.switches, 0))
 
 
-class QuantLinear(QuantLayer, nn.Linear):
+class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[misc]  # torch types bias as not None
     """y = Q(x) Q(W)' + b, with two remedies for inputs that have outliers.
 
     smoothed:  y = Q(x * s) Q(W / s)' + b   moves the range of a few channels into the weight
@@ -86,6 +86,12 @@ class QuantConv(QuantLayer):
 
     switches = ("block_depth",)
     block_depth: int
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: str | tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    padding_mode: Literal["zeros", "reflect", "replicate", "circular"]
     convolve: ClassVar[Callable[..., torch.Tensor]]
 
     def add_quantizers(
@@ -98,7 +104,7 @@ class QuantConv(QuantLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, padding = input, self.padding
         if self.padding_mode != "zeros":
-            x, padding = F.pad(x, self._margins(), self.padding_mode), 0
+            x, padding = F.pad(x, self._margins(), self.padding_mode), (0,) * len(self.stride)
         x, weight = self.input_quantizer(x), self.weight_quantizer(self.weight)
         y = self.convolve(x, weight, self.bias, self.stride, padding, self.dilation, self.groups)
         return self.output_quantizer(y)
@@ -128,3 +134,13 @@ class QuantConv3d(QuantConv, nn.Conv3d):
     """A quantized `nn.Conv3d`."""
 
     convolve = staticmethod(lambda *args: F.conv3d(*args))
+
+
+def channel_axis(layer: nn.Module) -> int:
+    """Return the axis, counted from the end, of the channels in a layer's input and output."""
+    return -1 - len(getattr(layer, "stride", ()))
+
+
+def smoothing_of(layer: QuantLayer) -> torch.Tensor | int:
+    """Return what a layer multiplies its input by, and divides its weight by."""
+    return layer.smoothing if isinstance(layer, QuantLinear) and layer.smoothed else 1

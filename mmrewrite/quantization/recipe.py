@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,7 +67,7 @@ def save_recipe(model: nn.Module, path: Path) -> None:
         if isinstance(module, Switched)
         for buffer in (SETTINGS, *module.calibrated_buffers)
     }
-    arrays = {
+    arrays: dict[str, Any] = {
         key: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
         for key, tensor in tensors.items()
     }
@@ -101,12 +102,13 @@ def _rearrange(model: nn.Module, recipe: Recipe, example: Sample) -> None:
     for module in list(model.modules()):
         conversion.convert_layer(module)
     for conv, norm in recipe.folds:
-        conversion.fold_norm(model, model.get_submodule(conv), model.get_submodule(norm))
+        conversion.fold_norm(
+            model, conversion.convolution_at(model, conv), model.get_submodule(norm)
+        )
     for step in recipe.rescalings:
         rescale(model, step)
-    if before is not None and relative_error([before], [example.run(model)]).error > rounding_limit(
-        model
-    ):
+    error = 0.0 if before is None else relative_error([before], [example.run(model)]).error
+    if error > rounding_limit(model):
         raise ConfigError("its convolutions and BatchNorm layers are connected in another way")
 
 
@@ -118,7 +120,7 @@ def _calibrate(model: nn.Module, recipe: Recipe, state: Tensors) -> None:
             set_weight_range(layer)
     for name, correction in recipe.bias_corrections.items():
         bias = model.get_parameter(name)
-        bias += correction.to(bias)
+        bias.add_(correction.to(bias))
     for layer in layers:
         snap_bias(layer)
 

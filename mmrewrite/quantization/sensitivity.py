@@ -19,7 +19,7 @@ from mmrewrite.core.progress import report_progress
 from mmrewrite.quantization.accuracy import spread
 from mmrewrite.quantization.channels import Band, as_real, by_channel
 from mmrewrite.quantization.groups import FLOAT, Group
-from mmrewrite.quantization.quant_nn import QuantConv
+from mmrewrite.quantization.quant_nn import QuantConv, channel_axis
 from mmrewrite.quantization.quantizer import is_float_tensor
 from mmrewrite.quantization.samples import Sample, outputs_in
 
@@ -65,12 +65,12 @@ class _Probe:
 
     def _backward(self, model: nn.Module, sample: Sample, generator: torch.Generator) -> bool:
         try:
-            loss = sum(
+            terms = [
                 _projection(y, [band for band in self.bands if band.axis.path == path], generator)
                 for path, y in outputs_in(sample.run(model)).items()
                 if y.requires_grad and y.numel()
-            )
-            torch.autograd.grad(loss, self.anchor)
+            ]
+            torch.autograd.grad(sum(terms[1:], terms[0]), self.anchor)
         except Exception:  # the sample has run before, so it is the gradient that fails
             return False
         return True
@@ -102,7 +102,7 @@ class _Probe:
         """The squared relative error of a layer's output: by channel, if any channel is small."""
         if isinstance(member, QuantConv) and _rectifies(member):
             y, change = y.relu(), change.where(y > 0, 0)
-        dim = -1 - len(getattr(member, "stride", ()))
+        dim = channel_axis(member)
         error, energy = (
             (by_channel(t, dim) if self.bands and t.dim() else t.reshape(1, -1)).square().sum(1)
             for t in (change, y.float())

@@ -7,12 +7,13 @@ the model runs again with a little noise ahead of each rounding.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from mmrewrite.errors import ExportError
 from mmrewrite.quantization.calibration import evaluating
@@ -40,12 +41,8 @@ def integer_tolerance(model: nn.Module, example: Sample) -> float | None:
             return None
         return args[0] + _noise(args[0], generator) * (_NOISE * quantizer.scale.min())
 
-    def install(undo: ExitStack) -> None:
-        for quantizer in active:
-            if quantizer not in weights:
-                undo.enter_context(quantizer.register_forward_pre_hook(shake))
-
-    return max(_LEAST, _MARGIN * _largest_change(model, example, install))
+    hooks = (each.register_forward_pre_hook(shake) for each in active if each not in weights)
+    return max(_LEAST, _MARGIN * _largest_change(model, example, hooks))
 
 
 def half_tolerance(model: nn.Module, example: Sample) -> float:
@@ -70,12 +67,9 @@ def half_tolerance(model: nn.Module, example: Sample) -> float:
             )
         return y * (1 + _noise(y, generator) * _HALF.eps)
 
-    def install(undo: ExitStack) -> None:
-        for layer in layers:
-            undo.enter_context(layer.register_forward_hook(shake))
-
+    hooks = (layer.register_forward_hook(shake) for layer in layers)
     # The weights and the inputs round too, and some kernels also sum in float16.
-    return max(2 * _LEAST, 2 * _MARGIN * _largest_change(model, example, install))
+    return max(2 * _LEAST, 2 * _MARGIN * _largest_change(model, example, hooks))
 
 
 def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -83,9 +77,9 @@ def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _largest_change(
-    model: nn.Module, example: Sample, install: Callable[[ExitStack], None]
-) -> float:
+def _largest_change(model: nn.Module, example: Sample, hooks: Iterator[RemovableHandle]) -> float:
+    """Return how far the outputs move once `hooks`, which registers each as it yields, is run."""
+
     def run() -> dict[str, torch.Tensor]:
         copy = example.mapped(torch.clone)
         found = outputs_in(model(*copy.args, **copy.kwargs)).items()
@@ -93,7 +87,8 @@ def _largest_change(
 
     with evaluating(model), ExitStack() as undo:
         expected = run()
-        install(undo)
+        for hook in hooks:
+            undo.enter_context(hook)
         trials = [run() for _ in range(_TRIALS)]
     changes = [
         _relative_change(expected[path], y)

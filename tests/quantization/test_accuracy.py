@@ -8,7 +8,7 @@ from torch import nn
 
 from mmrewrite import ConfigError, export, load
 from mmrewrite.quantization import AccuracyError, quantize
-from mmrewrite.quantization.accuracy import Judge, relative_error
+from mmrewrite.quantization.accuracy import Evaluator, relative_error
 from mmrewrite.quantization.channels import OutputStatistics
 from mmrewrite.quantization.samples import Sample
 
@@ -74,7 +74,7 @@ def figures(results, change, held_out=4):
     statistics = OutputStatistics()
     for result in results[held_out:]:
         statistics.add(result)
-    judge = Judge(nn.Identity(), [Sample((y,)) for y in results[:held_out]], None, statistics)
+    judge = Evaluator(nn.Identity(), [Sample((y,)) for y in results[:held_out]], None, statistics)
     actual = [change(y) for y in judge.expected]
     whole = relative_error(judge.expected, actual).error
     return relative_error(judge.expected, actual, judge.channels).error, whole

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 
 from mmrewrite.graph.editing.insertion import copy_node
-from mmrewrite.graph.effects import erase, outside_writers
+from mmrewrite.graph.effects import erase, first_operand, operands, outputs_of, outside_writers
+from mmrewrite.graph.layout import TreeSpec
 from mmrewrite.graph.module import Holder, TracedModule, callee_of, join
 from mmrewrite.graph.routine import Routine, flatten_call
 from mmrewrite.graph.runtime import pick, rebuild, updated
@@ -54,14 +55,16 @@ def _inline(
             continue
         if callee := callee_of(module, node):
             leaves = _arguments(callee.routine, node, copies)
-            outputs, writers[node] = _inline(graph, callee, join(path, node.args[0].target), leaves)
-            copies[node] = callee.routine.gives.build(outputs)
+            outputs, writers[node] = _inline(
+                graph, callee, join(path, str(first_operand(node).target)), leaves
+            )
+            copies[node] = callee.routine.gives.unflatten(outputs)
         elif node.target is pick and node.args[0] in writers:
             copies[node] = follow(copies[node.args[0]], node.args[1])
         else:
             copies[node] = _copy(graph, node, path, copies, writers)
     outside = [new for node in outside_writers(source) for new in writers.get(node, [copies[node]])]
-    return [copies[node] for node in source.output_node().args[0]], outside
+    return [copies[node] for node in outputs_of(source)], outside
 
 
 def _copy(
@@ -78,15 +81,14 @@ def _copy(
         else node.name
     )
     if node.target is updated:
-        causes = [new for old in node.args[1:] for new in writers.get(old, [copies[old]])]
-        made = graph.create_node(
-            "call_function", updated, (copies[node.args[0]], *causes), name=name
-        )
+        tensor, *calls = operands(node)
+        causes = [new for old in calls for new in writers.get(old, [copies[old]])]
+        made = graph.create_node("call_function", updated, (copies[tensor], *causes), name=name)
         made.meta.update(node.meta)
         return made
     made = copy_node(graph, node, copies, name)
     if node.op == "get_attr":
-        made.target, made.meta["constant"] = join(path, node.target), True
+        made.target, made.meta["constant"] = join(path, str(node.target)), True
         if "source" in node.meta and root_of(node.meta["source"]) == SELF:
             made.meta["source"] = rebased(node.meta["source"], source_of_path(path))
     return made
@@ -97,7 +99,7 @@ def _arguments(callee: Routine, call: fx.Node, copies: dict[fx.Node, Any]) -> li
 
     def opened(node: fx.Node) -> Any:
         if node.target is rebuild:
-            return node.args[0].build(copies[item] for item in node.args[1:])
+            return cast(TreeSpec, node.args[0]).unflatten(copies[item] for item in operands(node))
         return copies[node]
 
     args, kwargs = fx.map_arg((call.args[1:], call.kwargs), opened)

@@ -9,33 +9,34 @@ from typing import Any
 from torch import fx, nn
 
 from mmrewrite.graph.editing.replacement import place_after
+from mmrewrite.graph.effects import outputs_of
 from mmrewrite.graph.errors import GraphError
-from mmrewrite.graph.examples import Unknown, real_values, refresh_shapes, stand_in
-from mmrewrite.graph.layout import Layout
+from mmrewrite.graph.examples import DynamicNumber, example_value, real_values, refresh_shapes
+from mmrewrite.graph.layout import TreeSpec
 from mmrewrite.graph.module import TracedModule, join
 from mmrewrite.graph.tracing.tracer import trace
 from mmrewrite.torch_compat.tracing import members_of
 
 
 class _Call(nn.Module):
-    def __init__(self, func: Callable[..., Any], layout: Layout):
+    def __init__(self, func: Callable[..., Any], spec: TreeSpec):
         super().__init__()
-        self.func, self.layout = func, layout
+        self.func, self.layout = func, spec
 
     def forward(self, *leaves: Any) -> Any:
-        args, kwargs = self.layout.build(leaves)
+        args, kwargs = self.layout.unflatten(leaves)
         return self.func(*args, **kwargs)
 
 
 def insert(
-    owner: TracedModule, func: Callable[..., Any], layout: Layout, inputs: list[fx.Node]
-) -> tuple[Layout, list[fx.Node]]:
+    owner: TracedModule, func: Callable[..., Any], spec: TreeSpec, inputs: list[fx.Node]
+) -> tuple[TreeSpec, list[fx.Node]]:
     """`inputs` are the leaves of `(args, kwargs)`. Return the result's layout and leaves."""
     if not callable(func):
         raise GraphError(f"insert_function takes a function or a module, not {func!r}.")
-    piece = _trace_piece(owner, func, layout, inputs)
+    piece = _trace_piece(owner, func, spec, inputs)
     routine, graph = piece.routine, owner.routine.graph
-    if not routine.graph.output_node().args[0]:
+    if not outputs_of(routine.graph):
         raise GraphError(f"{func!r} returns no tensor. An inserted function acts by its result.")
     names = _adopt_members(owner, piece)
     copies = dict(zip(routine.inputs(), inputs, strict=True))
@@ -55,7 +56,7 @@ def insert(
                 copies[node] = copy_node(graph, node, copies, name)
                 copies[node].meta["inserted"] = True
     owner.routine.changed()
-    return routine.gives, [copies[node] for node in routine.graph.output_node().args[0]]
+    return routine.gives, [copies[node] for node in outputs_of(routine.graph)]
 
 
 def copy_node(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, Any], name: str) -> fx.Node:
@@ -66,18 +67,20 @@ def copy_node(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, Any], name: 
 
 
 def _trace_piece(
-    owner: TracedModule, func: Any, layout: Layout, inputs: list[fx.Node]
+    owner: TracedModule, func: Any, spec: TreeSpec, inputs: list[fx.Node]
 ) -> TracedModule:
     """Trace on stand-ins, which are cheap. If they won't do, run the graph for its values."""
     if owner.routine.stale:
         with contextlib.suppress(Exception):
             refresh_shapes(owner)
-    call = _Call(func, layout)
+    call = _Call(func, spec)
     call.training = owner.training
 
     def attempt(values: dict[fx.Node, Any]) -> TracedModule:
-        leaves = [values[node] if node in values else stand_in(node) for node in inputs]
-        leaves = [Unknown(leaf) if isinstance(leaf, (int, float)) else leaf for leaf in leaves]
+        leaves = [values[node] if node in values else example_value(node) for node in inputs]
+        leaves = [
+            DynamicNumber(leaf) if isinstance(leaf, (int, float)) else leaf for leaf in leaves
+        ]
         return trace(call, leaves, {}, share_weights=True)
 
     try:

@@ -8,10 +8,10 @@ import keyword
 import torch
 from torch import fx
 
-from mmrewrite.graph.effects import ancestors, erase, remove_dead_code
+from mmrewrite.graph.effects import ancestors, erase, outputs_of, remove_dead_code
 from mmrewrite.graph.errors import GraphError
 from mmrewrite.graph.examples import Example, real_values
-from mmrewrite.graph.layout import LEAF, Layout, is_tensor
+from mmrewrite.graph.layout import LEAF, TreeSpec, is_tensor
 from mmrewrite.graph.module import TracedModule
 from mmrewrite.graph.routine import Routine
 from mmrewrite.graph.runtime import assume
@@ -62,12 +62,12 @@ def reset_inputs(module: TracedModule, nodes: list[fx.Node]) -> list[fx.Node]:
 def add_output(module: TracedModule, node: fx.Node) -> None:
     gives, graph = module.routine.gives, module.routine.graph
     items = gives.items if gives.kind is tuple else ((0, gives),)
-    module.routine.gives = Layout(tuple, (*items, (len(items), LEAF)))
-    graph.output_node().args = ([*graph.output_node().args[0], node],)
+    module.routine.gives = TreeSpec(tuple, (*items, (len(items), LEAF)))
+    graph.output_node().args = ([*outputs_of(graph), node],)
     module.routine.changed()
 
 
-def reset_outputs(module: TracedModule, layout: Layout, nodes: list[fx.Node]) -> None:
+def reset_outputs(module: TracedModule, spec: TreeSpec, nodes: list[fx.Node]) -> None:
     if not nodes:
         raise GraphError("A graph needs at least one output.")
     graph, last = module.routine.graph, max(nodes)
@@ -75,7 +75,7 @@ def reset_outputs(module: TracedModule, layout: Layout, nodes: list[fx.Node]) ->
     for node in graph.find_nodes(op="call_function", target=assume):
         if node > last:  # it can only have steered what comes after it
             erase(node)
-    module.routine.gives = layout
+    module.routine.gives = spec
     module.routine.changed()
 
 
@@ -106,19 +106,19 @@ def _drop_all_that_needs(graph: fx.Graph, gone: set[fx.Node]) -> None:
         erase(node)
 
 
-def _traced_arguments(routine: Routine) -> dict[str, Layout]:
+def _traced_arguments(routine: Routine) -> dict[str, TreeSpec]:
     """The arguments that the trace was given, with `*args` and `**kwargs` spelled out."""
     takes = {}
-    for name, layout in routine.takes.items():
+    for name, spec in routine.takes.items():
         kind = routine.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:
-            takes.update({f"{name}_{index}": part for index, part in layout.items})
+            takes.update({f"{name}_{index}": part for index, part in spec.items})
         else:
-            takes.update(layout.items if kind is inspect.Parameter.VAR_KEYWORD else {name: layout})
+            takes.update(spec.items if kind is inspect.Parameter.VAR_KEYWORD else {name: spec})
     return takes
 
 
-def _set_arguments(routine: Routine, takes: dict[str, Layout]) -> None:
+def _set_arguments(routine: Routine, takes: dict[str, TreeSpec]) -> None:
     routine.signature = inspect.Signature([inspect.Parameter(name, _PLAIN) for name in takes])
     routine.takes = takes
     routine.changed()

@@ -18,10 +18,10 @@ Rewiring = dict[fx.Node, dict[fx.Node, fx.Node]]  # for each user, its new input
 
 def replace(edits: dict[Routine, dict[fx.Node, fx.Node]]) -> None:
     """The work is local: it grows with the distance between old and new, not with the graph."""
-    plans = {routine: _plan(pairs) for routine, pairs in edits.items()}
-    for rewiring in plans.values():
+    rewirings = {routine: _rewiring(pairs) for routine, pairs in edits.items()}
+    for rewiring in rewirings.values():
         _refuse_cycles(rewiring)
-    for routine, rewiring in plans.items():
+    for routine, rewiring in rewirings.items():
         _apply(routine, edits[routine], rewiring)
 
 
@@ -32,16 +32,15 @@ def _apply(routine: Routine, pairs: dict[fx.Node, fx.Node], rewiring: Rewiring) 
         )
     copies = {old: _copy_of(new) for old, new in pairs.items() if _needs_copy(old, new)}
     for user, inputs in rewiring.items():
-        chosen = {old: copies.get(old, new) for old, new in inputs.items()}
-        user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda n, c=chosen: c.get(n, n)
-        )
+        chosen = {node: node for node in user.all_input_nodes}
+        chosen |= {old: copies.get(old, new) for old, new in inputs.items()}
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), chosen.__getitem__)
     for user in sorted(rewiring):
         _hoist_inputs_of(user)
     routine.changed()
 
 
-def _plan(pairs: dict[fx.Node, fx.Node]) -> Rewiring:
+def _rewiring(pairs: dict[fx.Node, fx.Node]) -> Rewiring:
     rewiring: Rewiring = defaultdict(dict)
     unused = _only_computing(pairs.values())
     for old, new in pairs.items():

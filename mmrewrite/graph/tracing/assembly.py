@@ -10,12 +10,12 @@ from torch import fx, nn
 
 from mmrewrite.graph.module import Holder, TracedModule, class_names, member_name
 from mmrewrite.graph.sources import ConstantSource
-from mmrewrite.graph.tracing.calls import Calls
-from mmrewrite.graph.tracing.values import Captured, tensors_of
+from mmrewrite.graph.tracing.calls import CallRecorder
+from mmrewrite.graph.tracing.values import CapturedTensor, tensors_of
 from mmrewrite.torch_compat.tracing import is_saved_buffer, members_of
 
 
-def assemble(calls: Calls, weights: dict[int, Any], share_weights: bool) -> TracedModule:
+def assemble(calls: CallRecorder, weights: dict[int, Any], share_weights: bool) -> TracedModule:
     """`weights` maps the id of each of the model's tensors to the one that the trace gets."""
     made = dict(weights)
 
@@ -50,7 +50,7 @@ def _hold(module: nn.Module, name: str, tensor: torch.Tensor, is_saved: bool) ->
         module.register_buffer(name, tensor, persistent=is_saved)
 
 
-def _place(found: Captured, made: dict[int, Any], share_weights: bool) -> None:
+def _place(found: CapturedTensor, made: dict[int, Any], share_weights: bool) -> None:
     tensor = found.before
     if isinstance(found.tensor, nn.Parameter):
         tensor = found.tensor if share_weights else nn.Parameter(tensor, found.tensor.requires_grad)

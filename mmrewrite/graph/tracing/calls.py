@@ -13,11 +13,11 @@ from torch import nn
 
 from mmrewrite.core.registry import all_rules
 from mmrewrite.core.targets import TargetMissing
-from mmrewrite.graph.layout import Layout, is_tensor, split
+from mmrewrite.graph.layout import TreeSpec, flatten_tree, is_tensor
 from mmrewrite.graph.module import member_name
 from mmrewrite.graph.routine import Routine
 from mmrewrite.graph.sources import LocalSource
-from mmrewrite.graph.tracing.recorder import Recorder
+from mmrewrite.graph.tracing.recorder import OperationRecorder
 from mmrewrite.graph.tracing.scope import Scope
 from mmrewrite.graph.tracing.symbols import plain
 from mmrewrite.graph.tracing.values import tensors_of
@@ -30,10 +30,10 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
-class Calls:
+class CallRecorder:
     """One attempt at a trace. `routines` collects a graph for each module that gets one, by id."""
 
-    def __init__(self, model: nn.Module, recorder: Recorder):
+    def __init__(self, model: nn.Module, recorder: OperationRecorder):
         self.model, self.recorder, self.values = model, recorder, recorder.values
         self.routines: dict[int, Routine] = {}
         self._fingerprints: dict[int, Any] = {}
@@ -49,7 +49,7 @@ class Calls:
             and not isinstance(module, _CONTAINERS)
             and not has_forward_hooks(module)
             and "forward" not in vars(module)
-            and id(module) not in self.recorder.plan.opened
+            and id(module) not in self.recorder.hints.opened
             and id(module) not in self._wrapped
         )
 
@@ -83,12 +83,12 @@ class Calls:
             takes = self._add_inputs(scope, signature.bind(*args, **kwargs).arguments)
         result = call(*args, **kwargs)
         with unobserved():
-            gives, leaves = split(result, is_leaf=values.is_leaf)
+            gives, leaves = flatten_tree(result, is_leaf=values.is_leaf)
             scope.close([values.node_for(leaf) for _, leaf in leaves])
         key, nested = id(scope.module), scope.parent is not None
         if nested:
-            layouts = {name: layout.key() for name, layout in (*takes.items(), ("", gives))}
-            fingerprint = (scope.fingerprint(), layouts)
+            specs = {name: spec.key() for name, spec in (*takes.items(), ("", gives))}
+            fingerprint = (scope.fingerprint(), specs)
             passes_on = any(id(leaf) in scope.parent.entries for _, leaf in leaves)  # type: ignore[union-attr]
             differs = self._fingerprints.setdefault(key, fingerprint) != fingerprint
             if differs or (passes_on and _is_mutable(gives)):
@@ -96,7 +96,7 @@ class Calls:
         self.routines.setdefault(key, Routine(scope.graph, signature, takes, gives, nested))
         return result
 
-    def _add_inputs(self, scope: Scope, arguments: dict[str, Any]) -> dict[str, Layout]:
+    def _add_inputs(self, scope: Scope, arguments: dict[str, Any]) -> dict[str, TreeSpec]:
         outer = scope.parent.entries if scope.parent else {}
 
         def is_leaf(value: Any) -> bool:
@@ -106,7 +106,7 @@ class Calls:
 
         takes = {}
         for name, value in arguments.items():
-            takes[name], leaves = split(value, LocalSource(name), is_leaf, not scope.parent)
+            takes[name], leaves = flatten_tree(value, LocalSource(name), is_leaf, not scope.parent)
             for source, leaf in leaves:
                 label = "_".join(
                     filter(None, "".join(c if c.isalnum() else " " for c in str(source)).split())
@@ -129,7 +129,7 @@ class Calls:
 
         def run() -> Any:
             if not is_layer:
-                return self._call_with_graph(origin, module, callee.target, args, kwargs)
+                return self._call_with_graph(origin, module, str(callee.target), args, kwargs)
             with recorder.opaque(
                 None if isinstance(module, torch.jit.ScriptModule) else id(module)
             ):
@@ -148,10 +148,10 @@ class Calls:
 
         def apart(value: Any) -> Any:
             """Each input needs an object of its own, even if the caller passes one twice."""
-            layout, leaves = split(value, is_leaf=self.values.is_leaf)
-            made, leaves = self.recorder.distinct(value, layout, leaves, set(), seen)
+            spec, leaves = flatten_tree(value, is_leaf=self.values.is_leaf)
+            made, leaves = self.recorder.distinct(value, spec, leaves, set(), seen)
             seen.update(id(leaf) for _, leaf in leaves)
-            if made is not value and _is_mutable(layout):
+            if made is not value and _is_mutable(spec):
                 self.values.inlined.add(id(module))
             return made
 
@@ -167,7 +167,7 @@ class Calls:
         """A layer that the model changes as it runs can't be kept whole, nor one that holds it."""
         if self.is_layer(module) and not isinstance(module, torch.jit.ScriptModule):
             holders = (item for item in self.model.modules() if module in item.modules())
-            self.recorder.plan.opened.update(id(item) for item in holders if self.is_layer(item))
+            self.recorder.hints.opened.update(id(item) for item in holders if self.is_layer(item))
 
     def _getattr(self, origin: Any, module: nn.Module, name: str) -> Any:
         if name != "training" or id(module) not in self._flags:
@@ -238,11 +238,11 @@ def signature_of(module: nn.Module, args: Any, kwargs: Any) -> inspect.Signature
     return signature
 
 
-def _is_mutable(layout: Layout) -> bool:
+def _is_mutable(spec: TreeSpec) -> bool:
     """A mutable container may be shared, so the tracer must not hand on a rebuilt one."""
-    if layout.kind is None:
+    if spec.kind is None:
         return False
-    return not issubclass(layout.kind, tuple) or any(_is_mutable(part) for _, part in layout.items)
+    return not issubclass(spec.kind, tuple) or any(_is_mutable(part) for _, part in spec.items)
 
 
 def _wrapped_by_rules(model: nn.Module) -> set[int]:

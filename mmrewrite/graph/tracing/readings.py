@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from mmrewrite.graph.naming import method_name
-from mmrewrite.graph.tracing.facts import Facts
+from mmrewrite.graph.tracing.scalars import ScalarTracker
 from mmrewrite.graph.tracing.symbols import plain
 
 _SIZES = ("shape", "size", "numel", "nelement", "__len__")
@@ -26,45 +26,45 @@ _CONVERSIONS = {
 READERS = frozenset((*_SIZES, *_FIXED, *_OF_LAYOUT, *_OF_DATA, *_CONVERSIONS))
 
 
-def read(facts: Facts, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def read(scalars: ScalarTracker, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make a call that is among `READERS`, and return what the model's code may have of it."""
     result = func(*plain(args), **plain(kwargs))
-    values, tensor = facts.values, [*args, *kwargs.values()][0]
+    values, tensor = scalars.values, [*args, *kwargs.values()][0]
     if name in _FIXED:
-        facts.fix(_FIXED[name], tensor)
+        scalars.fix(_FIXED[name], tensor)
         return result
     if name in _SIZES:
-        return result if isinstance(tensor, nn.Parameter) else _size(facts, name, *args, **kwargs)
-    is_data = name not in _OF_LAYOUT and any(map(facts.is_data, args))
+        return result if isinstance(tensor, nn.Parameter) else _size(scalars, name, *args, **kwargs)
+    is_data = name not in _OF_LAYOUT and any(map(scalars.is_data, args))
     if check := _CONVERSIONS.get(name):
         if is_data:
-            facts.refuse_data()
+            scalars.refuse_data()
         node = values.scope.emit("call_method", check, [values.node_for(tensor)], name=check)
-        facts.assume(node, result if name == "__bool__" else getattr(tensor, check)())
+        scalars.assume(node, result if name == "__bool__" else getattr(tensor, check)())
         return result
     method = method_name(func)
     op = "call_method" if method else "call_function"
     node = values.scope.emit(op, method or func, *values.argument((args, kwargs)), name=name)
-    return _numbers(facts, node, result, is_data)
+    return _numbers(scalars, node, result, is_data)
 
 
-def _size(facts: Facts, name: str, input: torch.Tensor, dim: Any = None) -> Any:
+def _size(scalars: ScalarTracker, name: str, input: torch.Tensor, dim: Any = None) -> Any:
     if name == "__len__":
-        return facts.settle(facts.size(input, 0))
+        return scalars.specialize(scalars.size(input, 0))
     if name in ("numel", "nelement"):
-        return facts.numel(input)
+        return scalars.numel(input)
     if dim is not None:
-        return facts.size(input, facts.settle(dim))
-    facts.fix("ndim", input)
-    return torch.Size([facts.size(input, axis) for axis in range(input.dim())])
+        return scalars.size(input, scalars.specialize(dim))
+    scalars.fix("ndim", input)
+    return torch.Size([scalars.size(input, axis) for axis in range(input.dim())])
 
 
-def _numbers(facts: Facts, node: fx.Node, result: Any, is_data: bool) -> Any:
+def _numbers(scalars: ScalarTracker, node: fx.Node, result: Any, is_data: bool) -> Any:
     if not isinstance(result, (list, tuple)):
-        return facts.number(node, result, is_data)
+        return scalars.number(node, result, is_data)
     node.meta["length"] = len(result)
-    emit, items = facts.values.scope.emit, []
+    emit, items = scalars.values.scope.emit, []
     for index, value in enumerate(result):
         item = emit("call_method", "__getitem__", (node, index), name="item", optional=True)
-        items.append(_numbers(facts, item, value, is_data))
+        items.append(_numbers(scalars, item, value, is_data))
     return type(result)(items)

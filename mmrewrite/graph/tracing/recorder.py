@@ -14,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from mmrewrite.core.report import TargetRecord
 from mmrewrite.graph.effects import erase
-from mmrewrite.graph.layout import LEAF, Layout, is_tensor, split
+from mmrewrite.graph.layout import LEAF, TreeSpec, flatten_tree, is_tensor
 from mmrewrite.graph.naming import method_name
 from mmrewrite.graph.runtime import applied_rules, rule_gates
 from mmrewrite.graph.tracing.callers import current_location, is_passed_straight_on, model_frames
-from mmrewrite.graph.tracing.facts import Facts
 from mmrewrite.graph.tracing.readings import READERS, read
+from mmrewrite.graph.tracing.scalars import ScalarTracker
 from mmrewrite.graph.tracing.symbols import is_symbol, plain, symbol_for
 from mmrewrite.graph.tracing.values import Values
 from mmrewrite.rewriters.context import current_activation
@@ -34,7 +34,7 @@ _FLAG_POSITIONS = {"dropout": 2, "batch_norm": 5, "rrelu": 3}
 
 
 @dataclass
-class Plan:
+class RetraceHints:
     """What earlier attempts found out: modules to inline, and layers and `F.*` to look inside."""
 
     inlined: set[int] = field(default_factory=set)
@@ -45,11 +45,11 @@ class Plan:
         return len(self.inlined) + len(self.opened)
 
 
-class Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, plan: Plan):
-        self.plan, self.paused = plan, False
-        self.values = Values(model, plan.inlined, self._surroundings)
-        self.facts = Facts(self.values, plan.static)
+class OperationRecorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, hints: RetraceHints):
+        self.hints, self.paused = hints, False
+        self.values = Values(model, hints.inlined, self._surroundings)
+        self.scalars = ScalarTracker(self.values, hints.static)
         self._gates, self._records = rule_gates(), rule_records()
         self._autocast = _autocast_states()
         self._has_grad = True  # as the model set it; torch also clears it in an autograd function
@@ -64,7 +64,7 @@ class Recorder(TorchFunctionMode):
         if rule is not None and not rule.running:  # type: ignore[attr-defined]
             with self:
                 return rule(*args, **kwargs)
-        if key in self.plan.opened:
+        if key in self.hints.opened:
             with self:
                 return functional_bodies()[key](*args, **kwargs)
         return self._dispatch(func, key, args, kwargs)
@@ -80,7 +80,7 @@ class Recorder(TorchFunctionMode):
         name = getattr(func.__self__, "__name__", "") if is_getter else name
         with unobserved():
             if name in READERS:
-                return read(self.facts, func, name, args, kwargs)
+                return read(self.scalars, func, name, args, kwargs)
         if name in _IGNORED or (is_getter and name not in _TENSOR_ATTRIBUTES):
             return func(*plain(args), **plain(kwargs))
 
@@ -113,34 +113,34 @@ class Recorder(TorchFunctionMode):
             node_args, node_kwargs = self._with_flag(
                 name, values.argument(args), values.argument(kwargs)
             )
-            inputs = [leaf for _, leaf in split((args, kwargs), is_leaf=values.is_leaf)[1]]
+            inputs = [leaf for _, leaf in flatten_tree((args, kwargs), is_leaf=values.is_leaf)[1]]
             versions = [(item, version_of(item)) for item in inputs if is_tensor(item)]
         result = run()
         with unobserved():
             changed = [item for item, version in versions if version_of(item) != version]
             changed = changed or [item for item, _ in versions[:1] if in_place]
             is_device = target is getattr and type(result) is torch.device
-            layout, leaves = (
-                (LEAF, [(None, result)]) if is_device else split(result, is_leaf=values.is_leaf)
+            spec, leaves = (
+                (LEAF, [(None, result)])
+                if is_device
+                else flatten_tree(result, is_leaf=values.is_leaf)
             )
             if not leaves and not changed and (result is not None or not inputs):
                 return result
             call = scope.emit(op, target, node_args, node_kwargs, name=name.replace(".", "_"))
-            result, leaves = self.distinct(
-                result, layout, leaves, {*map(id, changed)}, scope.entries
-            )
+            result, leaves = self.distinct(result, spec, leaves, {*map(id, changed)}, scope.entries)
             if changed:
                 scope.note_writes(call, changed)
-            scope.bind_results(call, layout, leaves)  # type: ignore[arg-type]
+            scope.bind_results(call, spec, leaves)  # type: ignore[arg-type]
             if target != "__call__":
-                _note_length_and_effect(call, layout, changed, is_device)
+                _note_length_and_effect(call, spec, changed, is_device)
             for item in changed:
                 scope.node_of(item)
-            self.facts.spread(name, inputs, [*changed, *(leaf for _, leaf in leaves)])
+            self.scalars.spread(name, inputs, [*changed, *(leaf for _, leaf in leaves)])
         return result
 
     def distinct(
-        self, value: Any, layout: Layout, leaves: Any, exempt: set[int], taken: Any
+        self, value: Any, spec: TreeSpec, leaves: Any, exempt: set[int], taken: Any
     ) -> Any:
         """Put a twin in place of each leaf that stands for something already, as nodes go by id."""
         seen: set[int] = set()
@@ -151,16 +151,16 @@ class Recorder(TorchFunctionMode):
             twins.append((source, self._twin(leaf) if is_repeat else leaf))
         if all(old is new for (_, old), (_, new) in zip(leaves, twins, strict=True)):
             return value, leaves
-        return layout.build(leaf for _, leaf in twins), twins
+        return spec.unflatten(leaf for _, leaf in twins), twins
 
     def _twin(self, leaf: Any) -> Any:
         if is_tensor(leaf):
             return leaf.detach()
         if not is_symbol(leaf):
             return torch.device(str(leaf))
-        twin = symbol_for(leaf.value, self.facts)
-        if self.facts.is_data(leaf):
-            self.facts.add_data(twin)
+        twin = symbol_for(leaf.value, self.scalars)
+        if self.scalars.is_data(leaf):
+            self.scalars.add_data(twin)
         return twin
 
     @contextlib.contextmanager
@@ -172,11 +172,11 @@ class Recorder(TorchFunctionMode):
         finally:
             self.paused = False
         if key is not None and sum(record.calls for record in self._records) != before:
-            self.plan.opened.add(key)
+            self.hints.opened.add(key)
 
     def refuse_functions(self, args: tuple[Any, ...], name: str) -> None:
         if any(inspect.isroutine(item) or isinstance(item, nn.Module) for item in args):
-            self.facts.refuse(
+            self.scalars.refuse(
                 f"passes a function to {name}, and a trace can't see what that computes. "
                 "Call the function directly, or replace this call by a rule"
             )
@@ -184,7 +184,7 @@ class Recorder(TorchFunctionMode):
     def read_flag(self, module: nn.Module, training: bool) -> None:
         """Assume that the mode stays, unless the flag turns out to go straight to a function."""
         node = self.values.attribute(module, "training", kind="flag")
-        assumption = self.facts.assume(node, training, "the training flag")
+        assumption = self.scalars.assume(node, training, "the training flag")
         frame = next(model_frames(), None)
         self._flag_read = (frame, frame.f_lasti, assumption) if frame and assumption else None
 
@@ -243,10 +243,10 @@ def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 def _note_length_and_effect(
-    call: fx.Node, layout: Layout, changed: list[Any], is_device: bool
+    call: fx.Node, spec: TreeSpec, changed: list[Any], is_device: bool
 ) -> None:
-    if layout.kind in (tuple, list):
-        call.meta["length"] = len(layout.items)
+    if spec.kind in (tuple, list):
+        call.meta["length"] = len(spec.items)
     elif call.meta.get("kind") == "nothing" and not changed:
         call.meta["effect"] = True  # an assertion, or whatever else is called for no result
     elif is_device:

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from mmrewrite.graph.effects import erase, operands
-from mmrewrite.graph.layout import LEAF, Layout, Leaves, identity_of, is_tensor
+from mmrewrite.graph.layout import LEAF, Leaves, TreeSpec, identity_of, is_tensor
 from mmrewrite.graph.runtime import pick, updated
 from mmrewrite.graph.tracing.symbols import is_symbol, plain
 from mmrewrite.torch_compat.tracing import storage_of
@@ -36,7 +36,7 @@ class Scope:
         self.entries: dict[int, _Entry] = {}
         self.values: dict[fx.Node, Any] = {}
         self.calculated: dict[Any, Any] = {}  # what is known of sizes, so as to ask only once
-        self._last_write: dict[int, tuple[int, fx.Node]] = {}
+        self._last_write: dict[int | None, tuple[int, fx.Node]] = {}
         self._writes = 0
 
     def lineage(self) -> list[Scope]:
@@ -80,17 +80,17 @@ class Scope:
         if len(positions) < len(ids):  # one is inside an object, where we don't follow it
             call.meta["effect"] = True
 
-    def bind_results(self, call: fx.Node, layout: Layout, leaves: Leaves) -> None:
-        memories: dict[int, int] = {}
+    def bind_results(self, call: fx.Node, spec: TreeSpec, leaves: Leaves) -> None:
+        memories: dict[int | None, int] = {}
         for position, node in enumerate(operands(call)):
             if is_tensor(value := self.values.get(node)):
                 memories.setdefault(storage_of(value), position)
-        if layout is not LEAF:
-            call.meta["kind"] = "group" if layout.kind else "nothing"
-        fresh: dict[int, int] = {}
+        if spec is not LEAF:
+            call.meta["kind"] = "group" if spec.kind else "nothing"
+        fresh: dict[int | None, int] = {}
         for index, (source, value) in enumerate(leaves):
             node, name = call, f"{call.name}_{index}"
-            if layout is not LEAF:
+            if spec is not LEAF:
                 node = self.emit("call_function", pick, (call, source), name=name)
             if is_tensor(value):
                 memory = storage_of(value)
@@ -112,7 +112,7 @@ class Scope:
         def token(item: Any) -> Any:
             if isinstance(item, fx.Node):
                 return places[item]
-            if isinstance(item, Layout):
+            if isinstance(item, TreeSpec):
                 return item.key()
             return str(item) if type(item).__name__.endswith("Source") else (identity_of(item),)
 

@@ -18,41 +18,41 @@ _ARITHMETIC = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"
 )  # fmt: skip
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_UNARY = {
+_UNARY: dict[str, Callable[..., Any]] = {
     "neg": operator.neg, "pos": operator.pos, "abs": abs, "floor": math.floor, "ceil": math.ceil,
     "trunc": math.trunc, "round": round, "sym_float": torch.sym_float, "sym_int": torch.sym_int,
     "sym_max": torch.sym_max, "sym_min": torch.sym_min,
 }  # fmt: skip
 
 
-class Bookkeeper(Protocol):
+class Tracker(Protocol):
     def calculate(self, function: Callable[..., Any], *operands: Any) -> Any: ...
 
-    def settle(self, symbol: Symbol) -> Any: ...
+    def specialize(self, symbol: Symbol) -> Any: ...
 
 
 class Symbol:
-    def __init__(self, value: Any, keeper: Bookkeeper):
-        self.value, self.keeper = value, keeper
+    def __init__(self, value: Any, tracker: Tracker):
+        self.value, self.tracker = value, tracker
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
 
     def __bool__(self) -> bool:
-        return bool(self.keeper.calculate(operator.ne, self, 0))
+        return bool(self.tracker.calculate(operator.ne, self, 0))
 
     def __int__(self) -> int:
-        return int(self.keeper.settle(self))
+        return int(self.tracker.specialize(self))
 
     def __float__(self) -> float:
-        return float(self.keeper.settle(self))
+        return float(self.tracker.specialize(self))
 
     def __hash__(self) -> int:
-        return hash(self.keeper.settle(self))
+        return hash(self.tracker.specialize(self))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self.keeper.settle(self), dtype)
+        return np.asarray(self.tracker.specialize(self), dtype)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other  # type: ignore[operator]
@@ -79,8 +79,8 @@ class _Float(Symbol, torch.SymFloat):
     pass
 
 
-def symbol_for(value: int | float, keeper: Bookkeeper) -> Symbol:
-    return (_Float if isinstance(value, float) else _Int)(value, keeper)
+def symbol_for(value: int | float, tracker: Tracker) -> Symbol:
+    return (_Float if isinstance(value, float) else _Int)(value, tracker)
 
 
 def is_symbol(value: Any) -> bool:
@@ -91,7 +91,9 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
     def method(self: Symbol, *others: Any) -> Any:
         if not all(isinstance(other, (int, float)) for other in others):
             return NotImplemented
-        return self.keeper.calculate(function, *((*others, self) if reflected else (self, *others)))
+        return self.tracker.calculate(
+            function, *((*others, self) if reflected else (self, *others))
+        )
 
     return method
 

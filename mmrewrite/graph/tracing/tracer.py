@@ -17,14 +17,14 @@ from torch import fx, nn
 from mmrewrite.comparison import identical
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.graph.errors import GraphError
-from mmrewrite.graph.examples import Example, Unknown
-from mmrewrite.graph.layout import is_tensor, split
+from mmrewrite.graph.examples import DynamicNumber, Example
+from mmrewrite.graph.layout import flatten_tree, is_tensor
 from mmrewrite.graph.module import TracedModule
 from mmrewrite.graph.sources import GlobalSource, root_of
 from mmrewrite.graph.tracing.assembly import assemble
 from mmrewrite.graph.tracing.callers import location_of
-from mmrewrite.graph.tracing.calls import Calls
-from mmrewrite.graph.tracing.recorder import Plan, Recorder, rule_records
+from mmrewrite.graph.tracing.calls import CallRecorder
+from mmrewrite.graph.tracing.recorder import OperationRecorder, RetraceHints, rule_records
 from mmrewrite.graph.tracing.symbols import symbol_for
 from mmrewrite.graph.tracing.values import tensors_of
 from mmrewrite.rewriters.context import current_activation
@@ -61,7 +61,7 @@ def _generator_states() -> tuple[Any, ...]:
 def trace(model: nn.Module, args: Any, kwargs: Any, share_weights: bool) -> TracedModule:
     with torch.inference_mode(False), torch.enable_grad():
         tracer = _Tracer(model, args, kwargs)
-        calls = tracer.settled_attempt()
+        calls = tracer.trace_until_stable()
         tracer.refuse_hidden_dependence(calls)
         with unobserved():
             weights = {key: pair[0 if share_weights else 1] for key, pair in tracer.weights.items()}
@@ -86,67 +86,68 @@ class _Tracer:
     """Runs the model as often as it takes, each time from the state that it was given in."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any):
-        self.model, self.plan = model, Plan(inlined={id(model)})  # the root has its scope already
+        self.model = model
+        self.hints = RetraceHints(inlined={id(model)})  # the root has its scope already
         with unobserved():
-            self.layout, leaves = split((args, kwargs), is_leaf=_is_input, open_all=True)
+            self.layout, leaves = flatten_tree((args, kwargs), is_leaf=_is_input, open_all=True)
             self.inputs = [leaf for _, leaf in leaves]
             tensors = (item for module in model.modules() for item in tensors_of(module).values())
             self.weights = {id(tensor): (tensor, _copy_of(tensor)) for tensor in tensors}
 
-    def settled_attempt(self) -> Calls:
+    def trace_until_stable(self) -> CallRecorder:
         """Try until an attempt teaches nothing new. Code that symbols upset gets plain sizes."""
         while True:
-            known = self.plan.size()
+            known = self.hints.size()
             with _uncounted() as keep_counts:
                 try:
                     calls = self.attempt(_fresh)
                 except RewriteError:
                     raise
                 except Exception as error:
-                    if self.plan.static:
+                    if self.hints.static:
                         raise GraphError(
                             f"The model fails on its example at {location_of(error)}: "
                             f"{summarize(error)}"
                         ) from error
-                    self.plan.static = True
+                    self.hints.static = True
                     continue
-                if self.plan.size() == known:
+                if self.hints.size() == known:
                     keep_counts()
                     return calls
 
-    def attempt(self, prepare: Callable[[torch.Tensor], torch.Tensor]) -> Calls:
-        recorder = Recorder(self.model, self.plan)
-        calls, facts = Calls(self.model, recorder), recorder.facts
+    def attempt(self, prepare: Callable[[torch.Tensor], torch.Tensor]) -> CallRecorder:
+        recorder = OperationRecorder(self.model, self.hints)
+        calls, scalars = CallRecorder(self.model, recorder), recorder.scalars
         with unobserved():
             inputs = [
-                prepare(item) if is_tensor(item) else symbol_for(item.value, facts)
+                prepare(item) if is_tensor(item) else symbol_for(item.value, scalars)
                 for item in self.inputs
             ]
             for item in filter(is_tensor, inputs):
-                facts.add_data(item)
-        args, kwargs = self.layout.build(inputs)
+                scalars.add_data(item)
+        args, kwargs = self.layout.unflatten(inputs)
         scope = recorder.values.scope
         with self._restoring(calls), calls.intercepting(), announcing_capture(), recorder:
             calls.run_scope(scope, self.model, args, kwargs)
-        if facts.refusal:
-            raise facts.refusal
+        if scalars.refusal:
+            raise scalars.refusal
         with unobserved():
             for node, item in zip(
                 scope.graph.find_nodes(op="placeholder"), self.inputs, strict=True
             ):
                 if is_tensor(item):
-                    fixed = {name: (getattr(item, name), at) for name, at in facts.fixed.items()}
+                    fixed = {name: (getattr(item, name), at) for name, at in scalars.fixed.items()}
                     node.meta.update(example=Example(_fresh(item)), fixed=fixed)
         return calls
 
     @contextlib.contextmanager
-    def _restoring(self, calls: Calls) -> Iterator[None]:
+    def _restoring(self, calls: CallRecorder) -> Iterator[None]:
         snapshot = Snapshot(self.model)
         try:
             with torch.random.fork_rng(devices=[]):
                 yield
         finally:
-            calls.recorder.facts.finished = True
+            calls.recorder.scalars.finished = True
             snapshot.restore()
             with unobserved():
                 for tensor, before in self.weights.values():
@@ -154,7 +155,7 @@ class _Tracer:
                 for found in calls.values.captured.values():
                     found.is_written = _put_back(found.tensor, found.before)
 
-    def refuse_hidden_dependence(self, calls: Calls) -> None:
+    def refuse_hidden_dependence(self, calls: CallRecorder) -> None:
         """A tensor made out of the tracer's sight looks like a constant. See if it is one."""
         ours = list(calls.values.captured.values())
         if all(isinstance(root_of(found.source), GlobalSource) for found in ours):
@@ -172,7 +173,7 @@ class _Tracer:
                     and one.source == other.source
                     and not _is_same(one.before, other.before)
                 ):
-                    calls.recorder.facts.refuse(
+                    calls.recorder.scalars.refuse(
                         "uses a tensor that differs from run to run, and was made where a trace "
                         "can't follow: in NumPy, TorchScript, an extension or another thread. "
                         "Compute it with torch, or wrap that code in an autograd.Function",
@@ -198,7 +199,7 @@ def _is_read(node: fx.Node) -> bool:
 
 
 def _is_input(value: Any) -> bool:
-    return is_tensor(value) or isinstance(value, Unknown)
+    return is_tensor(value) or isinstance(value, DynamicNumber)
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:

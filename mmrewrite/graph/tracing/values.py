@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from mmrewrite.graph.layout import is_tensor, split
+from mmrewrite.graph.layout import flatten_tree, is_tensor
 from mmrewrite.graph.module import join, member_name
 from mmrewrite.graph.runtime import rebuild
 from mmrewrite.graph.sources import ConstantSource, Source, find_source
@@ -22,7 +22,7 @@ from mmrewrite.torch_compat.tracing import members_of
 
 
 @dataclass
-class Captured:
+class CapturedTensor:
     """A tensor that is no input, weight or result. `before` is its value when first seen."""
 
     tensor: torch.Tensor
@@ -44,7 +44,7 @@ class Values:
     def __init__(self, model: nn.Module, inlined: set[int], surroundings: Callable[[], Any]):
         self.scope = Scope(model, "", None, surroundings)
         self.inlined = inlined
-        self.captured: dict[int, Captured] = {}
+        self.captured: dict[int, CapturedTensor] = {}
         self.paths: dict[int, list[str]] = defaultdict(list)
         self._left_in: dict[int, Scope] = {}
         for path, module in model.named_modules(remove_duplicate=False):
@@ -83,10 +83,10 @@ class Values:
             return slice(*self.argument((value.start, value.stop, value.step)))
         if kind is np.ndarray:
             return value.copy()
-        layout, leaves = split(value, is_leaf=self.is_leaf)
-        if layout.kind is None:
+        spec, leaves = flatten_tree(value, is_leaf=self.is_leaf)
+        if spec.kind is None:
             return value
-        args = (layout, *(self.node_for(leaf) for _, leaf in leaves))
+        args = (spec, *(self.node_for(leaf) for _, leaf in leaves))
         name = kind.__name__.lower()
         return self.scope.emit("call_function", rebuild, args, name=name, optional=True)
 
@@ -129,7 +129,7 @@ class Values:
     def _constant(self, tensor: torch.Tensor) -> fx.Node:
         if id(tensor) not in self.captured:
             source = find_source(model_frames(), lambda value: _is_behind(tensor, value))
-            self.captured[id(tensor)] = Captured(
+            self.captured[id(tensor)] = CapturedTensor(
                 tensor,
                 tensor.detach().clone(),
                 source or ConstantSource(current_location()),

@@ -33,7 +33,7 @@ _SELECTING = (
 )
 
 
-class Facts:
+class ScalarTracker:
     """With `static`, every size that is read is a plain number under an assumption."""
 
     def __init__(self, values: Values, static: bool):
@@ -41,7 +41,7 @@ class Facts:
         self.fixed: dict[str, str] = {}  # "ndim" or "dtype", to the first line that read one
         self.refusal: GraphError | None = None
         self.finished = False
-        self._data: set[int] = set()  # ids of symbols and memories that depend on data
+        self._data: set[int | None] = set()  # ids of symbols and memories that depend on data
         self._data_sizes: dict[int, set[int]] = {}  # by tensor, the sizes that depend on data
 
     def add_data(self, value: Any) -> None:
@@ -87,7 +87,7 @@ class Facts:
             is_data = any(map(self.is_data, operands))
             return self._derive("call_function", function, operands, result, is_data)
 
-    def settle(self, number: Any) -> Any:
+    def specialize(self, number: Any) -> Any:
         """Return the plain number, and assume from here on that it is the same."""
         if is_symbol(number) and not self.finished:
             with unobserved():
