@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mmrewrite.capture.structure import with_tensors
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.errors import ConfigError
 
 
@@ -63,7 +64,7 @@ def replace_tensors(inputs: Inputs, tensors: Sequence[Any]) -> Inputs:
 
 def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(getattr(model, "forward", model)).parameters
+        return signature_of(getattr(model, "forward", model)).parameters
     except (TypeError, ValueError):
         return {}
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.errors import RuleError
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.functions import FUNCTION_REWRITERS, Rewriter
@@ -36,7 +37,7 @@ def taking_context(body: Callable[..., Any], target: str) -> Callable[..., Any]:
         finally:
             _running.rules = outer
 
-    signature = inspect.signature(body)
+    signature = signature_of(body)
     context = inspect.Parameter("_context", inspect.Parameter.POSITIONAL_ONLY)
     vars(rule)["__signature__"] = signature.replace(
         parameters=[context, *signature.parameters.values()]

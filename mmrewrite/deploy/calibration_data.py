@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import os
 import zipfile
@@ -17,6 +16,7 @@ from torch import nn
 
 from mmrewrite.config import DeployConfig
 from mmrewrite.config.documents import open_text
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.deploy.sources import describe
 from mmrewrite.deploy.sources.images import IMAGE_SUFFIXES
 from mmrewrite.deploy.sources.inputs import prepare
@@ -72,7 +72,7 @@ class _Reader:
     ):
         self.model, self.example, self.config, self.preprocess = model, example, config, preprocess
         self.sourced: Any = None
-        parameters = inspect.signature(model.forward).parameters.values()
+        parameters = signature_of(model.forward).parameters.values()
         self.parameters = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
     def items(self, data: Any) -> tuple[int | None, Iterator[Named]]:

@@ -26,8 +26,10 @@ from mmrewrite.graph.sources import (
     Source,
     root_of,
 )
+from mmrewrite.source.scopes import code_objects
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LOADS_A_KEY = ("LOAD_CONST", "LOAD_SMALL_INT")
 _TEXT = "The file keeps the value that each had during the export. To vary one, make it an input."
 
 
@@ -59,7 +61,7 @@ def _global_reads(model: nn.Module) -> Iterator[tuple[Source, Any, str]]:
         if function is None or (function, owner) in seen:
             continue
         seen.add((function, owner))
-        for code in _nested(function.__code__):
+        for code in code_objects(function.__code__):
             bases = owner.__mro__ if owner else ()
             pending += [
                 (vars(b)[n], owner)
@@ -98,13 +100,6 @@ def _is_own(file: str | None) -> bool:
     return file is not None and not file.startswith((*_INSTALLED, "<frozen"))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for item in code.co_consts:
-        if isinstance(item, CodeType):
-            yield from _nested(item)
-
-
 def _loads(code: CodeType, scope: dict[str, Any]) -> Iterator[tuple[Source, Any, str]]:
     """Yield each global's data or function, following `NAME.attribute["key"]` as far as it goes."""
     steps = list(dis.get_instructions(code))
@@ -121,16 +116,20 @@ def _loads(code: CodeType, scope: dict[str, Any]) -> Iterator[tuple[Source, Any,
 
 def _followed(source: Source, value: Any, steps: list[dis.Instruction]) -> tuple[Source, Any]:
     for step, after in itertools.pairwise(steps):
-        key, is_item = step.argval, step.opname == "LOAD_CONST" and after.opname == "BINARY_SUBSCR"
+        key, is_item = step.argval, step.opname in _LOADS_A_KEY and _is_subscript(after)
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and key in getattr(value, "__dict__", ()):
             if isinstance(value, ModuleType) and not _is_own(vars(value).get("__file__")):
                 break
             source, value = AttrSource(source, key), vars(value)[key]
         elif is_item and isinstance(value, dict) and key in value:
             source, value = GetItemSource(source, key), value[key]
-        elif step.opname != "BINARY_SUBSCR":
+        elif not _is_subscript(step):
             break
     return source, value
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
 
 
 def _is_data(value: Any, depth: int = MAX_DEPTH) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher
 
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.errors import summarize
 from mmrewrite.torch_compat.aten_graphs import is_in_place, is_view, trace_to_aten
 
@@ -43,7 +43,7 @@ def replace_in_program(
 
 def _trace_pattern(pattern: Callable[..., Any], example: Any) -> fx.Graph:
     if example is None:
-        example = [torch.ones(4, 4) for _ in inspect.signature(pattern).parameters]
+        example = [torch.ones(4, 4) for _ in signature_of(pattern).parameters]
     try:
         traced = trace_to_aten(pattern, example() if callable(example) else example)
     except Exception as error:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.core.rule import Rule
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -32,7 +32,7 @@ def misfit(rule: Rule, target: Any) -> str | None:
 
 def _parameters(function: Callable[..., Any] | None, skipped: int) -> list[Parameter] | None:
     try:
-        found = list(inspect.signature(function).parameters.values())  # type: ignore[arg-type]
+        found = list(signature_of(function).parameters.values())  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return None
     return [p for index, p in enumerate(found) if index >= skipped or p.kind not in _POSITIONAL]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmrewrite.core.activation import Activation
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.core.registry import Body, Registry, Target
 from mmrewrite.core.rule import DEFAULT, Rule
 from mmrewrite.core.selection import Binding
@@ -89,10 +90,10 @@ def _unwanted_keywords(body: Function, origin: Function) -> dict[str, Any]:
     """`F.*` hand their defaults to a mode as keywords. List those that the rule doesn't take."""
     if not inspect.isfunction(origin):
         return {}
-    taken = inspect.signature(body).parameters
+    taken = signature_of(body).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
         return {}
-    parameters = inspect.signature(origin).parameters
+    parameters = signature_of(origin).parameters
     return {name: item.default for name, item in parameters.items() if name not in taken}
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
 from mmrewrite.core.activation import Activation, plan_for
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.core.registry import Body, Registry, Target
 from mmrewrite.core.rule import DEFAULT, Rule
 from mmrewrite.core.selection import Binding
@@ -106,7 +106,7 @@ class _Replacer:
 
 def _accepted(body: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
     """A context's extra keywords go to every rule, so pass a rule only those that it takes."""
-    parameters = inspect.signature(body).parameters if options else {}
+    parameters = signature_of(body).parameters if options else {}
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return options
     return {name: value for name, value in options.items() if name in parameters}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.torch_compat.operators import bind, parameters_of
 
 
@@ -85,7 +86,7 @@ def _is_complex(value: object) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _parameters(body: Callable[..., Any]) -> tuple[float, frozenset[str]]:
     """Return how many positional arguments `body` takes, and the names of its parameters."""
-    parameters = inspect.signature(body).parameters
+    parameters = signature_of(body).parameters
     kinds = [parameter.kind for parameter in parameters.values()]
     room = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
     takes_any = inspect.Parameter.VAR_POSITIONAL in kinds

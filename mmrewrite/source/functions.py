@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from mmrewrite.core.annotations import copy_annotations
 from mmrewrite.errors import summarize
 from mmrewrite.source.parsing import REWRITTEN, FunctionNode, SourceError, parse_code, stale
 from mmrewrite.source.scopes import compile_in_place_of, does_the_same, mangled
@@ -62,7 +63,8 @@ def compile_function(
     closure = tuple(cells.get(name) or _new_cell(name, origin) for name in code.co_freevars)
     function = FunctionType(code, origin.__globals__, origin.__name__, None, closure)
     _set_defaults(function, node, origin, names or {})
-    function.__module__, function.__annotations__ = origin.__module__, origin.__annotations__
+    function.__module__ = origin.__module__
+    copy_annotations(origin, function)
     setattr(function, REWRITTEN, True)
     return function
 

@@ -10,12 +10,13 @@ import __future__
 
 import ast
 import dis
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType
 
 from mmrewrite.source.parsing import FunctionNode
 
-_OPERATORS = {"BINARY_OP", "COMPARE_OP"}
+# Instructions that hold an operator or, from Python 3.14, a small number.
+_SPELLED_OUT = {"BINARY_OP", "COMPARE_OP", "LOAD_SMALL_INT"}
 
 
 def compile_in_place_of(
@@ -33,7 +34,7 @@ def compile_in_place_of(
     flags = origin.co_flags & __future__.annotations.compiler_flag
     code = compile(ast.Module([closure], []), filename, "exec", flags, dont_inherit=True)
     for name in ("closure", *(name for _, name in scopes), node.name):
-        code = next(inner for inner in _nested(code) if inner.co_name == name)
+        code = next(inner for inner in code_objects(code)[1:] if inner.co_name == name)
     return code.replace(co_qualname=origin.co_qualname)
 
 
@@ -47,17 +48,18 @@ def mangled(name: str, origin: CodeType) -> str:
 
 def does_the_same(one: CodeType, other: CodeType) -> bool:
     """Compare names, numbers and operators. Bytecode itself depends on the rest of the file."""
-    if any(name.startswith("@py") for c in (one, *_nested(one)) for name in c.co_names):
+    if any(name.startswith("@py") for c in code_objects(one) for name in c.co_names):
         return True  # pytest has rewritten its assertions
     return _vocabulary(one) == _vocabulary(other)
 
 
 def _vocabulary(code: CodeType) -> set[str]:
     words = set()
-    for part in (code, *_nested(code)):
+    for part in code_objects(code):
         words |= {*part.co_names, *part.co_varnames} - {"__firstlineno__"}
-        words |= {repr(c) for c in part.co_consts if isinstance(c, (int, float, complex))}
-        words |= {i.argrepr for i in dis.get_instructions(part) if i.opname in _OPERATORS}
+        words |= {repr(c) for c in part.co_consts if isinstance(c, (int, float, complex, slice))}
+        steps = dis.get_instructions(part)
+        words |= {step.argrepr or str(step.arg) for step in steps if step.opname in _SPELLED_OUT}
     return words
 
 
@@ -77,9 +79,9 @@ def _holding(header: str, statement: ast.stmt) -> ast.stmt:
     return holder
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    """Yield the code objects inside `code`, the outer ones first."""
-    children = [const for const in code.co_consts if isinstance(const, CodeType)]
-    yield from children
-    for child in children:
-        yield from _nested(child)
+def code_objects(code: CodeType) -> list[CodeType]:
+    """List `code` and the code objects inside it, the outer ones first."""
+    found = [code]
+    for outer in found:
+        found += [const for const in outer.co_consts if isinstance(const, CodeType)]
+    return found

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from mmrewrite.core.annotations import copy_annotations
 from mmrewrite.torch_compat.dynamo import run_when_traced
 
 _NAMESPACES = tuple(
@@ -158,7 +159,7 @@ def copy_function(function: Any, namespace: dict[str, Any] | None = None) -> Any
         function.__closure__,
     )
     copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__annotations__ = function.__annotations__
+    copy_annotations(function, copy)
     copy.__qualname__, copy.__module__ = function.__qualname__, function.__module__
     copy.__doc__ = function.__doc__
     vars(copy).update(vars(function))

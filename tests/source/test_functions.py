@@ -130,13 +130,14 @@ def test_code_without_source_is_refused():
         function_tree(lambda: 0)
 
 
-def test_a_file_that_changed_since_import_is_refused(tmp_path):
+@pytest.mark.parametrize("now", ["x - 1", "x + 2"])
+def test_a_file_that_changed_since_import_is_refused(tmp_path, now):
     path = tmp_path / "changing.py"
     path.write_text("def f(x):\n    return x + 1\n")
     spec = importlib.util.spec_from_file_location("changing", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    path.write_text("def f(x):\n    return x - 1\n")
+    path.write_text(f"def f(x):\n    return {now}\n")
     with pytest.raises(SourceError, match="changed after it was imported"):
         function_tree(module.f)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmrewrite.config.documents import literal, read_text
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.deploy.sources.base import Example, Size, SourcedModel
 from mmrewrite.deploy.sources.checkpoints import require_file
 from mmrewrite.deploy.sources.images import IMAGE_SUFFIXES, plain_images
@@ -50,7 +51,7 @@ def read_inputs(
         if isinstance(model.example, Example):
             return model.example
         given = _default(model, size)
-    signature = inspect.signature(model.module.forward)
+    signature = signature_of(model.module.forward)
     parameters = [
         p.name
         for p in signature.parameters.values()
@@ -73,7 +74,7 @@ def _default(model: SourcedModel, size: Size | None) -> Sequence[str]:
     if size:
         return [f"1x3x{size[1]}x{size[0]}"]
     assert not isinstance(model.example, Example)
-    if not model.example and inspect.signature(model.module.forward).parameters:
+    if not model.example and signature_of(model.module.forward).parameters:
         raise ConfigError(
             "The model needs an example input. Give --input a shape such as 1x3x224x224, or a file."
         )

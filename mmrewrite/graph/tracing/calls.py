@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mmrewrite.core.annotations import signature_of
 from mmrewrite.core.registry import all_rules
 from mmrewrite.core.targets import TargetMissing
 from mmrewrite.graph.layout import TreeSpec, flatten_tree, is_tensor
@@ -27,7 +28,7 @@ from mmrewrite.torch_compat.patches import TorchPatch
 from mmrewrite.torch_compat.tracing import has_forward_hooks, members_of, unobserved
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_ANY_ARGUMENTS = signature_of(lambda *args, **kwargs: None)
 
 
 class CallRecorder:
@@ -79,7 +80,7 @@ class CallRecorder:
         """Record `call` as the graph of the scope's module, and return its result."""
         values = self.values
         with unobserved():
-            signature = signature_of(scope.module, args, kwargs)
+            signature = _forward_signature(scope.module, args, kwargs)
             takes = self._add_inputs(scope, signature.bind(*args, **kwargs).arguments)
         result = call(*args, **kwargs)
         with unobserved():
@@ -227,10 +228,10 @@ def _autograd_functions(base: type) -> set[type]:
     }
 
 
-def signature_of(module: nn.Module, args: Any, kwargs: Any) -> inspect.Signature:
+def _forward_signature(module: nn.Module, args: Any, kwargs: Any) -> inspect.Signature:
     """Return that of `forward`, without annotations, if it fits the call."""
     try:
-        parameters = inspect.signature(module.forward).parameters.values()
+        parameters = signature_of(module.forward).parameters.values()
         signature = inspect.Signature([item.replace(annotation=item.empty) for item in parameters])
         signature.bind(*args, **kwargs)
     except (TypeError, ValueError):
