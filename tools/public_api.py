@@ -218,11 +218,13 @@ def _assigned(kind: type) -> list[str]:
     ]
 
 
-class _Text(str):
+class Text(str):
+    """Code, which a signature shows without quotes."""
+
     __repr__ = str.__str__
 
 
-def _default(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """Spell a default as a literal, or as `...` if it has none."""
     if value is Parameter.empty:
         return value
@@ -231,13 +233,13 @@ def _default(value: Any) -> Any:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
         text = "..."
-    return _Text(text)
+    return Text(text)
 
 
 def parameters(function: Any, is_method: bool = False) -> str:
     """Return `(x, y=1)`: the parameters without their annotations, and without `self`."""
     given = list(inspect.signature(function).parameters.values())[is_method:]
-    plain = [Parameter(item.name, item.kind, default=_default(item.default)) for item in given]
+    plain = [Parameter(item.name, item.kind, default=literal(item.default)) for item in given]
     return str(inspect.Signature(plain))
 
 
@@ -295,7 +297,7 @@ def _command_lines() -> Iterator[str]:
         for action in parser._actions:
             label = max(action.option_strings, key=len, default=f"argument {len(positional) + 1}")
             is_optional = not action.required or action.nargs in ("?", "*")
-            default = f"={_default(action.default)}" if is_optional else ""
+            default = f"={literal(action.default)}" if is_optional else ""
             if not action.option_strings:
                 positional.append(f"argument_{len(positional) + 1}{default}")
             elif action.required:
