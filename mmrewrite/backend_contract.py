@@ -1,9 +1,11 @@
 """The tests that every backend must pass. To run them on yours, with pytest:
 
+```py
 from mmrewrite.backend_contract import BackendContract
 
 class TestMine(BackendContract):
     backend = "mine"
+```
 """
 
 from __future__ import annotations
@@ -44,7 +46,10 @@ def _inputs(batch: int, height: int) -> tuple[torch.Tensor, ...]:
 
 
 class BackendContract:
-    """Set `backend`, and `cfg` if it needs one. Without `dynamic`, it must refuse dynamic axes."""
+    """The tests of one backend. Subclass it, and set `backend` to the backend's name.
+
+    Set `cfg` if it needs a config, and `dynamic = False` if it must refuse dynamic axes.
+    """
 
     backend: ClassVar[str]
     cfg: ClassVar[Any] = None

@@ -1,4 +1,4 @@
-"""Helpers for testing rules: isolation, and assertions that a rule fired, was right and left."""
+"""Helpers for testing rules: isolation, and assertions on what a rule did and left behind."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ __all__ = ["assert_fired", "assert_no_trace", "assert_same_results", "isolated_r
 
 @contextlib.contextmanager
 def isolated_rules(keep: str | Sequence[str] = ()) -> Iterator[None]:
-    """Start from no rules, built-in ones included. On exit all is as before. Backends stay.
+    """Within the block, start from no rules, not even built-in ones. Restore them all on exit.
 
-    `keep` names modules or packages whose rules stay, such as the plugin under test.
+    `keep` names modules or packages whose rules stay, such as the plugin under test. Backends stay.
     """
     load_plugins()  # now, or their rules would be declared inside and forgotten on exit
     names = [keep] if isinstance(keep, str) else keep
@@ -47,9 +47,10 @@ def _rules_in(package: str) -> list[Rule]:
 
 
 def assert_fired(outcome: Any, rule: Any, calls: int | None = None) -> None:
-    """`outcome` is a context, an export's result, or the report of either.
+    """Assert that `rule` fired, and exactly `calls` times if that is given.
 
-    `rule` is the decorated function or class, or its name.
+    `outcome` is a context, an export's result, or the report of either. `rule` is the decorated
+    function or class, or its name.
     """
     __tracebackhide__ = True
     records = getattr(outcome, "report", outcome).rules
@@ -73,9 +74,10 @@ def assert_same_results(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> RewriterContext:
-    """Call a module or function without rules and with them, and return the context.
+    """Assert that a module or function gives the same results with the rules as without.
 
-    Symbolic, operator and graph rules act only in an export, so test those with `export()`.
+    `rtol` and `atol` are those of `torch.testing.assert_close`. Returns the context, for
+    `assert_fired`. Symbolic, operator and graph rules act only in `export()`, so test them there.
     """
     __tracebackhide__ = True
 
@@ -111,7 +113,7 @@ def _comparable(value: Any) -> Any:
 
 @contextlib.contextmanager
 def assert_no_trace(model: torch.nn.Module | None = None) -> Iterator[None]:
-    """After the block, every rule's target, torch's global modes and `model` are as before it."""
+    """Assert that the block leaves the rules' targets, torch's modes and `model` as they were."""
     __tracebackhide__ = True
     rules = all_rules()
     found = _global_state(rules)

@@ -36,10 +36,12 @@ from mmrewrite.graph.routine import Routine
 
 
 class Graph:
-    """A view of `owner`'s `forward`. A refused edit raises `GraphError` and changes nothing.
+    """The graph of `owner`, a `TracedModule`, to search and to edit.
 
+    `inputs` and `outputs` are lists of nodes, and `fx` is the `torch.fx.Graph` behind the view.
     Searches go through the graphs of submodules too, unless `recursive=False`. What they find can
-    be edited from here, but one edit can't join the nodes of two graphs.
+    be edited from here, but one edit can't join the nodes of two graphs. A refused edit raises
+    `GraphError` and changes nothing.
     """
 
     def __init__(self, owner: TracedModule):
@@ -66,6 +68,7 @@ class Graph:
     def get_function_by_type(
         self, func: Callable[..., Any], recursive: bool = True
     ) -> Query[CallFunction]:
+        """Find the calls of a function, such as `torch.cat`."""
         found = (
             CallFunction(owner, node)
             for _, owner, node in self._walk(recursive)
@@ -147,7 +150,7 @@ class Graph:
         return gives.unflatten(Node(graph.owner, node) for node in nodes)
 
     def replace_node(self, replacements: Mapping[Node, Node]) -> None:
-        """Give every use of each key to its value, but for the uses that compute that value."""
+        """Make the users of each old node read its new one, unless they compute that new one."""
         if not isinstance(replacements, Mapping):
             raise GraphError(f"replace_node takes a dict {{old: new}}, not {replacements!r}.")
         pairs: dict[Routine, dict[torch.fx.Node, torch.fx.Node]] = defaultdict(dict)

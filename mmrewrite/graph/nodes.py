@@ -40,7 +40,11 @@ class _View:
 
 
 class Node(_View):
-    """A tensor, a number or a submodule. A tensor has the `shape` and `dtype` of the example's."""
+    """A value in a graph: a tensor, a number or a submodule.
+
+    A tensor has the `shape` and `dtype` that it had on the example. `name` is its variable in the
+    graph's code, and `users` are the operations that read it, in order.
+    """
 
     @property
     def shape(self) -> torch.Size | None:
@@ -85,7 +89,10 @@ class Node(_View):
 
 
 class Expr(_View):
-    """An operation. `inputs` are the nodes among its `args` and `kwargs`."""
+    """An operation, which the graph's code calls `name`.
+
+    `args` and `kwargs` are its arguments, and `inputs` the nodes among them.
+    """
 
     @property
     def inputs(self) -> list[Node]:
@@ -116,13 +123,15 @@ class Expr(_View):
 
 
 class CallFunction(Expr):
+    """A call of the function `func`."""
+
     @property
     def func(self) -> Callable[..., Any]:
         return cast(Callable[..., Any], self.fx.target)
 
 
 class CallMethod(Expr):
-    """A call of a method of `inputs[0]`. Calling a submodule is its method `__call__`."""
+    """A call of the `method` of `inputs[0]`. Calling a submodule is its method `__call__`."""
 
     @property
     def method(self) -> str:
@@ -139,23 +148,26 @@ class CallMethod(Expr):
 class _Member(Expr):
     @property
     def path(self) -> str:
+        """The dotted path from the graph's module."""
         return str(self.fx.target)
 
     @property
     def value(self) -> Any:
+        """The tensor or submodule itself."""
         return member_at(self.owner, self.path)
 
     @property
     def source(self) -> Source | None:
+        """Where the value came from in the original model."""
         return self.outputs[0].source
 
 
 class GetAttr(_Member):
-    """Reads a submodule or a weight, by its `path` from the graph's module."""
+    """A read of a submodule or a weight."""
 
 
 class Constant(_Member):
-    """A captured tensor; or in a flat graph, any layer or weight."""
+    """A read of a captured tensor; or in a flat graph, of any layer or weight."""
 
 
 def expr_for(owner: TracedModule, node: fx.Node) -> Expr:

@@ -12,9 +12,10 @@ _SHOWN = 5
 
 
 class Query(Generic[Found]):
-    """Matches in the order of the graph. `hint` says what there is instead, if there are none."""
+    """The matches of a search, in the order of the graph. `as_list` and `as_count` read them."""
 
     def __init__(self, found: Iterable[Found], wanted: str, hint: Callable[[], str] = str):
+        """`wanted` names what was searched for, and `hint` says what there is instead."""
         self._found, self._wanted, self._hint = list(found), wanted, hint
 
     def as_list(self) -> list[Found]:

@@ -37,7 +37,10 @@ class GraphRewriter:
 
 
 class GraphRegistry(Registry):
-    """Rules run in ascending `order`; among equals, a user's come first, then as declared."""
+    """The rules that edit a captured program or an ONNX model.
+
+    They run in ascending `order`; among equals, a user's come first, then as declared.
+    """
 
     kind = "graph"
     order = 60
@@ -45,7 +48,7 @@ class GraphRegistry(Registry):
     def register_pass(
         self, on: str, backend: str = DEFAULT, *, order: int = 0, **options: Any
     ) -> Callable[[Body], Body]:
-        """Declare `body(rewriter, subject)`, which edits a whole graph.
+        """Declare `body(rewriter, model)`, which edits a whole graph.
 
         `on` is "program" (the `ExportedProgram` as captured), "decomposed" (the same after
         decomposition, without in-place operators) or "onnx" (the `onnx_ir.Model`). The body edits
@@ -109,15 +112,15 @@ def _check_placement(on: object, stages: Sequence[str], order: object) -> None:
         raise RuleError(f"order must be an integer, not {order!r}.")
 
 
-def _run(binding: Binding, rewriter: GraphRewriter, subject: Any) -> Any:
+def _run(binding: Binding, rewriter: GraphRewriter, model: Any) -> Any:
     rule, record = binding.rule, binding.record
     try:
-        subject, changes = _edit(binding, functools.partial(rule.body, rewriter), subject)
+        model, changes = _edit(binding, functools.partial(rule.body, rewriter), model)
         if changes and rule.options["on"] != "onnx":
-            subject.graph.lint()
-            subject.graph_module.recompile()
+            model.graph.lint()
+            model.graph_module.recompile()
         elif changes:
-            _make_names_unique(subject)
+            _make_names_unique(model)
     except RewriteError:
         raise
     except Exception as error:
@@ -129,7 +132,7 @@ def _run(binding: Binding, rewriter: GraphRewriter, subject: Any) -> Any:
         record.fire()
     if not record.calls:
         record.set_aside("idle", "it found nothing to change")
-    return subject
+    return model
 
 
 def _make_names_unique(model: Any) -> None:
@@ -140,26 +143,26 @@ def _make_names_unique(model: Any) -> None:
         NameFixPass()(model)
 
 
-def _edit(binding: Binding, body: Callable[..., Any], subject: Any) -> tuple[Any, int]:
+def _edit(binding: Binding, body: Callable[..., Any], model: Any) -> tuple[Any, int]:
     """Apply one rule, and return the program or model to go on with and the number of changes."""
     pattern, options = binding.target, binding.rule.options
     if pattern is not None and options["on"] == "onnx":
         from mmrewrite.graph.onnx_patterns import replace_in_model
 
-        return subject, replace_in_model(subject, pattern, body)
+        return model, replace_in_model(model, pattern, body)
     if pattern is not None:
         from mmrewrite.graph.program_patterns import replace_in_program
 
-        return subject, replace_in_program(subject, pattern, body, options["example"])
-    result = body(subject)
+        return model, replace_in_program(model, pattern, body, options["example"])
+    result = body(model)
     if isinstance(result, int):
-        return subject, int(result)
+        return model, int(result)
     if result is None:  # it doesn't say, so blame must consider it
-        return subject, 1
-    if isinstance(result, type(subject)):
+        return model, 1
+    if isinstance(result, type(model)):
         return result, 1
     raise TypeError(
-        f"a pass returns a count or a {type(subject).__name__}, not a {type(result).__name__}"
+        f"a pass returns a count or a {type(model).__name__}, not a {type(result).__name__}"
     )
 
 

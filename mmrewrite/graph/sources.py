@@ -14,7 +14,7 @@ MAX_ITEMS = 1000  # and into how many items of a container
 
 @dataclass(frozen=True)
 class Source:
-    """`str(source)` is a Python expression for the value."""
+    """Where a value in a graph came from. `str(source)` is a Python expression for it."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class LocalSource(Source):
 
 @dataclass(frozen=True)
 class GlobalSource(Source):
+    """The global variable `name` of the Python module `module`."""
+
     name: str
     module: str | None = field(default=None, compare=False)
 
@@ -48,6 +50,8 @@ class ConstantSource(Source):
 
 @dataclass(frozen=True)
 class AttrSource(Source):
+    """The attribute `base.name`."""
+
     base: Source
     name: str
 
@@ -57,6 +61,8 @@ class AttrSource(Source):
 
 @dataclass(frozen=True)
 class GetItemSource(Source):
+    """The item `base[key]`."""
+
     base: Source
     key: Any
 

@@ -91,7 +91,9 @@ class OperandPatch(Patch):
 
 
 class Patch2ArgsNode(OperandPatch):
-    """torch.op(p, q) -> torch.op(self.op_quantizer_0(p), self.op_quantizer_1(q))
+    """Quantizes both operands of `torch.op(p, q)`, where `op` is a name such as "matmul".
+
+        torch.op(p, q) -> torch.op(self.op_quantizer_0(p), self.op_quantizer_1(q))
 
     Also `p.op(q)`, keyword operands, torch under another name and, for matmul, `p @ q` and `mm`.
     """
@@ -122,7 +124,10 @@ class Patch2ArgsNode(OperandPatch):
 
 
 class PatchAdd2ArgsNode(OperandPatch):
-    """any.Op(p + q) -> any.Op(self.op_quantizer_0(p) + self.op_quantizer_1(q))"""
+    """Quantizes both terms of a sum that goes into the layer named `op`.
+
+    any.Op(p + q) -> any.Op(self.op_quantizer_0(p) + self.op_quantizer_1(q))
+    """
 
     def operands(self, node: ast.AST) -> list[Slot]:
         if not isinstance(node, ast.Call) or last_name(node.func) != self.op:
@@ -147,7 +152,10 @@ class PatchAttention(OperandPatch):
 
 
 class PatchLayer(Patch):
-    """origin_module.OriginLayer(...) -> target_module.TargetLayer(...)"""
+    """Replaces the constructor of a layer with another.
+
+    origin_module.OriginLayer(...) -> target_module.TargetLayer(...)
+    """
 
     def __init__(
         self, origin_module: str, origin_layer: str, target_module: str, target_layer: str

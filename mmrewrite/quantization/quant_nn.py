@@ -40,6 +40,7 @@ class QuantLayer(Switched):
     def add_quantizers(
         self, inputs: QuantDescriptor | None = None, weights: QuantDescriptor | None = None
     ) -> None:
+        """Give the layer new, uncalibrated quantizers, on these grids or on the default ones."""
         device = self.weight.device
         self.input_quantizer = TensorQuantizer(inputs or self.default_quant_desc_input, device)
         self.weight_quantizer = TensorQuantizer(weights or self.default_quant_desc_weight, device)
@@ -47,10 +48,13 @@ class QuantLayer(Switched):
 
 
 class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[misc]  # torch types bias as not None
-    """y = Q(x) Q(W)' + b, with two remedies for inputs that have outliers.
+    """A quantized `nn.Linear`, with two optional remedies for inputs that have outliers.
 
-    smoothed:  y = Q(x * s) Q(W / s)' + b   moves the range of a few channels into the weight
-    dynamic:   y = Q(x / r) Q(W)' * r + b   where r is the largest magnitude in each row of x
+    With Q for rounding, and r for the largest magnitude in each row of x:
+
+        plain:     y = Q(x) Q(W)' + b
+        smoothed:  y = Q(x * s) Q(W / s)' + b   moves the range of a few channels into the weight
+        dynamic:   y = Q(x / r) Q(W)' * r + b
     """
 
     switches = ("smoothed", "dynamic")

@@ -73,6 +73,7 @@ class TensorQuantizer(Switched):
 
     @property
     def active(self) -> bool:
+        """Whether it rounds: it is enabled, and has a range."""
         return bool(self.enabled and self.calibrated)
 
     @property
@@ -95,6 +96,7 @@ class TensorQuantizer(Switched):
         self.switch(calibrated=True)
 
     def enable(self) -> None:
+        """Undo `disable`."""
         self.switch(enabled=True)
 
     def disable(self) -> None:

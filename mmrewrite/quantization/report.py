@@ -10,7 +10,7 @@ from mmrewrite.core.sections import Section
 
 @dataclass(frozen=True)
 class LayerResult:
-    """`mode` is "static", "smoothed", "dynamic" or "float".
+    """What became of one layer. `mode` is "static", "smoothed", "dynamic" or "float".
 
     `sensitivity` estimates the relative error that this layer alone would give the model's output
     if it were static, and `error` the same in its mode.
@@ -24,9 +24,10 @@ class LayerResult:
 
 @dataclass(frozen=True)
 class QuantizationReport:
-    """`error` was measured on `held_out` samples, or on the only sample if that is 0.
+    """The `quantization_report` of a quantized model: its error, and each layer's mode.
 
-    `worst` names the output, or the channels of one, that have this error. A `metric` has none.
+    `error` was measured on `held_out` samples, or on the only sample if that is 0. `worst` names
+    the output, or the channels of one, that have this error. With a `metric` it is empty.
     """
 
     error: float
@@ -40,6 +41,7 @@ class QuantizationReport:
     worst: str = ""
 
     def summary(self) -> list[str]:
+        """Return the findings as sentences."""
         where = (
             f"{self.held_out} samples set aside; {self.calibrated_on} others calibrated it"
             if self.held_out
@@ -58,6 +60,7 @@ class QuantizationReport:
         return [*lines, *self.notes]
 
     def section(self) -> Section:
+        """Return the block that an export's report shows."""
         rows = [
             {
                 "layer": name,

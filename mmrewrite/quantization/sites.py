@@ -25,7 +25,7 @@ _EXPENSIVE = {
 
 @dataclass(frozen=True)
 class PatchSite:
-    """One place in a class's source. `reason` says why it was left alone, or is empty."""
+    """An operation in a class's source: whether it is `patched`, and if not, the `reason`."""
 
     line: int
     method: str

@@ -26,11 +26,13 @@ class Switched(nn.Module):
     quant_settings: torch.Tensor
 
     def init_switches(self, device: torch.device | None, **values: int) -> None:
+        """Register the buffer that saves the switches, and give them their first values."""
         self.register_buffer(SETTINGS, torch.zeros((), device=device))
         self.register_load_state_dict_pre_hook(_before_loading)
         self.switch(**values)
 
     def switch(self, **values: int) -> None:
+        """Set switches by name, both as attributes and in the buffer that is saved."""
         for name, value in values.items():
             setattr(self, name, value)
         settings = [FORMAT_VERSION, *(int(getattr(self, name)) for name in self.switches)]

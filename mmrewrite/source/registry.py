@@ -35,6 +35,8 @@ class _Edit(NamedTuple):
 
 
 class SourceRegistry(Registry):
+    """The rules that edit the syntax tree of a function."""
+
     kind, order = "source", 10
 
     def register_rewriter(

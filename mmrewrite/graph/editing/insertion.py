@@ -69,7 +69,7 @@ def copy_node(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, Any], name: 
 def _trace_piece(
     owner: TracedModule, func: Any, spec: TreeSpec, inputs: list[fx.Node]
 ) -> TracedModule:
-    """Trace on stand-ins, which are cheap. If they won't do, run the graph for its values."""
+    """Trace on made-up values, which are cheap. If they won't do, run the graph for its values."""
     if owner.routine.stale:
         with contextlib.suppress(Exception):
             refresh_shapes(owner)

@@ -127,7 +127,7 @@ class Scope:
 
 
 def describe(node: fx.Node, value: Any) -> None:
-    """Note the kind of a node's value, and enough of it to make a stand-in."""
+    """Note the kind of a node's value, and enough of it to make an example of it."""
     if is_tensor(value):
         shape = tuple(value.shape)
         node.meta.update(kind="tensor", shape=shape, dtype=value.dtype, device=value.device)
