@@ -58,4 +58,5 @@ class CheckResult:
 
     @property
     def max_error(self) -> float:
+        """The largest error of any probe, as a fraction of its output's largest value."""
         return max((error for probe in self.probes for error in probe.errors.values()), default=0.0)

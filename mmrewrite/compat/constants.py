@@ -11,6 +11,7 @@ class _Names(enum.StrEnum):
 
     @classmethod
     def get(cls, value: str) -> Self:
+        """Return the member that has this value."""
         for member in cls:
             if member.value == value:
                 return member

@@ -23,6 +23,8 @@ from mmrewrite.rewriters.symbolics import SYMBOLICS_REGISTER
 
 
 class _FunctionRewriter:
+    """mmdeploy's registry of function rules, which get their context from `get_context`."""
+
     get_context = staticmethod(running.get_context)
 
     def register_rewriter(
@@ -41,6 +43,8 @@ class _FunctionRewriter:
 
 
 class _SymbolicRewriter:
+    """mmdeploy's registry of symbolic rules, which get their context from `get_context`."""
+
     get_context = staticmethod(running.get_context)
 
     def register_symbolic(

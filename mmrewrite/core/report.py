@@ -27,6 +27,7 @@ class TargetRecord:
 
     @property
     def target(self) -> str:
+        """The target's dotted name."""
         return self.rule.label
 
     def fire(self, note: str | None = None) -> None:
@@ -39,6 +40,7 @@ class TargetRecord:
         self.status, self.reason = status, reason
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the record as `report.json` has it."""
         return {
             "target": self.target,
             "backend": self.rule.backend,
@@ -51,7 +53,10 @@ class TargetRecord:
 
 @dataclass
 class RuleRecord:
-    """What one definition did, over all of its targets."""
+    """What one rule did, over all of its `targets`.
+
+    `calls` is their total. `status`, `reason` and `rule` are those of the target that got furthest.
+    """
 
     name: str
     targets: list[TargetRecord] = field(default_factory=list)
@@ -83,6 +88,7 @@ class RuleRecord:
         return plugin.package if plugin else None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the record as `report.json` has it."""
         return {
             "kind": self.rule.registry.kind,
             "status": self.status,
@@ -111,9 +117,11 @@ class RuleReport:
         return found
 
     def fired(self) -> list[RuleRecord]:
+        """List the records of the rules that fired."""
         return [record for record in self.rules.values() if record.status == "fired"]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the records as `report.json` has them, by name."""
         return {name: record.to_dict() for name, record in self.rules.items()}
 
     def __str__(self) -> str:

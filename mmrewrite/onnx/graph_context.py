@@ -39,6 +39,7 @@ class Value:
         self.inner, self.given = inner, given
 
     def sizes(self) -> list[int | None] | None:
+        """Return the shape, with None for a dynamic size, or None if the rank is unknown."""
         shape = self.inner.shape
         return None if shape is None else [n if isinstance(n, int) else None for n in shape]
 
@@ -46,6 +47,7 @@ class Value:
         return None if self.inner.shape is None else len(self.inner.shape)
 
     def scalarType(self) -> str | None:
+        """Return TorchScript's name for the dtype, such as "Float", or None if it is unknown."""
         return _SCALAR_TYPES.get(getattr(self.inner.dtype, "name", ""))
 
     def dtype(self) -> torch.dtype | None:
