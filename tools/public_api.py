@@ -48,6 +48,7 @@ INTERNAL = {
     "Environment": {"of", "without"},
     "GraphContext": {"results", "value"},
     "OperatorCall": {"run"},
+    "OperatorRegistry": {"register_capture"},
     "PartReport": {"count_operators"},
     "Registry": {"apply", "lower", "order", "resolve"},
     "Report": {"stage"},

@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+STILL_UNDOCUMENTED = {
+    "Axis.allows", "Axis.bounds", "Axis.largest", "Axis.smallest", "Axis.step",
+    "PartReport.to_dict", "Report.not_run", "Report.write",
+}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +35,16 @@ def test_nothing_released_is_gone_or_changed(api, current):
 def test_everything_public_is_in_the_snapshot(api, current):
     new = sorted({*current} - {*api.read_snapshot()})
     assert new == [], "Make these private, or run `python tools/public_api.py`."
+
+
+def test_the_api_reference_is_current(tool, objects):
+    reference = tool("api_reference")
+    page = reference.PAGE.read_text("utf-8")
+    assert page == reference.Reference(objects).text, "Run `python tools/api_reference.py`."
+
+
+def test_everything_public_has_a_docstring(tool, objects):
+    assert set(tool("api_reference").Reference(objects).undocumented) <= STILL_UNDOCUMENTED
 
 
 def test_each_module_that_the_manual_imports_from_is_public(api):
