@@ -151,8 +151,9 @@ def _contents(value: Any) -> tuple[dict[Any, Any], dict[str, Any]] | None:
     is_plain = type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
     if not is_plain or callable(value) or isinstance(value, fx.Node):
         return None
-    held = {} if isinstance(value, Mapping) else children(value)
-    return None if held is None else ({}, {**fields, **held})
+    if getattr(type(value), "__slots__", None) and not isinstance(value, Mapping):
+        return {}, {**(children(value) or {}), **fields}
+    return ({}, fields) if hasattr(value, "__dict__") else None
 
 
 def same_value(given: Any, fixed: Any) -> bool:

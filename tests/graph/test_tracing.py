@@ -425,3 +425,23 @@ def test_torch_export_keeps_the_batch_variable():
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(traced, (torch.randn(3, 4),), dynamic_shapes=shapes)
     assert_close(program.module()(x), model(x))
+
+
+def test_tensors_in_slots_are_inputs_and_an_unset_field_is_no_obstacle():
+    class Slotted:
+        __slots__ = ("x",)
+
+        def __init__(self, x):
+            self.x = x
+
+    @dataclasses.dataclass
+    class Result:
+        y: torch.Tensor
+        later: int = dataclasses.field(init=False)
+
+    class Doubling(nn.Module):
+        def forward(self, given):
+            return Result(given.x * 2)
+
+    traced = trace_module(Doubling(), Slotted(torch.ones(2)))
+    assert traced(Slotted(torch.full((2,), 3.0))).y.tolist() == [6, 6]
