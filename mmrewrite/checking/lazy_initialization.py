@@ -5,8 +5,8 @@ Otherwise every probe would be a first input, and the original would have other 
 
 from __future__ import annotations
 
+from mmrewrite.capture.model_state import ModelState
 from mmrewrite.checking.lazy_attributes import unset_attributes
-from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.reference import Reference, Tensors
 
 

@@ -19,10 +19,10 @@ from torch import nn
 from mmrewrite.capture.flat_model import call_model
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.locations import Line, at, current_line, line_of_error
+from mmrewrite.capture.model_state import ModelState
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.checking.dictionary import Dictionary, Uses
 from mmrewrite.checking.hazards import LEAST_SECONDS, Guard, Overflows, Runaway, time_limit
-from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.noise import FIRST_FACTOR
 from mmrewrite.errors import ExportError, summarize
 from mmrewrite.rewriters.context import RewriterContext

@@ -11,7 +11,7 @@ from torch import nn
 
 from mmrewrite.backends.base import Backend, get_backend
 from mmrewrite.capture.inputs import as_inputs, as_module
-from mmrewrite.checking.model_state import exporting
+from mmrewrite.capture.model_state import exporting
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.moved_names import explaining_moved_names

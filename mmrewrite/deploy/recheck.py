@@ -17,8 +17,8 @@ from mmrewrite.backends import DEFAULT_BACKEND
 from mmrewrite.backends.base import Artifact
 from mmrewrite.capture.binding import bind
 from mmrewrite.capture.inputs import Inputs, as_inputs, as_module
+from mmrewrite.capture.model_state import exporting
 from mmrewrite.capture.signature import describe_inputs, from_file
-from mmrewrite.checking.model_state import exporting
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.activation import plan_for

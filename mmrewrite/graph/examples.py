@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from mmrewrite.capture.model_state import ModelState
 from mmrewrite.graph.codegen import Observer
 from mmrewrite.graph.errors import GraphError
 from mmrewrite.graph.layout import is_tensor
@@ -17,7 +18,6 @@ from mmrewrite.graph.module import TracedModule
 from mmrewrite.graph.routine import Routine
 from mmrewrite.graph.tracing.scope import describe
 from mmrewrite.rewriters.interception import suspended
-from mmrewrite.rewriters.module_state import Snapshot
 
 
 class Example:
@@ -75,20 +75,17 @@ def run_on_example(
     module: TracedModule, watched: dict[Routine, Collection[fx.Node]], observe: Observer
 ) -> None:
     """Run a module on its example, and leave its state and the random numbers as they were."""
-    snapshot = Snapshot(module)
+    state = ModelState(module)
     with (
         suspended(),
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
         observing(watched, observe),
     ):
-        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         try:
             module.routine.function()(module, *map(example_value, module.routine.inputs()))
         finally:
-            snapshot.restore()
-            for buffer, before in buffers:
-                buffer.data.copy_(before)
+            state.restore()
 
 
 def refresh_shapes(module: TracedModule) -> None:

@@ -31,12 +31,6 @@ def dotted_name(function: Callable[..., Any]) -> str | None:
     return next((item for item in candidates if _look_up(item) is function), None)
 
 
-def resolve(name: str) -> Any:
-    if name.startswith("torch.ops."):
-        return functools.reduce(getattr, name.split(".")[2:], torch.ops)
-    return pkgutil.resolve_name(name)
-
-
 def _look_up(name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from torch import fx, nn
 from mmrewrite.graph.codegen import Code, Watching
 from mmrewrite.graph.errors import GraphError
 from mmrewrite.graph.layout import TreeSpec, same_value
-from mmrewrite.graph.naming import dotted_name, resolve
+from mmrewrite.graph.naming import dotted_name
 from mmrewrite.graph.sources import LocalSource
 
 FORMAT_VERSION = 1
@@ -109,9 +110,8 @@ class Routine:
         graph = fx.Graph()
         nodes: list[fx.Node] = []
         for op, name, target, args, kwargs, meta in state["nodes"]:
-            target = (
-                resolve(target) if op == "call_function" and isinstance(target, str) else target
-            )
+            if op == "call_function" and isinstance(target, str):
+                target = pkgutil.resolve_name(target)
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs), lambda item: nodes[item.index] if isinstance(item, Slot) else item
             )

@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from mmrewrite.capture.inputs import Inputs
+from mmrewrite.capture.model_state import in_eval_mode
 from mmrewrite.capture.signature import flatten_result, to_file
-from mmrewrite.checking.model_state import in_eval_mode
 from mmrewrite.comparison import compare_roughly
 from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy.recheck import in_order, like_the_example

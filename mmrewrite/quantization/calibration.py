@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mmrewrite.capture.model_state import in_eval_mode
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
 from mmrewrite.quantization.conversion import is_foldable
@@ -48,7 +49,7 @@ def calibrate(
         raise ConfigError("The model has no quantizer to calibrate. Use quantize() to add them.")
     samples = checked_samples(calibration_inputs, model)
     first = next(samples)
-    with evaluating(model), in_float(model):
+    with in_eval_mode(model), in_float(model):
         observers = Observers(model, watch_layers(model, first))
         for sample in with_progress(itertools.chain([first], samples), calibration_inputs):
             observers.observe(sample)
@@ -75,17 +76,6 @@ def with_progress(samples: Iterable[Sample], source: Any) -> Iterator[Sample]:
     for done, sample in enumerate(samples, 1):
         yield sample
         report_progress("Calibrating", done, total)
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    flags = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in flags.items():
-            module.training = training
 
 
 @contextlib.contextmanager

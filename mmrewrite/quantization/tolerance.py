@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from mmrewrite.capture.model_state import in_eval_mode
 from mmrewrite.errors import ExportError
-from mmrewrite.quantization.calibration import evaluating
 from mmrewrite.quantization.quant_nn import QuantLayer
 from mmrewrite.quantization.quantizer import TensorQuantizer, is_float_tensor
 from mmrewrite.quantization.samples import Sample, outputs_in
@@ -85,7 +85,7 @@ def _largest_change(model: nn.Module, example: Sample, hooks: Iterator[Removable
         found = outputs_in(model(*copy.args, **copy.kwargs)).items()
         return {path: y.float() for path, y in found if is_float_tensor(y) and y.numel()}
 
-    with evaluating(model), ExitStack() as undo:
+    with in_eval_mode(model), ExitStack() as undo:
         expected = run()
         for hook in hooks:
             undo.enter_context(hook)

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         raise ConfigError(f"--depth must be 0 or more, not {args.depth}.")
     with terminal.working():
         from mmrewrite.capture.inputs import Inputs
-        from mmrewrite.checking.model_state import in_eval_mode
+        from mmrewrite.capture.model_state import in_eval_mode
         from mmrewrite.deploy.partition.survey import Survey
         from mmrewrite.rewriters.context import RewriterContext
 

@@ -11,10 +11,10 @@ from torch import nn
 
 from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.inputs import Inputs, replace_tensors
+from mmrewrite.capture.model_state import ModelState
 from mmrewrite.capture.signature import describe_inputs, describe_outputs
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.capture.structure import named_tensors
-from mmrewrite.checking.model_state import ModelState
 from mmrewrite.checking.values import other_values
 from mmrewrite.comparison import compare_roughly, identical
 from mmrewrite.config import DeployConfig
