@@ -3,6 +3,7 @@
 ```py
 from mmrewrite.backend_contract import BackendContract
 
+
 class TestMine(BackendContract):
     backend = "mine"
 ```
