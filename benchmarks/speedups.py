@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Measure what each speed-up is worth: the CPU time of an export without it, over that with it.
+"""Measure each speed-up: the CPU time of an export without it, over that with all of them.
 
     speedups.py [--models A,B] [--only NAME,NAME] [--check]
 
-Each export runs in a fork of one warm process, so imports are left out. The models are the zoo's,
-with their dynamic axes. Without `--check` the exports are unchecked, and the speed-ups of the
-export's stages are measured; with it, those of the check, whose process is counted too.
+The models are those of conformance/zoo.py and sweep.py, with their dynamic axes. Each export runs
+in a fork of one warm process, so imports are left out. "all on, again" shows the noise. Exports
+are unchecked; with `--check` they are checked, and the check's own speed-up is measured.
 """
 
 import argparse
@@ -26,41 +26,43 @@ from unittest import mock
 import torch
 
 import mmrewrite
+from mmrewrite.capture.speedups import allocator, fast_sizes
 from mmrewrite.capture.speedups.switch import SPEEDUPS, without_speedups
 from mmrewrite.torch_compat import torchlib
 
 sys.path.insert(0, str(Path(__file__).parent / "conformance"))
-from zoo import CASES
+import sweep
+import zoo
 
-MODELS = [
+CASES = sweep.CASES | zoo.CASES
+UNCHECKED = [
     "torchvision_resnet18",
     "timm_tf_mobilenetv3_small_075",
     "timm_vit_tiny_patch16_224",
-    "timm_convnextv2_atto",
-    "transformers_SegformerForSemanticSegmentation",
     "transformers_BertModel",
     "transformers_LlamaForCausalLM",
-    "transformers_Wav2Vec2Model",
+]
+CHECKED = [
+    "torchvision_resnet18",
+    "torchvision_alexnet",
+    "timm_convnextv2_atto",
+    "transformers_BertModel",
 ]
 ALL_ON = "all on"
 TURN = 0.05  # seconds
 LONGEST = 2  # an export is stopped at this many times the time with every speed-up
 
-STAGES = {
+# What turns each one off.
+OF_STAGES = {
     **{patch.name: functools.partial(without_speedups, patch) for patch in SPEEDUPS},
-    "PERIODIC_SIZES": lambda: mock.patch(
-        "mmrewrite.capture.speedups.fast_sizes.as_staircase", lambda expr: expr
-    ),
+    "PERIODIC_SIZES": lambda: mock.patch.object(fast_sizes, "as_staircase", lambda expr: expr),
 }
-CHECK = {
-    "REUSE": lambda: mock.patch("mmrewrite.core.memory._tune", lambda settings: None),
-    "LEAN": lambda: mock.patch("mmrewrite.core.memory._LEAN", ""),
-}
+OF_CHECK = {"ALLOCATOR": lambda: mock.patch.object(allocator, "enabled_speedups", frozenset)}
 
 
 class Usage(NamedTuple):
-    seconds: float
-    mebibytes: int
+    seconds: float  # with those of the check's process
+    mebibytes: int  # the peak resident size
     note: str
 
 
@@ -109,24 +111,27 @@ def in_turns(run, variants):
 def main():
     names = functools.partial(str.split, sep=",")
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", type=names, default=MODELS, help="cases of the zoo")
+    parser.add_argument("--models", type=names, help="names of cases")
     parser.add_argument("--only", type=names, help="the speed-ups to measure")
     parser.add_argument("--check", action="store_true", help="measure checked exports")
     options = parser.parse_args()
-    variants = CHECK if options.check else STAGES
-    variants = {name: variants[name] for name in options.only or sorted(variants)}
-    variants = dict.fromkeys([ALL_ON, f"{ALL_ON}, again"], contextlib.nullcontext) | variants
+    models, known = (CHECKED, OF_CHECK) if options.check else (UNCHECKED, OF_STAGES)
+    models, chosen = options.models or models, options.only or sorted(known)
+    if unknown := [*(set(models) - CASES.keys()), *(set(chosen) - known.keys())]:
+        parser.error(f"{unknown[0]} is neither a case nor one of {', '.join(sorted(known))}")
+    variants = dict.fromkeys([ALL_ON, f"{ALL_ON}, again"], contextlib.nullcontext)
+    variants |= {name: known[name] for name in chosen}
 
     torch.set_num_threads(1)
     totals = dict.fromkeys(variants, 0.0)
-    for name in options.models:
+    for name in models:
         model, inputs, axes = CASES[name]()
         export(torch.nn.Linear(2, 2), (torch.ones(3, 2),), [{0: "rows"}], check=False)
-        torchlib._registry.cache_clear()
-        gc.collect()
-        gc.freeze()
-        run = functools.partial(export, model, inputs[0], axes, options.check)
-        results = in_turns(run, variants)
+        torchlib._registry.cache_clear()  # a process builds this for its first export
+        gc.freeze()  # or a full collection would add 0.4 s to some runs
+        results = in_turns(
+            functools.partial(export, model, inputs[0], axes, options.check), variants
+        )
         print(f"{name}: {results[ALL_ON].seconds:.1f} s")
         for variant in variants:
             seconds, mebibytes, note = results[variant]

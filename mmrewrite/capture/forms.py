@@ -85,11 +85,11 @@ class _Steps:
         if best.attempt.conversion and best.attempt.conversion.converted:
             lowering.translations.update(flow_onnx.TRANSLATIONS)
             apply_patch(lowering.undo, TorchPatch.SUBGRAPH_PROMOTION, flow_operators.within_facts)
-        registry, graph = exporter.registry_for(lowering), best.program.graph_module
+        graph = best.program.graph_module
         with explaining("An operator could not be decomposed", graph=graph), self.speedups():
-            self.forms["decomposed"] = program = exporter.decompose(
-                best.program, lowering, registry
-            )
+            registry = exporter.registry_for(lowering)
+            program = exporter.decompose(best.program, lowering, registry)
+        self.forms["decomposed"] = program
         if missing := exporter.untranslatable(program, registry):
             raise unsupported(missing)
         graph = program.graph_module

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import subprocess
 import sys
@@ -18,7 +19,6 @@ import torch
 from mmrewrite.backends.base import Artifact, Backend
 from mmrewrite.capture.signature import to_array
 from mmrewrite.checking.worker import Server
-from mmrewrite.core.memory import release_freed_memory, with_lean_malloc
 from mmrewrite.core.processes import Process
 from mmrewrite.core.time_limits import seconds_in
 from mmrewrite.errors import ExportError
@@ -58,8 +58,6 @@ class Runtime:
 
     def open(self, folder: Path, artifact: Artifact, slot: str = MAIN) -> None:
         """Load files, in the place of those that `slot` had."""
-        if slot == MAIN:
-            release_freed_memory()
         self._files[slot] = folder, artifact
         self._loaded.discard(slot)
         request = slot, self.backend, folder.absolute(), artifact, torch.get_num_threads()
@@ -83,7 +81,8 @@ class Runtime:
             process.__exit__()
 
     def _start(self) -> Process:
-        serve, env = "mmrewrite.checking.worker:serve", with_lean_malloc()
+        serve = "mmrewrite.checking.worker:serve"
+        env = {**os.environ, "OMP_WAIT_POLICY": "PASSIVE"}  # leave the cores to PyTorch's turn
         self._process = Process.calling(
             serve, serves=True, stdout=subprocess.PIPE, stderr=self._log, env=env
         )

@@ -7,7 +7,6 @@ import pickle
 import time
 from typing import IO, Any
 
-from mmrewrite.core.memory import release_freed_memory
 from mmrewrite.errors import RewriteError, summarize
 
 
@@ -22,7 +21,6 @@ class Server:
     def open(self, slot: str, backend: Any, *args: Any) -> None:
         self.sessions.pop(slot, None)
         self.sessions[slot] = backend.open(*args)
-        release_freed_memory()
 
     def run(self, slot: str, arrays: Any) -> tuple[list[Any], float]:
         start = time.perf_counter()

@@ -144,38 +144,15 @@ class TorchPatch(enum.Enum):
         Kind.SPEEDUP,
     )
     SIZE_ROUNDING = _NODE + "{ceil,floor,trunc}", "round ratios of sizes as integers", Kind.SPEEDUP
-    SIZE_CONSTANTS = _NODE + "maybe_as_int", "cache whether a size is constant", Kind.SPEEDUP
-    SIZE_PROOFS = (
-        _SHAPES + "ShapeEnv._maybe_evaluate_static",
-        "decide comparisons of sizes without sympy",
-        Kind.SPEEDUP,
-    )
     SIZE_HINTS = _SHAPES + "_guard_or", "skip proofs that the example refutes", Kind.SPEEDUP
     DECOMPOSITION = (
         "torch.export.ExportedProgram.run_decompositions",
         "decompose node by node, without tracing the model twice more",
         Kind.SPEEDUP,
     )
-    METADATA = "torch.fx.passes.shape_prop._extract_tensor_metadata", "skip formats", Kind.SPEEDUP
     TYPE_PROMOTION = (
         "torch.onnx._internal.fx.passes.type_promotion._TypePromotionInterpreter.run_node",
         "promote types without running each node again",
-        Kind.SPEEDUP,
-    )
-    BATCH_NORM = (
-        "torch._decomp.decompositions.native_batch_norm_helper",
-        "give a batch norm's shapes without running its decomposition",
-        Kind.SPEEDUP,
-    )
-    LAYER_NORM = "torch._refs.native_layer_norm", "do the same for a layer norm", Kind.SPEEDUP
-    FUNCTIONAL_TENSORS = (
-        "torch._subclasses.functional_tensor.FunctionalTensor.__new__",
-        "keep storage sizes out of the graph",
-        Kind.SPEEDUP,
-    )
-    REWRITE_MATCHING = (
-        "onnxscript.rewriter._rewrite_rule.RewriteRule.try_rewrite",
-        "skip the optimizer's rules for other operators",
         Kind.SPEEDUP,
     )
     FOLDED_WEIGHTS = (
@@ -183,4 +160,8 @@ class TorchPatch(enum.Enum):
         "fold batch norms while the file is written, without a copy of the weights",
         Kind.SPEEDUP,
     )
-    TORCHLIB = "onnxscript._framework_apis.torch_2_5.get_torchlib_ops", "skip parsing", Kind.SPEEDUP
+    TORCHLIB = (
+        "onnxscript._framework_apis.torch_2_5.get_torchlib_ops",
+        "list torch's ONNX translations without parsing their source",
+        Kind.SPEEDUP,
+    )

@@ -54,10 +54,17 @@ def test_a_missing_target_is_an_error_that_names_the_version(monkeypatch, deploy
 
 
 def test_a_missing_speedup_is_skipped_with_a_note(monkeypatch, deploy):
-    monkeypatch.setattr(TorchPatch.SIZE_PROOFS, "targets", ["torch.fx.Tracer._gone"])
+    monkeypatch.setattr(TorchPatch.SIZE_HINTS, "targets", ["torch.fx.Tracer._gone"])
     report = deploy(torch.relu, torch.ones(2), check=False).report
     (note,) = [section for section in report.sections if "speed-up" in section.title]
     assert "Tracer._gone is missing" in note.text[0]
+
+
+def test_a_speedup_whose_import_fails_is_skipped_with_a_note(monkeypatch, deploy):
+    monkeypatch.setitem(sys.modules, "mmrewrite.capture.speedups.decomposing", None)
+    report = deploy(torch.relu, torch.ones(2), check=False).report
+    (note,) = [section for section in report.sections if "speed-up" in section.title]
+    assert "could not decompose node by node" in note.text[0]
 
 
 def unwrapped(value):

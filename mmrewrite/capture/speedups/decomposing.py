@@ -33,19 +33,6 @@ Table = Mapping[Any, Callable[..., Any]]
 _KEPT_META = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
 
 
-def run_decompositions(
-    origin: Callable[..., ExportedProgram], program: ExportedProgram, table: Any = None, **more: Any
-) -> ExportedProgram:
-    """Stand in for `ExportedProgram.run_decompositions`, which also gets to report any error."""
-    try:
-        if not table or more:
-            raise Unsuited("a call that is not the ONNX exporter's")
-        return decompose(program, table)
-    except Exception:
-        pass
-    return origin(program, table, **more)
-
-
 def decompose(program: ExportedProgram, table: Table) -> ExportedProgram:
     """Return `program` decomposed by `table`, or raise if only torch's own tracing can do it."""
     source, fake_mode = functional_copy(program), _detect_fake_mode_from_gm(program.graph_module)

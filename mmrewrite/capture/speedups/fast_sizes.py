@@ -1,4 +1,4 @@
-"""Put `size_algebra` and a memory in front of torch's arithmetic on symbolic sizes.
+"""Put `size_algebra` and a cache in front of torch's arithmetic on symbolic sizes.
 
 A capture does the same few sums thousands of times, and asks sympy afresh whether each tensor is
 contiguous. Sizes that depend on data, and whatever the algebra can't settle, are left to torch.
@@ -86,7 +86,7 @@ _ROUNDING: dict[str, Function] = {"ceil": math.ceil, "floor": math.floor, "trunc
 
 
 class FastSizes:
-    """What one export has worked out so far."""
+    """The speed-ups on sizes, with the results that one export has cached."""
 
     def __init__(self) -> None:
         self._results: dict[tuple[Any, ...], Expr] = {}
@@ -104,8 +104,6 @@ class FastSizes:
             TorchPatch.SIZE_ROUNDING: {
                 name: functools.partial(self._rounding, plain) for name, plain in _ROUNDING.items()
             },
-            TorchPatch.SIZE_CONSTANTS: _unless_plainly_symbolic,
-            TorchPatch.SIZE_PROOFS: self._proving_first,
             TorchPatch.SIZE_HINTS: _unless_the_example_answers,
         }
 
@@ -162,26 +160,6 @@ class FastSizes:
 
         return method
 
-    def _proving_first(self, origin: Function) -> Function:
-        def evaluate(env: Any, expr: Expr, **options: Any) -> Any:
-            if expr.is_Relational and not any(options.values()):
-                a, b = env.replace(expr.lhs), env.replace(expr.rhs)
-                if a.is_integer and b.is_integer:
-                    verdict = self._prover(env).compare(expr.rel_op, a, b)
-                    if verdict is not None:
-                        return sympy.S(verdict)
-            if not all(symbol_is_type(symbol, SymT.SIZE) for symbol in expr.free_symbols):
-                return origin(env, expr, **options)
-            # After each guard torch restates all earlier ones. Here the example can answer instead.
-            is_due = getattr(env, "_resimplify_floor_div_axioms", False)
-            env._resimplify_floor_div_axioms = False
-            try:
-                return origin(env, expr, **options)
-            finally:
-                env._resimplify_floor_div_axioms |= is_due
-
-        return evaluate
-
 
 def _unless_the_example_answers(origin: Function) -> Function:
     """What is false of the example is not always true, so there is nothing to prove."""
@@ -191,9 +169,3 @@ def _unless_the_example_answers(origin: Function) -> Function:
         return default if hint is default else origin(condition, default)
 
     return guard_or
-
-
-def _unless_plainly_symbolic(origin: Function) -> Function:
-    """sympy walks a whole formula to tell that it isn't a number."""
-    is_number = functools.cache(lambda expr: expr.is_number)
-    return lambda node: origin(node) if is_number(node.expr) else None

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental import proxy_tensor
+from torch.export import ExportedProgram
 
-from mmrewrite.capture.speedups.decomposing import run_decompositions
+from mmrewrite.errors import summarize
 from mmrewrite.onnx.streaming import Streamed, can_stream
-from mmrewrite.rewriters.interception import Make
-from mmrewrite.torch_compat.fake_kernels import is_recording
+from mmrewrite.rewriters.interception import Make, note_skipped
 from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
 
 
-def _metadata(origin: Function, result: Any, include_contiguity: bool = False) -> Any:
-    """Each node would be tested against three memory formats, for a field that is only printed."""
-    return origin(result, False)
+def _decompositions(
+    origin: Function, program: ExportedProgram, table: Any = None, **more: Any
+) -> Any:
+    """What can't be decomposed node by node is left to torch, which reports any error."""
+    from mmrewrite.capture.speedups.decomposing import decompose
+
+    if table and not more:
+        with contextlib.suppress(Exception):
+            return decompose(program, table)
+    return origin(program, table, **more)
 
 
 def _promotion_step(origin: Function, interpreter: Any, node: torch.fx.Node) -> Any:
@@ -35,50 +41,6 @@ def _promotion_step(origin: Function, interpreter: Any, node: torch.fx.Node) -> 
         with interpreter._set_current_node(node):
             interpreter._maybe_promote_node(node, rule)
     return node.meta["val"]
-
-
-def _batch_norm(origin: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-    """The shapes of a batch norm in eval mode, without tracing its dozen operations."""
-    if len(args) == 8 and type(x) is FakeTensor and x.device.type == "cpu":
-        mean, variance, training = args[2:5]
-        fits = not training and x.ndim > 1 and mean is not None and mean.dtype == x.dtype
-        if fits and _is_faking():
-            return torch.empty_like(x), x.new_zeros((0,)), x.new_zeros((0,)), mean, variance
-    return origin(x, *args, **kwargs)
-
-
-def _layer_norm(origin: Function, *args: Any, **kwargs: Any) -> Any:
-    """The shapes of a layer norm, likewise."""
-    if len(args) != 5 or kwargs:
-        return origin(*args, **kwargs)
-    x, shape, weight, bias, _ = args
-    axis, given = x.ndim - len(shape), [t for t in (x, weight, bias) if t is not None]
-    is_plain = all(type(t) is FakeTensor and t.dtype == torch.float32 for t in given)
-    is_static = all(type(size) is int for size in (*shape, *x.shape[axis:]))
-    if is_plain and is_static and axis > 0 and list(x.shape[axis:]) == list(shape) and _is_faking():
-        statistics = (*x.shape[:axis], *[1] * len(shape))
-        return x.new_empty(x.shape), x.new_empty(statistics), x.new_empty(statistics)
-    return origin(*args)
-
-
-def _is_faking() -> bool:
-    """Whether only the results' shapes are wanted, and no graph is being recorded."""
-    return not proxy_tensor.get_proxy_mode() and not is_recording()
-
-
-def _untraced(origin: Function, *args: Any, **kwargs: Any) -> Any:
-    """Wrapping a tensor works out its storage's size, which would be traced and then dropped."""
-    with proxy_tensor.disable_proxy_modes_tracing():
-        return origin(*args, **kwargs)
-
-
-def _rewrite(origin: Function, rule: Any, model: Any, graph: Any, node: Any, **options: Any) -> Any:
-    """The optimizer sets up a match for every rule at every node. Most differ in the operator."""
-    roots = rule._target_pattern.output_nodes
-    wanted = roots[0].op_identifier() if len(roots) == 1 else None
-    if wanted and wanted[1] != node.op_type and not any(options.values()):
-        return None
-    return origin(rule, model, graph, node, **options)
 
 
 def _scaled_weights(origin: Function, rule: Any, weights: Any, scale: Any, attributes: Any) -> Any:
@@ -102,14 +64,9 @@ def _torchlib_operators(origin: Function) -> Any:
     ]
 
 
-_SHORTCUTS: dict[TorchPatch, Function] = {
-    TorchPatch.DECOMPOSITION: run_decompositions,
-    TorchPatch.METADATA: _metadata,
+_SPEEDUPS: dict[TorchPatch, Function] = {
+    TorchPatch.DECOMPOSITION: _decompositions,
     TorchPatch.TYPE_PROMOTION: _promotion_step,
-    TorchPatch.BATCH_NORM: _batch_norm,
-    TorchPatch.LAYER_NORM: _layer_norm,
-    TorchPatch.FUNCTIONAL_TENSORS: _untraced,
-    TorchPatch.REWRITE_MATCHING: _rewrite,
     TorchPatch.FOLDED_WEIGHTS: _scaled_weights,
     TorchPatch.TORCHLIB: _torchlib_operators,
 }
@@ -117,4 +74,15 @@ _SHORTCUTS: dict[TorchPatch, Function] = {
 
 def patches() -> dict[TorchPatch, Make]:
     """Map each of these speed-ups to what makes its replacement from the original function."""
-    return {patch: functools.partial(functools.partial, f) for patch, f in _SHORTCUTS.items()}
+    return {patch: functools.partial(_replacement, patch) for patch in _SPEEDUPS}
+
+
+def _replacement(patch: TorchPatch, origin: Function) -> Function:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return _SPEEDUPS[patch](origin, *args, **kwargs)
+        except ImportError as error:  # a private name that it uses has moved
+            note_skipped(patch, summarize(error).rstrip("."))
+            return origin(*args, **kwargs)
+
+    return run

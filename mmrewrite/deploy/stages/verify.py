@@ -16,6 +16,7 @@ import torch
 from torch.export import ExportedProgram
 
 from mmrewrite.capture.locations import at
+from mmrewrite.capture.speedups.allocator import reusing_freed_memory
 from mmrewrite.checking.blame import Inquiry, line_of_node_in
 from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.check import Check
@@ -32,7 +33,6 @@ from mmrewrite.checking.runtime_process import Runtime, RuntimeFailed
 from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.statefulness import check_state
 from mmrewrite.comparison import compare_roughly, tolerance_for
-from mmrewrite.core.memory import reusing_freed_memory
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport
 from mmrewrite.deploy.records import BuiltFunction, Definition, VerifiedFunction

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmrewrite.core.memory import has_lean_malloc
 from mmrewrite.core.telemetry import disable_telemetry
 from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable
 
@@ -28,7 +28,7 @@ def open_onnx(
     options.intra_op_num_threads = threads or 0
     if settings.get("optimize") is False:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if has_lean_malloc():  # the check's process, whose threads must not spin on PyTorch's turn
+    if os.environ.get("OMP_WAIT_POLICY", "").upper() == "PASSIVE":  # idle threads must not spin
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if library:
         options.register_custom_ops_library(library)
