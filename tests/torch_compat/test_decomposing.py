@@ -11,6 +11,7 @@ from mmrewrite.capture.speedups.functional_form import Unsuited
 
 def in_place(x):
     y = F.hardswish(x + 1, inplace=True)
+    y = F.dropout(y, training=False, inplace=True)
     y += x
     return y.masked_fill_(x > 0, 2.0).reshape(-1)
 

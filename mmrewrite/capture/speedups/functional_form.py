@@ -161,5 +161,6 @@ def _out_of_place(node: Node) -> Any:
     return twin
 
 
-def _parameters(op: Any) -> list[tuple[str, str]]:
-    return [(item.name, str(item.type)) for item in op._schema.arguments]
+def _parameters(op: OpOverload) -> list[tuple[str, str]]:
+    """Those after the tensor, which `dropout_` calls "self" and `dropout` "input"."""
+    return [(item.name, str(item.type)) for item in op._schema.arguments[1:]]
