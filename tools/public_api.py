@@ -41,17 +41,13 @@ MODULES = (
 )
 # Members that only mmrewrite's own stages call, by their class's name.
 INTERNAL = {
-    "Captured": {
-        "__init__", "assumptions", "baked", "largest_value", "lowering", "made", "optimize",
-        "translate",
-    },
+    "Captured": {"__init__"},
     "Environment": {"of", "without"},
     "GraphContext": {"results", "value"},
     "OperatorCall": {"run"},
     "OperatorRegistry": {"register_capture"},
     "PartReport": {"count_operators"},
     "Registry": {"apply", "lower", "order", "resolve"},
-    "Report": {"stage"},
     "Runner": {"__init__"},
     "TargetRecord": {"fire", "set_aside"},
     "Value": {"given", "inner"},

@@ -25,6 +25,7 @@ from mmrewrite.errors import ExportError
 
 TIMEOUT_VARIABLE = "MMREWRITE_CHECK_TIMEOUT"
 LOAD_SECONDS, RUN_SECONDS = 600.0, 60.0
+SLOWER = 200  # a run may also take this many times as long as PyTorch's
 _PIPE_BYTES = 2**20  # with the usual 64 KiB, passing tensors takes longer than running them
 MAIN = "the model"
 
@@ -70,7 +71,7 @@ class Runtime:
         """Return the file's outputs, and the seconds that the runtime took."""
         if slot not in self._loaded:  # the process has crashed since
             self.open(*self._files[slot], slot)
-        limit = self._timeout or max(RUN_SECONDS, 200 * eager_seconds)
+        limit = self._timeout or max(RUN_SECONDS, SLOWER * eager_seconds)
         outputs, seconds = self._ask("run", (slot, [to_array(t) for t in tensors]), limit)
         return [torch.from_numpy(np.array(out)) for out in outputs], seconds
 

@@ -10,6 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+from torch.export import ExportedProgram
+
 from mmrewrite import __version__
 from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
 from mmrewrite.core.conditions import installed_version
@@ -42,7 +45,7 @@ class PartReport:
     operators: dict[str, int] = field(default_factory=dict)
     custom_operators: dict[str, list[str]] = field(default_factory=dict)
 
-    def count_operators(self, model: Any, program: Any) -> None:
+    def count_operators(self, model: ir.Model | None, program: ExportedProgram | None) -> None:
         """Count the ONNX model's operators if there is one, and otherwise the program's."""
         names = []
         for node in model.graph.all_nodes() if model else ():
@@ -56,6 +59,7 @@ class PartReport:
         self.operators = dict(Counter(names).most_common())
 
     def to_dict(self) -> dict[str, Any]:
+        """Return this part's entry in `report.json`."""
         signature = self.signature
         return {
             "name": self.name,
@@ -95,6 +99,7 @@ class Report:
 
     @property
     def not_run(self) -> list[str]:
+        """What could not be checked, and why."""
         return list(dict.fromkeys(text for part in self.parts for text in part.check.not_run))
 
     @property
@@ -126,6 +131,7 @@ class Report:
         return plain
 
     def write(self, folder: Path) -> None:
+        """Write `report.json` and `report.html` into `folder`."""
         from mmrewrite.deploy.report_page import render
 
         fields = self.to_dict()

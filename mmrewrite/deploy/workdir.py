@@ -69,7 +69,7 @@ def _explaining_failed_writes(work_dir: Path, home: Path) -> Iterator[None]:
         raise
 
 
-def move_in(staging: Path, files: Sequence[str], work_dir: Path) -> None:
+def publish(staging: Path, files: Sequence[str], work_dir: Path) -> None:
     """Move `files` in, remove the earlier deployment's other files, and touch nothing else."""
     work_dir.mkdir(parents=True, exist_ok=True)
     with _locked(work_dir):

@@ -34,17 +34,21 @@ class Axis:
 
     @property
     def step(self) -> int:
+        """The distance between two allowed sizes."""
         return self.multiple_of or 1
 
     @property
     def smallest(self) -> int:
+        """The least allowed size."""
         return -(-(1 if self.min is None else self.min) // self.step) * self.step
 
     @property
     def largest(self) -> int | None:
+        """The greatest allowed size, or None if there is no limit."""
         return None if self.max is None else self.max // self.step * self.step
 
     def allows(self, size: int) -> bool:
+        """Say whether the axis may have this size."""
         return self.smallest <= size <= (self.max or size) and size % self.step == 0
 
     def nearest(self, size: int) -> int:
@@ -63,6 +67,7 @@ class Axis:
         )
 
     def bounds(self) -> dict[str, int]:
+        """Return those of `min`, `max` and `multiple_of` that are set."""
         return {key: value for key, value in vars(self).items() if type(value) is int}
 
     def __repr__(self) -> str:

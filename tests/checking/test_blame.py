@@ -161,6 +161,7 @@ def test_a_faulty_runtime(deploy, tmp_path, monkeypatch, kind, message):
     (tmp_path / "faulty_runtimes.py").write_text(FAULTY)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("mmrewrite.checking.runtime_process.RUN_SECONDS", 1.0)
+    monkeypatch.setattr("mmrewrite.checking.runtime_process.SLOWER", 0)
     monkeypatch.setitem(BACKENDS, "faulty", None)
     register_backend("faulty", "onnx", f"faulty_runtimes.{kind}")
     with pytest.raises(MismatchError, match=message) as caught:

@@ -7,10 +7,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-STILL_UNDOCUMENTED = {
-    "Axis.allows", "Axis.bounds", "Axis.largest", "Axis.smallest", "Axis.step",
-    "PartReport.to_dict", "Report.not_run", "Report.write",
-}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +40,7 @@ def test_the_api_reference_is_current(tool, objects):
 
 
 def test_everything_public_has_a_docstring(tool, objects):
-    assert set(tool("api_reference").Reference(objects).undocumented) <= STILL_UNDOCUMENTED
+    assert not tool("api_reference").Reference(objects).undocumented
 
 
 def test_each_module_that_the_manual_imports_from_is_public(api):

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import io
 import math
+import sys
 
 import onnxruntime
 import pytest
@@ -140,6 +141,7 @@ def test_a_property_that_closes_over_a_variable(capture, ruled):
     assert_captures(capture, kind(), (x,), x * (103 if ruled == "the property" else 3))
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python has no class properties any more")
 @pytest.mark.parametrize("capture", CAPTURES)
 @pytest.mark.parametrize("ruled", ["the slice", "something else"])
 def test_enum_members_as_indices_and_slices_in_an_assignment(capture, ruled):

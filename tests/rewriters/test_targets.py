@@ -4,6 +4,7 @@ import asyncio
 import enum
 import functools
 import inspect
+import sys
 import threading
 
 import numpy as np
@@ -93,7 +94,11 @@ def raise_by_100(target):
         (f"{__name__}.plain", lambda: plain(0)),
         (f"{__name__}.cached", lambda: cached()),
         (f"{__name__}.partial", lambda: partial()),
-        (f"{__name__}.Level.default", lambda: Level.default),
+        pytest.param(
+            f"{__name__}.Level.default",
+            lambda: Level.default,
+            marks=pytest.mark.skipif(sys.version_info >= (3, 13), reason="no class properties"),
+        ),
         (f"{__name__}.Level.rank", lambda: Level.LOW.rank),
         (f"{__name__}.Base.builtin", lambda: Base().builtin(-1)),
         (f"{__name__}.Base.once", lambda: SHARED.once),

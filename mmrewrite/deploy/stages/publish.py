@@ -13,11 +13,11 @@ import torch
 from mmrewrite.capture.signature import to_file
 from mmrewrite.checking.results import FAILED, PASSED
 from mmrewrite.core.progress import report_progress
+from mmrewrite.deploy import workdir
 from mmrewrite.deploy.records import VerifiedFunction
 from mmrewrite.deploy.report import REPORT_FILES, Report
 from mmrewrite.deploy.reporting import announce_gaps
 from mmrewrite.deploy.repro_bundle import keep_repro_bundle
-from mmrewrite.deploy.workdir import move_in
 from mmrewrite.runtime.manifest import MANIFEST, RECIPE, Manifest, Part, sha256_of, write_manifest
 
 
@@ -48,7 +48,7 @@ def publish(
     manifest = _manifest(verdicts, report, report.status)
     write_manifest(staging, manifest)
     report.write(staging)
-    move_in(staging, manifest.files, work_dir)
+    workdir.publish(staging, manifest.files, work_dir)
     return ExportResult(work_dir, [work_dir / name for name in manifest.files], report)
 
 
