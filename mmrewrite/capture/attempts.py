@@ -28,14 +28,15 @@ from mmrewrite.torch_compat.export_program import export_program
 
 @dataclass(frozen=True, eq=False)
 class Attempt:
-    """How to run it. `purpose` is for the log, and `breaks` counts the graph breaks on the way."""
+    """How to run it. `purpose` and `change`, since the attempt that failed, are for the log."""
 
     purpose: str
     tensors: Sequence[torch.Tensor]
     conversion: Conversion | None = None  # of control flow
     handlers: HandlersAsBranches | None = None
     shadows: tuple[NeedsShadow, ...] = ()
-    breaks: int = 0
+    change: str = ""
+    breaks: int = 0  # graph breaks on the way to this attempt
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,6 @@ such an attempt fails, the last good program stands, and the check tests what th
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -38,7 +37,7 @@ SECONDS = 3600.0  # after which no further attempt starts
 BREAKS = 40  # attempts that may fail on the way to one that succeeds
 ROUNDS = 4  # attempts to convert branches on sizes, each of which may lead to more
 
-_FIRST, _ON_SIZES, _LARGER = "the model as it is", "branches on sizes", "a larger example"
+_FIRST, _ON_SIZES, _LARGER = "the model", "branches on sizes", "a larger example"
 
 
 class Driver:
@@ -59,9 +58,10 @@ class Driver:
         """Return the best program, after the graph rules, that `translate` doesn't refuse."""
         plan, attempt = self._plan(), None
         while True:
-            if attempt := attempt or next(plan, None):
-                attempt = self._try(attempt)
-                continue
+            with explaining("The model could not be captured", self._call.model):
+                if attempt := attempt or next(plan, None):
+                    attempt = self._try(attempt)
+                    continue
             with collecting_sections() as sections:
                 best = self._conclude()
             try:
@@ -86,10 +86,9 @@ class Driver:
             yield from self._converting(Attempt(purpose, self._call.tensors, handlers=handlers))
         signature, tensors, last = self._call.signature, self._call.tensors, self._best.attempt
         if larger := larger_sizes(signature, self._best.assumptions, signature.sizes_of(tensors)):
-            with contextlib.suppress(RuntimeError):  # the example can't be grown
-                tensors = tuple(resized(signature, tensors, larger))
-                conversion = last.conversion and last.conversion.fork()
-                yield replace(last, purpose=_LARGER, tensors=tensors, conversion=conversion)
+            conversion = last.conversion and last.conversion.fork()
+            tensors = tuple(resized(signature, tensors, larger))
+            yield replace(last, purpose=_LARGER, change="", tensors=tensors, conversion=conversion)
 
     def _converting(self, first: Attempt) -> Iterator[Attempt]:
         """Yield `first`, and then as long as that helps, the same with more branches on sizes."""
@@ -102,7 +101,7 @@ class Driver:
             before, last = self._best, self._best.attempt
             if not last.conversion or not (conversion := last.conversion.fork()).learn_from_sizes():
                 return
-            yield replace(last, purpose=_ON_SIZES, conversion=conversion, breaks=0)
+            yield replace(last, purpose=_ON_SIZES, change="", conversion=conversion, breaks=0)
 
     def _try(self, attempt: Attempt) -> Attempt | None:
         """Run an attempt, and keep its result. Return another if that may get past its failure."""
@@ -112,12 +111,13 @@ class Driver:
         again = f", attempt {len(self._log) + 1}" if self._log else ""
         report_progress(f"Capturing the model{again}")
         start = time.perf_counter()
-        with explaining("The model could not be captured", self._call.model), self._speedups():
+        with self._speedups():
             try:
                 exported = run_attempt(self._call, attempt, self._watcher)
             except NeedsShadow as shadow:
                 self._note(attempt, f"stopped: {shadow}", start)
-                return replace(attempt, shadows=(*attempt.shadows, shadow.with_traceback(None)))
+                shadows = (*attempt.shadows, shadow.with_traceback(None))
+                return replace(attempt, change=f"{shadow.name} shadowed", shadows=shadows)
             except Exception as error:
                 self._note(attempt, f"stopped: {summarize(error, 120)}", start)
                 return self._past(attempt, error)
@@ -136,7 +136,7 @@ class Driver:
                 error = Unsupported(f"the capture stopped at more than {BREAKS} places")
             # The error may also come of fixing a size, as where torch unbinds a dynamic axis.
             elif conversion.learn_from_error(error) or conversion.learn_from_sizes():
-                return replace(attempt, breaks=attempt.breaks + 1)
+                return replace(attempt, change="control flow converted", breaks=attempt.breaks + 1)
         if self._best is None:
             raise self._refusal(error, conversion) or error
         if attempt.purpose == _ON_SIZES:
@@ -204,7 +204,8 @@ class Driver:
 
     def _note(self, attempt: Attempt, outcome: str, start: float) -> None:
         seconds = round(time.perf_counter() - start, 2)
-        self._log.append({"attempt": attempt.purpose, "outcome": outcome, "seconds": seconds})
+        name = f"{attempt.purpose}, with {attempt.change}" if attempt.change else attempt.purpose
+        self._log.append({"attempt": name, "outcome": outcome, "seconds": seconds})
 
 
 def _report_undone(reason: str) -> None:

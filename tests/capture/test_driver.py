@@ -28,7 +28,8 @@ def test_the_report_lists_the_attempts_if_there_were_several(deploy):
     assert attempts_of(deploy(torch.relu, torch.rand(3), check=False).report) == []
     result = deploy(on_all, torch.rand(3), dynamic_axes=ROWS, check=False)
     attempts = attempts_of(result.report)
-    assert attempts[0] == ("the model as it is", "stopped")
+    assert attempts[0] == ("the model", "stopped")
+    assert ("the model, with control flow converted", "captured") in attempts
     assert attempts[-1] == ("branches on sizes", "captured")
     for x in (torch.rand(2), -torch.rand(9)):
         torch.testing.assert_close(mmrewrite.load(result.work_dir)(x), on_all(x))
