@@ -144,7 +144,6 @@ class TorchPatch(enum.Enum):
         Kind.SPEEDUP,
     )
     SIZE_ROUNDING = _NODE + "{ceil,floor,trunc}", "round ratios of sizes as integers", Kind.SPEEDUP
-    SIZE_HINTS = _SHAPES + "_guard_or", "skip proofs that the example refutes", Kind.SPEEDUP
     DECOMPOSITION = (
         "torch.export.ExportedProgram.run_decompositions",
         "decompose node by node, without tracing the model twice more",

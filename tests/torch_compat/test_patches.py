@@ -13,6 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mmrewrite
+from mmrewrite.capture.speedups.switch import SPEEDUPS
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.registry import all_rules
 from mmrewrite.core.targets import TargetMissing, find
@@ -54,7 +55,7 @@ def test_a_missing_target_is_an_error_that_names_the_version(monkeypatch, deploy
 
 
 def test_a_missing_speedup_is_skipped_with_a_note(monkeypatch, deploy):
-    monkeypatch.setattr(TorchPatch.SIZE_HINTS, "targets", ["torch.fx.Tracer._gone"])
+    monkeypatch.setattr(TorchPatch.SIZE_ROUNDING, "targets", ["torch.fx.Tracer._gone"])
     report = deploy(torch.relu, torch.ones(2), check=False).report
     (note,) = [section for section in report.sections if "speed-up" in section.title]
     assert "Tracer._gone is missing" in note.text[0]
@@ -188,3 +189,17 @@ def test_a_rule_replaces_a_symbolic_that_is_a_classmethod():
     with mmrewrite.RewriterContext(backend="onnxruntime"):
         torch.onnx.export(Model(), (torch.ones(2),), file := io.BytesIO(), dynamo=False)
     assert [n.op_type for n in onnx.load_from_string(file.getvalue()).graph.node] == ["Add", "Neg"]
+
+
+def manual_rows():
+    for patch in TorchPatch:
+        need = "optional" if patch.kind is Kind.SPEEDUP else "required"
+        yield f"| `{patch.name}` | `{patch.pattern}` | {patch.purpose} | {need} |"
+
+
+def test_the_manual_has_the_same_table():
+    page = (Path(__file__).parents[2] / "docs/torch.md").read_text(encoding="utf-8")
+    page = page.replace("tp_getattro_impl", TorchPatch.PROPERTY_RULES.pattern.rpartition(".")[2])
+    listed = [line for line in page.splitlines() if line.endswith(("required |", "optional |"))]
+    assert listed == list(manual_rows())
+    assert all(f"| `{patch.name}` | " in page.partition("## Speed-ups")[2] for patch in SPEEDUPS)

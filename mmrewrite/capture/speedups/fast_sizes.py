@@ -104,7 +104,6 @@ class FastSizes:
             TorchPatch.SIZE_ROUNDING: {
                 name: functools.partial(self._rounding, plain) for name, plain in _ROUNDING.items()
             },
-            TorchPatch.SIZE_HINTS: _unless_the_example_answers,
         }
 
     def _prover(self, env: Any) -> Prover:
@@ -159,13 +158,3 @@ class FastSizes:
             return SymNode(result, node.shape_env, int, rounding(node._hint))
 
         return method
-
-
-def _unless_the_example_answers(origin: Function) -> Function:
-    """What is false of the example is not always true, so there is nothing to prove."""
-
-    def guard_or(condition: Any, default: bool) -> Any:
-        hint = getattr(getattr(condition, "node", None), "_hint", None)
-        return default if hint is default else origin(condition, default)
-
-    return guard_or
