@@ -12,7 +12,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from mmrewrite.capture.locations import current_line
-from mmrewrite.torch_compat.watching import Call, tensors_in
+from mmrewrite.torch_compat.watching import Call, dense_tensors
 
 FEW = 16  # elements in a tensor of thresholds
 
@@ -64,7 +64,7 @@ class Dictionary:
         if call.operator.namespace != "aten" or any(word in call.name for word in _TRUSTING):
             for number in sources:
                 self.uses[number].is_trusted = True
-        for tensor in tensors_in(result):
+        for tensor in dense_tensors(result):
             self._sources[tensor] = sources
         return result
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mmrewrite.torch_compat.watching import Call, tensors_in
+from mmrewrite.torch_compat.watching import Call, dense_tensors
 
 LARGEST = 2**26  # elements that values may ask for, unless the example needs as many
 LEAST_CALLS = 5000
@@ -80,7 +80,7 @@ def _elements_asked_for(call: Call) -> float:
         device = {"device": "meta"} if "device" in call.named else {}
         with contextlib.suppress(Exception):  # then the real call raises too, or reads values
             results = plain.operator(*plain.args, **{**plain.kwargs, **device})
-            return max(math.prod(result.shape) for result in tensors_in(results))
+            return max(math.prod(result.shape) for result in dense_tensors(results))
     return 0
 
 
@@ -117,7 +117,7 @@ class Overflows:
         result = call.run()
         if not self.reason and not call.operator.is_view and "empty" not in call.name:
             with contextlib.suppress(RuntimeError, TypeError):  # a dtype with few kernels
-                self.reason = _undefined(before, tensors_in(result))
+                self.reason = _undefined(before, dense_tensors(result))
         return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mmrewrite.torch_compat.tracing import storage_of
-from mmrewrite.torch_compat.watching import Call, tensors_in
+from mmrewrite.torch_compat.watching import Call, dense_tensors
 
 # Operators that only move, select or compare values, and so never round.
 _EXACT = {
@@ -61,7 +61,7 @@ class Noise:
             with contextlib.suppress(RuntimeError, AttributeError):  # it has several results
                 result.copy_(call.mapped(_in_float64).run())
         given = set() if call.writes else set(map(storage_of, call.tensors))
-        for tensor in tensors_in(result):
+        for tensor in dense_tensors(result):
             if storage_of(tensor) not in given and _can_round(tensor):  # it may alias a weight
                 with contextlib.suppress(RuntimeError):  # its elements may share memory
                     tensor.add_(self._error_of(call, tensor))
@@ -70,7 +70,7 @@ class Noise:
         return result
 
     def disturbed(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensors_in(tensor) or not _can_round(tensor):
+        if not dense_tensors(tensor) or not _can_round(tensor):
             return tensor
         return self._error(tensor).masked_fill_(_is_round(tensor), 0).add_(tensor)
 

@@ -22,7 +22,7 @@ from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.runtime_process import RuntimeFailed
 from mmrewrite.errors import RewriteError
 from mmrewrite.torch_compat.export_program import runnable
-from mmrewrite.torch_compat.watching import Call, is_operator, tensors_in
+from mmrewrite.torch_compat.watching import Call, dense_tensors, is_operator
 
 # Values pass through these as they are, like those of a view.
 _COPIES = ("alias", "cat", "clone", "copy", "dropout", "lift_fresh_copy", "repeat", "stack")
@@ -157,7 +157,7 @@ def _piece(module: GraphModule, operation: _Operation) -> Piece | None:
         first = reference.first_run(operands)
     except RewriteError:
         return None
-    if first.drew_numbers or not tensors_in(first.outputs):
+    if first.drew_numbers or not dense_tensors(first.outputs):
         return None
     name, line = f"the operator {node.target}", line_of_meta(node.meta)
     return Piece(name, line, Judge(reference, first), operands, lambda t: walk(module, t, stop))

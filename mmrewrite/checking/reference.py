@@ -28,7 +28,7 @@ from mmrewrite.errors import ExportError, summarize
 from mmrewrite.rewriters.context import RewriterContext
 from mmrewrite.runtime.structure import Layout
 from mmrewrite.torch_compat.gpus import gpus_in_use, raising_on_bad_indices, wait_for_gpu
-from mmrewrite.torch_compat.watching import Call, Intercept, WatchWrites, tensors_in
+from mmrewrite.torch_compat.watching import Call, Intercept, WatchWrites, dense_tensors
 
 Tensors = Sequence[torch.Tensor]
 
@@ -58,7 +58,7 @@ class Workload:
     def __call__(self, call: Call) -> Any:
         result, name = call.run(), call.name
         self.calls += 1
-        for tensor in tensors_in(result)[:1]:
+        for tensor in dense_tensors(result)[:1]:
             self.elements = max(self.elements, tensor.numel())
             if name.startswith("conv") and name in FIRST_FACTOR:
                 swept = call.args[0] if call.named.get("transposed") else tensor

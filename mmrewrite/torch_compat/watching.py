@@ -19,13 +19,13 @@ class WatchWrites(TorchDispatchMode):
     def __init__(self, tensors: Iterable[torch.Tensor], before_write: Callable[[Any], None]):
         super().__init__()
         self.watched: dict[int | None, list[torch.Tensor]] = {}
-        for tensor in tensors_in(list(tensors)):
+        for tensor in dense_tensors(list(tensors)):
             self.watched.setdefault(storage_of(tensor), []).append(tensor)
         self.before_write = before_write
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for written in tensors_in(written_arguments(func, args, kwargs)):
+        for written in dense_tensors(written_arguments(func, args, kwargs)):
             for tensor in self.watched.get(storage_of(written), ()):
                 self.before_write(tensor)
         return func(*args, **kwargs)
@@ -51,7 +51,7 @@ class Call(NamedTuple):
     @property
     def tensors(self) -> list[torch.Tensor]:
         """The dense tensors among the arguments."""
-        return tensors_in((self.args, tuple(self.kwargs.values())))
+        return dense_tensors((self.args, tuple(self.kwargs.values())))
 
     @property
     def writes(self) -> bool:
@@ -79,10 +79,10 @@ def is_operator(target: object) -> TypeGuard[torch._ops.OpOverload]:
     return isinstance(target, torch._ops.OpOverload)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def dense_tensors(value: Any) -> list[torch.Tensor]:
     """The dense tensors in an operator's arguments or result."""
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
+        return [tensor for item in value for tensor in dense_tensors(item)]
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return [value] if is_plain and value.layout is torch.strided and not value.is_nested else []
 
