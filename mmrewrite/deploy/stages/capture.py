@@ -34,8 +34,8 @@ def capture(
     """
     start, request, state = time.perf_counter(), function.request, function.reference.state
     options, ir = request.config.ir, BACKENDS[function.backend.name].ir
-    form = form or _declared_form(function)
-    form, extras = (form, []) if form else _UNDECLARED.get(ir, _UNDECLARED["program"])
+    wanted = form or _declared_form(function)
+    wanted, extras = (wanted, []) if wanted else _UNDECLARED.get(ir, _UNDECLARED["program"])
     opset = options.opset_version or DEFAULT_OPSET
     exporter = "dynamo" if opset >= LOWEST_OPSET else "torchscript"
     tensors = tuple(
@@ -47,7 +47,7 @@ def capture(
         with request.context(without):
             activation = current_activation()
             assert activation is not None
-            target = (exporter, opset) if "onnx" in (ir, form) else ("program", None)
+            target = (exporter, opset) if "onnx" in (ir, wanted) else ("program", None)
             with Lowering(activation, *target) as lowering:
                 call = ModelCall(
                     lowering,
@@ -57,10 +57,11 @@ def capture(
                     options.output_names,
                     options.optimize,
                 )
-                result = capture_as(call, form, extras)
+                result = capture_as(call, wanted, extras)
     finally:
         state.restore()
-    _require_outputs_of_task(function, len(result.captured.signature.outputs))
+    if form is None:
+        _require_outputs_of_task(function, len(result.captured.signature.outputs))
     return CapturedFunction(function, result, time.perf_counter() - start)
 
 
