@@ -20,6 +20,7 @@ from mmrewrite.backends.programs import (
 )
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
+from mmrewrite.runtime.loader import one_call_at_a_time
 from mmrewrite.torch_compat.fx_nodes import nodes_of
 
 if TYPE_CHECKING:
@@ -82,4 +83,6 @@ class AotInductor(Backend):
         import_operators(artifact)
         device = usable_device(artifact.settings.get("device", "cpu"))
         index = -1 if device.index is None else device.index
-        return torch_session(load_package(str(folder / artifact.files[0]), index), device, threads)
+        run = load_package(str(folder / artifact.files[0]), index)
+        # A second caller would wait for the first inside the library, with the GIL held.
+        return one_call_at_a_time(torch_session(run, device, threads))
