@@ -15,6 +15,7 @@ from mmrewrite.capture.control_flow.conversion import Conversion
 from mmrewrite.capture.flat_model import FlatModel, ModelCall
 from mmrewrite.capture.python.catching import HandlersAsBranches
 from mmrewrite.capture.python.handlers import Handlers
+from mmrewrite.capture.python.model_code import without_garbage_collection
 from mmrewrite.capture.python.python_watch import watching_export
 from mmrewrite.capture.python.shadowing import IS_DRIVEN, NeedsShadow
 from mmrewrite.capture.sizes.assumptions import Assumption, SizeSymbols
@@ -67,6 +68,7 @@ def run_attempt(call: ModelCall, attempt: Attempt, watcher: Handlers) -> Exporte
         with (
             attempt.conversion.attempting() if attempt.conversion else contextlib.nullcontext(),
             torch.no_grad(),
+            without_garbage_collection(),  # a finalizer that calls torch would be traced
             contextlib.redirect_stderr(io.StringIO()),  # on failure, torch dumps the graph
             watching_export(watcher),
         ):

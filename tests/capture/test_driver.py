@@ -1,5 +1,7 @@
 """The capture driver's log and its time budget."""
 
+import gc
+
 import pytest
 import torch
 
@@ -49,3 +51,22 @@ def test_with_one_it_leaves_the_assumptions_to_the_check(deploy, monkeypatch):
     with pytest.raises(MismatchError, match=r"x\.shape\[0\] > 5") as caught:
         deploy(on_size, torch.rand(3), dynamic_axes=ROWS)
     assert attempts_of(caught.value.report)[-1][1].startswith("not run")
+
+
+def test_no_finalizer_runs_while_the_model_is_traced(deploy):
+    while_tracing = []
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            while_tracing.append(torch.compiler.is_exporting())
+
+    def model(x):
+        for _ in range(5000):
+            Garbage()
+        return x + 1
+
+    deploy(model, torch.rand(3), check=False)
+    assert while_tracing and not any(while_tracing) and gc.isenabled()

@@ -59,19 +59,27 @@ def source_of(frame: FrameType) -> str:
     return "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
 
 
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Keep the finalizers of unrelated objects from running in the middle of a block."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 @functools.lru_cache(maxsize=16)
 def parsed(source: str) -> dict[ast.AST, Any]:
     """Map each node of a file's syntax tree to its parent. It is empty without valid source."""
     # A collection runs finalizers, and a parse in one of those corrupts this one (CPython 3.11).
-    was_collecting = gc.isenabled()
-    gc.disable()
     try:
-        tree = ast.parse(source)
+        with without_garbage_collection():
+            tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return {}
-    finally:
-        if was_collecting:
-            gc.enable()
     return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
 
 
