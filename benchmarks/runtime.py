@@ -44,8 +44,8 @@ net.load_param(f"{folder}/end2end.param")
 net.load_model(f"{folder}/end2end.bin")
 def run(x):
     with net.create_extractor() as extractor:
-        extractor.input("in0", ncnn.Mat(x[0]).clone())
-        return np.array(extractor.extract("out0")[1])
+        extractor.input("in0", ncnn.Mat(x, batch_index=0).clone())
+        return extractor.extract("out0")[1].numpy(batch_index=0).copy()
 """,
 }
 OURS = """
@@ -114,7 +114,7 @@ def measure(backend, repeats):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("backends", nargs="*", default=list(BARE))
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=25)
     arguments = parser.parse_args()
     for each in arguments.backends:
         measure(each, arguments.repeats)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
+import sys
 import traceback
 from collections.abc import Iterator
 from types import ModuleType
@@ -16,9 +16,7 @@ _LIBRARIES = ("torch", "onnxscript")
 
 def missing_name(name: str, library: str, feature: str) -> ExportError:
     """Return the error for a `name` that the installed `library` lacks, and `feature` needs."""
-    version = "unknown"
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        version = importlib.metadata.version(library)
+    version = getattr(sys.modules.get(library), "__version__", "unknown")
     return ExportError(
         f"This version of {library} ({version}) lacks a name that mmrewrite relies on: {name}. "
         f'It is needed for this: "{feature}" '

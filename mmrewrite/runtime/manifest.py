@@ -83,8 +83,12 @@ def deployment_in(work_dir: Path) -> Path:
 
 
 def sha256_of(path: Path) -> str:
+    """Return a file's digest. The blocks are large, as a thread waits for the GIL after each."""
+    digest, block = hashlib.sha256(), memoryview(bytearray(2**22))
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while size := file.readinto(block):
+            digest.update(block[:size])
+    return digest.hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,23 +39,43 @@ def open_part(
         raise ExportError(f"{work_dir} holds an export that failed its check, kept only for study.")
     part = manifest.part(name) if trust_code else _without_code(manifest, manifest.part(name))
     loader = loader_for(folder, manifest, part, trust_code)
-    for file in part.files:
-        if file in manifest.sha256 and manifest.sha256[file] != sha256_of(folder / file):
+    with _warning_of_changes(folder, part.files, manifest.sha256):
+        try:
+            session = loader.open(folder, part.artifact, threads)
+            return Opened(loader, part, session, initial_state(folder, part))
+        except RewriteError:
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"{loader.name} can't open {folder / part.artifact.files[0]} "
+                f"({summarize(error)}). Export again."
+            ) from error
+
+
+@contextlib.contextmanager
+def _warning_of_changes(
+    folder: Path, files: Sequence[str], digests: Mapping[str, str]
+) -> Iterator[None]:
+    """Hash the files while the block opens them. One that can't be read counts as changed."""
+    unconfirmed = [file for file in files if file in digests]
+
+    def confirm() -> None:
+        for file in list(unconfirmed):
+            with contextlib.suppress(OSError):
+                if sha256_of(folder / file) == digests[file]:
+                    unconfirmed.remove(file)
+
+    (thread := threading.Thread(target=confirm, daemon=True)).start()
+    try:
+        yield
+    finally:
+        thread.join()
+        for file in unconfirmed:
             warnings.warn(
                 f"{folder / file} has changed since it was exported, so the export's check says "
                 "nothing about it. Copy it again, or run `mmrewrite check` on it.",
-                stacklevel=3,
+                stacklevel=5,
             )
-    try:
-        session = loader.open(folder, part.artifact, threads)
-        return Opened(loader, part, session, initial_state(folder, part))
-    except RewriteError:
-        raise
-    except Exception as error:
-        raise ExportError(
-            f"{loader.name} can't open {folder / part.artifact.files[0]} ({summarize(error)}). "
-            "Export again."
-        ) from error
 
 
 def initial_state(folder: Path, part: Part) -> list[np.ndarray]:

@@ -43,12 +43,17 @@ class Runner:
             spec.name: np.dtype(_WIDER.get(spec.dtype_name, spec.dtype_name))
             for spec in (*self._inputs, *self._outputs)
         }
+        layouts = [self._signature.arguments.get(name) for name in self._signature.positional]
+        flat = [{"tensor": index} for index in range(len(self._inputs))]
+        # The usual call has just the file's inputs, in order, and needs no matching.
+        self._flat_arguments = len(flat) if layouts[: len(flat)] == flat else None
         self._allowed: set[tuple[Any, ...]] = set()  # shapes that have passed their check
         self._initial = self._state = opened.initial_state
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = flat_inputs(self._signature, args, kwargs)
+        is_flat = len(args) == self._flat_arguments and not kwargs
+        given = args if is_flat else flat_inputs(self._signature, args, kwargs)
         inputs = list(map(self._accept, given, self._inputs))
         if self._initial:
             with self._lock:

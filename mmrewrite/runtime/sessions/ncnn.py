@@ -22,7 +22,7 @@ class NcnnSession:
     def __init__(self, folder: Path, artifact: Artifact, threads: int | None):
         import ncnn
 
-        self.net, self.settings = ncnn.Net(), artifact.settings
+        self.net, self.mat, self.settings = ncnn.Net(), ncnn.Mat, artifact.settings
         self.net.opt.use_vulkan_compute = False
         self.net.opt.num_threads = threads or self.net.opt.num_threads
         for name in () if self.settings["half"] else _REDUCED_PRECISION:
@@ -32,12 +32,10 @@ class NcnnSession:
             raise RuntimeError("its layers or weights can't be read")
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        import ncnn
-
         with self.net.create_extractor() as extractor:
             for array, blob in zip(arrays, self.settings["inputs"], strict=True):
                 array = np.ascontiguousarray(array, "int32" if array.dtype.kind in "iu" else "f4")
-                extractor.input(blob["name"], ncnn.Mat(array, blob["batch_axis"]).clone())
+                extractor.input(blob["name"], self.mat(array, blob["batch_axis"]).clone())
             return [_extract(extractor, blob) for blob in self.settings["outputs"]]
 
 
