@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mmrewrite.core.environment import plain_name
-from mmrewrite.core.rule import DEFAULT, Rule
+from mmrewrite.core.rule import DEFAULT, Definition, Rule
 from mmrewrite.errors import RuleError, did_you_mean
 
 if TYPE_CHECKING:
@@ -89,6 +89,11 @@ class Registry(ABC):
 
 def all_rules() -> list[Rule]:
     return list(_rules.values())
+
+
+def result_preserving_rules() -> set[Definition]:
+    """Return the rules that must not change results, and so are off in the original model."""
+    return {rule.definition for rule in all_rules() if not rule.changes_results}
 
 
 @contextlib.contextmanager

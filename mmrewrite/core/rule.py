@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 DEFAULT = "default"
 
+Definition = tuple[str, str]  # a rule's module and qualified name
+
 
 @dataclass(frozen=True, eq=False)
 class Rule:
@@ -41,7 +43,7 @@ class Rule:
         return getattr(self.body, "__module__", None) or "__main__"
 
     @cached_property
-    def definition(self) -> tuple[str, str]:
+    def definition(self) -> Definition:
         """The module and qualified name, which stay the same when a definition is run again."""
         return self.module, getattr(self.body, "__qualname__", self.name)
 

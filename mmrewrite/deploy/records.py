@@ -15,11 +15,10 @@ from mmrewrite.capture.inputs import Inputs
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.checking.results import CheckResult
 from mmrewrite.config import DeployConfig
+from mmrewrite.core.rule import Definition
 from mmrewrite.errors import MismatchError
 from mmrewrite.rewriters.context import RewriterContext, leaving_out
 from mmrewrite.runtime.signature import Signature, Sizes
-
-Definition = tuple[str, str]  # a rule's module and qualified name
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,8 +21,9 @@ from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.config import IrConfig
 from mmrewrite.core.progress import listening
+from mmrewrite.core.rule import Definition
 from mmrewrite.core.sections import collecting_sections
-from mmrewrite.deploy.records import Definition, PreparedFunction, Request
+from mmrewrite.deploy.records import PreparedFunction, Request
 from mmrewrite.deploy.stages.build import build
 from mmrewrite.deploy.stages.capture import capture
 from mmrewrite.deploy.stages.prepare import prepare_function

@@ -7,14 +7,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from mmrewrite.core.rule import Definition
 from mmrewrite.graph.errors import GraphError
 from mmrewrite.graph.layout import TreeSpec
 from mmrewrite.graph.sources import Source, follow
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.functions import FUNCTION_REWRITERS
 from mmrewrite.rewriters.interception import TABLE
-
-Definition = tuple[str, str]
 
 
 class _Applied(threading.local):

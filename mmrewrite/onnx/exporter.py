@@ -30,6 +30,7 @@ from mmrewrite.onnx.python_floats import skip_roundings
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat import torchlib
 from mmrewrite.torch_compat.export_program import size_oblivious
+from mmrewrite.torch_compat.fx_nodes import nodes_of
 from mmrewrite.torch_compat.operators import COMPOSITE
 from mmrewrite.torch_compat.overloads import KEEP, TRANSLATION, Translator
 
@@ -107,17 +108,16 @@ def _hand_over(
     The exporter picks a translation by target alone, so this is how a rule takes only some calls.
     It also keeps the node from type promotion.
     """
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes:
-            if node.op != "call_function" or not offered(node.target):
-                continue
-            translate = node.meta.pop(TRANSLATION, None)
-            rules = lowering.decompositions.get(node.target)
-            if translate is None and isinstance(rules, Translator):
-                translate = rules.translation_of(node)
-            if translate is not None:
-                node.target = _own_target(node)
-                _register_as_is(registry, node.target, translate)
+    for node in nodes_of(program.graph_module):
+        if not offered(node.target):
+            continue
+        translate = node.meta.pop(TRANSLATION, None)
+        rules = lowering.decompositions.get(node.target)
+        if translate is None and isinstance(rules, Translator):
+            translate = rules.translation_of(node)
+        if translate is not None:
+            node.target = _own_target(node)
+            _register_as_is(registry, node.target, translate)
 
 
 def _own_target(node: torch.fx.Node) -> Function:
@@ -147,10 +147,8 @@ def untranslatable(program: ExportedProgram, registry: Registry) -> list[torch.f
     """List the nodes of a decomposed program for which there is no translation."""
     return [
         node
-        for module in program.graph_module.modules()
-        for node in module.graph.nodes
-        if node.op == "call_function"
-        and getattr(node.target, "__name__", "") != "getitem"
+        for node in nodes_of(program.graph_module)
+        if getattr(node.target, "__name__", "") != "getitem"
         and not _core._is_onnx_op(node.target)
         and _core._dispatching.dispatch(node, registry)[0] is None
     ]

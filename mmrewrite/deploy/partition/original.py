@@ -19,7 +19,7 @@ from mmrewrite.checking.values import other_values
 from mmrewrite.comparison import compare_roughly, identical
 from mmrewrite.config import DeployConfig
 from mmrewrite.core.activation import plan_for
-from mmrewrite.core.registry import all_rules
+from mmrewrite.core.registry import all_rules, result_preserving_rules
 from mmrewrite.deploy.partition.axes import trials
 from mmrewrite.deploy.partition.config import PartConfig
 from mmrewrite.deploy.partition.route import Route, Sample, take_sample
@@ -60,7 +60,7 @@ class Original:
                 yield context.model or model
 
     def _context(self, model: nn.Module, all_rules_on: bool = False) -> RewriterContext:
-        off = {rule.definition for rule in all_rules() if not rule.changes_results} - self.marking
+        off = result_preserving_rules() - self.marking
         context = RewriterContext(self.config.raw, self.config.backend, model=model)
         return leaving_out(context, () if all_rules_on else off)
 

@@ -12,7 +12,8 @@ from mmrewrite.capture.forms import FORMS, ONNX, RAW_PROGRAM, TORCHSCRIPT, captu
 from mmrewrite.capture.signature import to_file
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.catalog import BACKENDS
-from mmrewrite.deploy.records import CapturedFunction, Definition, PreparedFunction
+from mmrewrite.core.rule import Definition
+from mmrewrite.deploy.records import CapturedFunction, PreparedFunction
 from mmrewrite.errors import ConfigError
 from mmrewrite.onnx.exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import current_activation

@@ -13,7 +13,7 @@ from mmrewrite.checking.lazy_initialization import initialize_lazy_layers
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.progress import report_progress
-from mmrewrite.core.registry import all_rules
+from mmrewrite.core.registry import result_preserving_rules
 from mmrewrite.deploy.precision import apply_precision
 from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
 from mmrewrite.deploy.records import PreparedFunction, Request
@@ -45,8 +45,8 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
     model, example, config = request.model, request.example, request.config
     fixed, tensors = describe_inputs(model, example, names=config.ir.input_names)
     plan_for(config.raw, config.backend)  # a rule's error is not the model's
-    honest = [rule.definition for rule in all_rules() if not rule.changes_results]
-    reference = Reference(model, example, lambda: request.context(honest))
+    off = result_preserving_rules()
+    reference = Reference(model, example, lambda: request.context(off))
     first = reference.first_run(tensors)
     initialize_lazy_layers(reference, tensors)
     if stored:

@@ -35,7 +35,8 @@ from mmrewrite.checking.statefulness import check_state
 from mmrewrite.comparison import compare_roughly, tolerance_for
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport
-from mmrewrite.deploy.records import BuiltFunction, Definition, VerifiedFunction
+from mmrewrite.core.rule import Definition
+from mmrewrite.deploy.records import BuiltFunction, VerifiedFunction
 from mmrewrite.errors import ExportError, MismatchError, RewriteError, summarize
 from mmrewrite.runtime.loader import NotRunnable
 from mmrewrite.runtime.signature import Signature
