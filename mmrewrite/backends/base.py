@@ -63,7 +63,7 @@ class Backend(Loader):
     def build_all(
         self, functions: Mapping[str, Captured], folder: Path, options: BuildOptions
     ) -> dict[str, Artifact]:
-        """Write the files of all of a deployment's functions, and return their artifacts by name.
+        """Write the files of a deployment's functions of one precision; return them by name.
 
         By default each is built alone, with its name as `options.stem`. Override this to store
         shared weights once, in a file that several artifacts list.

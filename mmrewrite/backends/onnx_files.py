@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 # Above this, weights go into a file of their own. That file is written and read without a copy in
 # memory, and has no limit of 2 GB.
 INLINE_BYTES = 32 * 2**20
-SHARED = "weights.data"
 _SMALL_BYTES = 1024  # such as a shape, which a runtime must find in the graph itself
 _WORTH_SHARING = 0.01  # of the weights' size; for less, each file is left able to stand alone
 
@@ -42,7 +41,9 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     return files
 
 
-def save_together(models: Mapping[str, ir.Model], folder: Path) -> dict[str, list[str]]:
+def save_together(
+    models: Mapping[str, ir.Model], folder: Path, precision: str
+) -> dict[str, list[str]]:
     """Write each model under its name. If they share weights, one file holds each weight once."""
     import onnx_ir as ir
 
@@ -58,14 +59,15 @@ def save_together(models: Mapping[str, ir.Model], folder: Path) -> dict[str, lis
     once = sum(tensor.nbytes for tensor in tensors.values())
     if sum(tensors[key].nbytes * len(alike[key]) for key in alike) <= (1 + _WORTH_SHARING) * once:
         return {name: save_onnx(model, folder, name) for name, model in models.items()}
-    stored = ir.external_data.convert_tensors_to_external(list(tensors.values()), folder, SHARED)
+    shared = "weights.data" if precision == "fp32" else f"weights-{precision}.data"
+    stored = ir.external_data.convert_tensors_to_external(list(tensors.values()), folder, shared)
     for values, tensor in zip(alike.values(), stored, strict=True):
         for value in values:
             value.const_value = copy.copy(tensor)  # a tensor is saved under its value's name
     for name, model in models.items():
         keep_sources_out_of(model)
         ir.save(model, folder / f"{name}.onnx")
-    return {name: [f"{name}.onnx", SHARED] for name in models}
+    return {name: [f"{name}.onnx", shared] for name in models}
 
 
 def _weights(model: ir.Model) -> list[ir.Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from mmrewrite.deploy.reporting import report_on
 from mmrewrite.deploy.stages.build import build
 from mmrewrite.deploy.stages.capture import capture
 from mmrewrite.deploy.stages.prepare import prepare
-from mmrewrite.deploy.stages.publish import ExportResult, publish
+from mmrewrite.deploy.stages.publish import ExportResult, make_loadable, publish
 from mmrewrite.deploy.stages.verify import unverified, verify
 from mmrewrite.deploy.trials import Trials
 from mmrewrite.deploy.workdir import staging_for
@@ -30,7 +31,6 @@ from mmrewrite.errors import ExportError
 
 
 @explaining_moved_names()
-@one_at_a_time()
 def export(
     model: nn.Module | Callable[..., Any],
     args: Any,
@@ -62,14 +62,36 @@ def export(
     config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
     config = config.with_ranges(value_ranges, narrow)
     request = Request(module, example, config, dynamic_axes, check_inputs)
-    target, folder = _usable_backend(config), Path(work_dir).expanduser().resolve()
+    return export_together(module, [request], work_dir, check=check)
+
+
+@one_at_a_time()
+def export_together(
+    subject: object,
+    requests: Sequence[Request],
+    work_dir: str | os.PathLike[str],
+    *,
+    check: bool = True,
+    finish: Callable[[Path], Sequence[str]] | None = None,
+) -> ExportResult:
+    """Export functions of `subject` to one backend, as one deployment. Each has a stem of its own.
+
+    `finish` gets a folder that `load` can open, once every function has passed. It may add sections
+    to the report, refuse the whole with an error, and write further files, whose names it returns.
+    """
+    target, folder = _usable_backend(requests), Path(work_dir).expanduser().resolve()
     with staging_for(folder) as staging, collecting_sections() as sections:
-        with Runtime(target, start=check) as runtime, exporting(module):
-            functions = prepare(request, staging)
+        with Runtime(target, start=check) as runtime, contextlib.ExitStack() as models:
+            for model in dict.fromkeys(request.model for request in requests):
+                models.enter_context(exporting(model))
+            functions = [each for request in requests for each in prepare(request, staging)]
             captures = [capture(function) for function in functions]
             built = build(captures, staging)
             verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
-        return publish(verdicts, report_on(module, verdicts, sections), folder, check)
+        further: Sequence[str] = ()
+        if finish and not verdicts[-1].error:
+            further = finish(make_loadable(verdicts, report_on(subject, verdicts)))
+        return publish(verdicts, report_on(subject, verdicts, sections), folder, check, further)
 
 
 def _verify_each(built: Sequence[BuiltFunction], runtime: Runtime) -> Iterator[VerifiedFunction]:
@@ -80,9 +102,10 @@ def _verify_each(built: Sequence[BuiltFunction], runtime: Runtime) -> Iterator[V
             return
 
 
-def _usable_backend(config: DeployConfig) -> Backend:
-    backend = get_backend(config.backend)
-    backend.validate(config.build, ())
+def _usable_backend(requests: Sequence[Request]) -> Backend:
+    backend = get_backend(requests[0].config.backend)
+    for request in requests:
+        backend.validate(request.config.build, ())
     if reason := backend.why_unavailable():
         raise ExportError(reason)
     return backend

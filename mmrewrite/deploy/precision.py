@@ -51,7 +51,7 @@ def apply_precision(
     if tolerance is not None:
         _require_integer_backend(config.backend)
         _describe(model)
-        if folder and not config.partition:
+        if folder:
             save_recipe(model, folder / RECIPE)
     return model, tolerance
 

@@ -23,7 +23,10 @@ from mmrewrite.runtime.signature import Signature, Sizes
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """What the user asked for. `tolerance` is the error that a reduced precision allows."""
+    """What the user asked for. `tolerance` is the error that a reduced precision allows.
+
+    `is_piece` says that the function is not the user's model, but a part of it or a step beside it.
+    """
 
     model: nn.Module
     example: Inputs
@@ -31,6 +34,7 @@ class Request:
     dynamic_axes: Any = None
     check_inputs: Sequence[Any] = ()
     tolerance: float | None = None
+    is_piece: bool = False
 
     @property
     def precision(self) -> str:

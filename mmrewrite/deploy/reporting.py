@@ -48,7 +48,7 @@ def announce_gaps(report: Report, config: DeployConfig, stacklevel: int) -> None
 def _stages(verdicts: Sequence[VerifiedFunction]) -> Iterator[Stage]:
     def named(stage: str, verdict: VerifiedFunction) -> str:
         function = verdict.built.function
-        return f"{stage} {function.name}" if function.request.config.partition else stage
+        return f"{stage} {function.name}" if function.request.is_piece else stage
 
     for verdict in verdicts:
         if captured := verdict.built.captured:

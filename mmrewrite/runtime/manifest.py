@@ -42,7 +42,7 @@ class Part:
     example: Sequence[Mapping[str, Any]] = ()  # each input's shape, and least and greatest value
     probed_sizes: Sequence[Mapping[str, int]] = ()
     tolerance: float | None = None
-    is_cut: bool = False  # it computes a piece of the model, not the model
+    is_cut: bool = False  # it is not the model, but a piece of it or a step beside it
     initial_state: str | None = None  # a file with an array for each name in `signature.state`
 
     @property
@@ -65,10 +65,11 @@ class Manifest:
     written_by: str = field(default=f"mmrewrite {__version__}")
 
     def part(self, name: str | None = None) -> Part:
-        """Return the part of this name, or of this file name. Without one, the only part."""
+        """Return the part of this name, or of this file name. Without one, the model itself."""
         names = [part.name for part in self.parts]
-        if name is None and len(names) == 1:
-            return self.parts[0]
+        whole = [part for part in self.parts if not part.is_cut] or self.parts
+        if name is None and len(whole) == 1:
+            return whole[0]
         if name is None or (name.partition(".")[0] not in names and name not in names):
             raise ExportError(
                 f"This deployment has the parts {', '.join(names)}. Name one as part=."

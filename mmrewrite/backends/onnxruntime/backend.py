@@ -59,7 +59,7 @@ class OnnxRuntime(Backend):
         models = {name: onnx_at(each, options.precision) for name, each in functions.items()}
         return {
             name: _artifact(files, folder, replace(options, stem=name))
-            for name, files in save_together(models, folder).items()
+            for name, files in save_together(models, folder, options.precision).items()
         }
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:

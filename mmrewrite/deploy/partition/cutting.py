@@ -91,7 +91,7 @@ def _piece(original: Original, part: PartConfig, route: Route, check_inputs: Any
         for call, run in zip(calls[1:], runs[1:], strict=True)
         if _fits(run, runs[0], inputs, axes, bounds)
     ]
-    return Request(model, calls[0], config, axes, others)
+    return Request(model, calls[0], config, axes, others, is_piece=True)
 
 
 def _names(

@@ -6,18 +6,25 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmrewrite.backends.base import Artifact
 from mmrewrite.backends.onnx_files import leave_weights_on_disk
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.deploy.records import BuiltFunction, CapturedFunction
 
 
 def build(functions: Sequence[CapturedFunction], folder: Path) -> list[BuiltFunction]:
-    """Write the files into `folder`. Functions may share a file of weights."""
-    start, first = time.perf_counter(), functions[0].function
-    forms = {each.function.name: each.capture.captured for each in functions}
-    failure = f"The {first.backend.name} backend could not build the model"
-    with explaining(failure, first.request.model):
-        artifacts = first.backend.build_all(forms, folder, first.request.config.build)
+    """Write the files into `folder`. Functions of one precision may share a file of weights."""
+    start = time.perf_counter()
+    groups: dict[str, list[CapturedFunction]] = {}
+    for each in functions:
+        groups.setdefault(each.function.request.config.build.precision, []).append(each)
+    artifacts: dict[str, Artifact] = {}
+    for group in groups.values():
+        first = group[0].function
+        forms = {each.function.name: each.capture.captured for each in group}
+        failure = f"The {first.backend.name} backend could not build the model"
+        with explaining(failure, first.request.model):
+            artifacts |= first.backend.build_all(forms, folder, first.request.config.build)
     for each in functions:
         if each.capture.onnx:
             leave_weights_on_disk(each.capture.onnx, folder, artifacts[each.function.name].files)

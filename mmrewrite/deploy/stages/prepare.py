@@ -27,7 +27,8 @@ from mmrewrite.runtime.structure import rebuild
 def prepare(request: Request, staging: Path) -> list[PreparedFunction]:
     """Quantize and cut the model as the config says, and prepare each function that results."""
     report_frozen_globals(request.model)
-    model, tolerance = apply_precision(request.model, request.example, request.config, staging)
+    folder = None if request.is_piece or request.config.partition else staging
+    model, tolerance = apply_precision(request.model, request.example, request.config, folder)
     requests = [replace(request, model=model, tolerance=tolerance)]
     if request.config.partition:
         from mmrewrite.deploy.partition import cut

@@ -30,10 +30,24 @@ class ExportResult:
     report: Report
 
 
+def make_loadable(verdicts: Sequence[VerifiedFunction], report: Report) -> Path:
+    """Give the staged files a manifest, so that they can be tried together. Return their folder."""
+    staging = verdicts[0].built.folder
+    write_manifest(staging, _manifest(verdicts, report, report.status))
+    return staging
+
+
 def publish(
-    verdicts: Sequence[VerifiedFunction], report: Report, work_dir: Path, was_checked: bool
+    verdicts: Sequence[VerifiedFunction],
+    report: Report,
+    work_dir: Path,
+    was_checked: bool,
+    further: Sequence[str] = (),
 ) -> ExportResult:
-    """Replace the deployment in `work_dir`, or raise the first verdict's `MismatchError`."""
+    """Replace the deployment in `work_dir`, or raise the first verdict's `MismatchError`.
+
+    `further` names staged files that belong to no function.
+    """
     staging = verdicts[0].built.folder
     for verdict in verdicts:
         if verdict.error:
@@ -41,20 +55,23 @@ def publish(
             keep_repro_bundle(verdict.error, staging, manifest, verdict.failing_input, report)
             raise verdict.error
     for text in filter(None, (verdict.narrowing for verdict in verdicts)):
-        warnings.warn(text, stacklevel=5)
+        warnings.warn(text, stacklevel=6)
     if was_checked:
-        announce_gaps(report, verdicts[0].built.function.request.config, stacklevel=6)
+        announce_gaps(report, verdicts[0].built.function.request.config, stacklevel=7)
     report_progress("Writing the work directory")
-    manifest = _manifest(verdicts, report, report.status)
+    manifest = _manifest(verdicts, report, report.status, further)
     write_manifest(staging, manifest)
     report.write(staging)
     workdir.publish(staging, manifest.files, work_dir)
     return ExportResult(work_dir, [work_dir / name for name in manifest.files], report)
 
 
-def _manifest(verdicts: Sequence[VerifiedFunction], report: Report, status: str) -> Manifest:
+def _manifest(
+    verdicts: Sequence[VerifiedFunction], report: Report, status: str, further: Sequence[str] = ()
+) -> Manifest:
     staging, parts = verdicts[0].built.folder, [_part(verdict) for verdict in verdicts]
     files = list(dict.fromkeys(name for part in parts for name in part.files))
+    files += further
     digests = {name: sha256_of(staging / name) for name in files}
     changers = [n for n, rule in report.rules.items() if rule.calls and rule.rule.changes_results]
     files += [RECIPE] if (staging / RECIPE).is_file() else []
@@ -72,7 +89,7 @@ def _part(verdict: VerifiedFunction) -> Part:
         [_outline(tensor) for tensor in function.tensors],
         [sizes for index, sizes in enumerate(probed) if sizes and sizes not in probed[:index]],
         function.request.tolerance,
-        bool(function.request.config.partition),
+        function.request.is_piece,
     )
 
 
