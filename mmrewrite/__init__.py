@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
     from mmrewrite.rewriters.symbolics import SYMBOLICS_REGISTER
     from mmrewrite.runtime.axes import Axis
+    from mmrewrite.runtime.tasks.loading import load_task
     from mmrewrite.source.registry import SOURCE_REWRITERS
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "check",
     "export",
     "load",
+    "load_task",
     "mark",
     "patch_model",
     "quantize",

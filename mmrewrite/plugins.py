@@ -25,10 +25,14 @@ if TYPE_CHECKING:
         register_model_source,
     )
     from mmrewrite.deploy.sources.factories import read_model_config
-    from mmrewrite.deploy.sources.images import batch_images, open_image
+    from mmrewrite.deploy.sources.images import batch_images
+    from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart
     from mmrewrite.errors import did_you_mean, summarize
     from mmrewrite.rules.conditions import overridden_targets, replaces
     from mmrewrite.rules.operators.common import static
+    from mmrewrite.runtime.tasks.base import Task, TaskFiles, register_task
+    from mmrewrite.runtime.tasks.classification import ranked
+    from mmrewrite.runtime.tasks.images import open_image
 
 __all__ = [
     "Artifact",
@@ -41,6 +45,10 @@ __all__ = [
     "NotRunnable",
     "Session",
     "SourcedModel",
+    "SourcedTask",
+    "Task",
+    "TaskFiles",
+    "TaskPart",
     "batch_images",
     "derived_size",
     "did_you_mean",
@@ -48,10 +56,12 @@ __all__ = [
     "import_library",
     "open_image",
     "overridden_targets",
+    "ranked",
     "read_model_config",
     "register_backend",
     "register_lazy_attributes",
     "register_model_source",
+    "register_task",
     "replaces",
     "static",
     "summarize",

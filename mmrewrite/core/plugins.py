@@ -9,7 +9,7 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -89,10 +89,15 @@ def load_plugins(block: Sequence[str] = (), strict: bool = False) -> None:
 def load_backend(name: str) -> None:
     """Import plugins until one has declared this backend. The built-in rules are left unloaded."""
     importlib.import_module("mmrewrite.backends")
+    load_plugins_until(lambda: name in BACKENDS)
+
+
+def load_plugins_until(is_found: Callable[[], bool]) -> None:
+    """Import installed plugins, one at a time, for as long as `is_found()` is false."""
     with _lock:
-        for plugin in () if name in BACKENDS else installed_plugins():
+        for plugin in () if is_found() else installed_plugins():
             is_due = plugin.tier is Tier.PLUGIN and not (plugin.tried or plugin.is_blocked(()))
-            if is_due and name not in BACKENDS:
+            if is_due and not is_found():
                 _load(plugin)
 
 

@@ -8,16 +8,22 @@ from __future__ import annotations
 
 import argparse
 import re
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mmrewrite
 from mmrewrite.backends.base import get_backend
 from mmrewrite.cli import mmdeploy, options, summary
 from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig
+from mmrewrite.config.task import AUTO, TaskConfig, read_task_config
 from mmrewrite.deploy.sources import Example, SourcedModel
+from mmrewrite.deploy.tasks import find_task
 from mmrewrite.errors import ConfigError
+
+if TYPE_CHECKING:
+    from mmrewrite.deploy.stages.publish import ExportResult
 
 _Axis = tuple[str | None, int, str]  # the input, if it is named; the axis; its name
 
@@ -26,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config_options(parser, positional=True)
     parser.add_argument("--work-dir", metavar="DIR", type=Path, required=True, help="for the files")
     options.add_model_options(parser)
+    parser.add_argument(
+        "--task",
+        metavar="NAME|auto",
+        help="also export the steps around the network, for `mmrewrite run` and `load_task`",
+    )
+    parser.add_argument(
+        "--labels", metavar="FILE", help="the task's classes in the model's order, one a line"
+    )
     parser.add_argument(
         "--dynamic-axes",
         metavar="[INPUT:]AXIS=NAME",
@@ -61,22 +75,45 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         config = options.config_from(args, terminal)
         if reason := get_backend(config.backend).why_unavailable():
             raise ConfigError(reason)
+        asked = read_task_config(config, args.task, args.labels)
         model = options.model_from(args, terminal, config)
-        example, *others = (
-            options.example_from(config, model, x) for x in (args.input, *args.check_input)
-        )
-        result = mmrewrite.export(
-            model.module,
-            example.args,
-            dict(example.kwargs),
-            work_dir=args.work_dir,
-            cfg=_completed(config, model, example, args.dynamic_axes),
-            check_inputs=[mmrewrite.Inputs(other.args, other.kwargs) for other in others],
-            check=not args.no_check,
-            value_ranges=dict(args.value_ranges),
-            narrow=args.narrow,
-        )
+        if asked.type:
+            result = _export_task(args, config, model, asked)
+        else:
+            result = _export_network(args, config, model)
     summary.show_export(result, args.work_dir, terminal, args.json)
+
+
+def _export_network(
+    args: argparse.Namespace, config: DeployConfig, model: SourcedModel
+) -> ExportResult:
+    example, *others = (
+        options.example_from(config, model, x) for x in (args.input, *args.check_input)
+    )
+    return mmrewrite.export(
+        model.module,
+        example.args,
+        dict(example.kwargs),
+        work_dir=args.work_dir,
+        cfg=_completed(config, model, example, args.dynamic_axes),
+        check_inputs=[mmrewrite.Inputs(other.args, other.kwargs) for other in others],
+        check=not args.no_check,
+        value_ranges=dict(args.value_ranges),
+        narrow=args.narrow,
+    )
+
+
+def _export_task(
+    args: argparse.Namespace, config: DeployConfig, model: SourcedModel, asked: TaskConfig
+) -> ExportResult:
+    from mmrewrite.deploy.tasks.export import export_task
+
+    task = find_task(model, asked.type or AUTO, asked.labels or None)
+    inputs = [*(args.input or config.written_inputs()), *chain(*args.check_input)]
+    config = config.with_ranges(dict(args.value_ranges), args.narrow)
+    return export_task(
+        model.module, task, inputs, args.work_dir, config, args.dynamic_axes, not args.no_check
+    )
 
 
 def _axis(text: str) -> _Axis:

@@ -16,6 +16,8 @@ from mmrewrite.errors import ConfigError, summarize
 if TYPE_CHECKING:
     from torch import nn
 
+    from mmrewrite.deploy.tasks.base import SourcedTask
+
 Size = tuple[int, int]  # width, height
 
 
@@ -53,7 +55,8 @@ class SourcedModel:
 
     `example` is used when no input is given: an `Example`, or inputs as on the command line.
     `notes` are warnings for the user. `convert_weights` turns a checkpoint's state dict into the
-    module's, where the library saves it in another form.
+    module's, where the library saves it in another form. `tasks` are those that the model fits,
+    best first.
     """
 
     module: nn.Module
@@ -62,6 +65,7 @@ class SourcedModel:
     example: Example | Sequence[str] = ()
     notes: Sequence[str] = ()
     convert_weights: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    tasks: Sequence[SourcedTask] = ()
 
 
 ModelSource = Callable[[ModelRequest], "SourcedModel | nn.Module"]

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from mmrewrite.plugins import (
     Example,
     ModelRequest,
     SourcedModel,
+    SourcedTask,
     did_you_mean,
     import_library,
     open_image,
@@ -26,6 +27,9 @@ from mmrewrite.plugins import (
 )
 
 _SENTENCE = "text:The quick brown fox jumps over the lazy dog."
+
+# Each is given the model, its name and `trust_code`, and returns the tasks that it fits.
+_TASK_FINDERS: list[Callable[[Any, str, bool], Sequence[SourcedTask]]] = []
 
 
 def _recognize(module: Any, trust_code: bool) -> SourcedModel | None:
@@ -168,6 +172,7 @@ def _with_preprocessing(module: Any, name: str, trust_code: bool) -> SourcedMode
         preprocessor.texts if "input_ids" in takes else None,
         example,
         convert_weights=partial(_converted, module),
+        tasks=[task for find in _TASK_FINDERS for task in find(module, name, trust_code)],
     )
 
 

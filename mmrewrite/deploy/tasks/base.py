@@ -1,0 +1,107 @@
+"""What a model's library says about a task: the functions to export, and its own answer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from mmrewrite.config.task import AUTO
+from mmrewrite.deploy.sources.base import Example, SourcedModel
+from mmrewrite.errors import ConfigError
+from mmrewrite.runtime.signature import ValueRange
+from mmrewrite.runtime.tasks.base import task_class
+
+
+@dataclass(frozen=True)
+class TaskPart:
+    """A module or function to export. The example's `dynamic_axes` are by input name.
+
+    A "step" stays in float32. A "network" takes the config's precision. So does the "model", of
+    which there is at most one: it also takes the config's file name, input names and ranges, and
+    is what `load`, `check` and `bench` open.
+    """
+
+    module: Callable[..., Any]
+    example: Example
+    role: Literal["model", "network", "step"] = "step"
+    check_inputs: Sequence[Example] = ()
+    value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
+    output_names: Sequence[str] = ()
+
+
+class SourcedTask(ABC):
+    """A task that one model fits. Call it as the deployed task, for the library's own answer.
+
+    Making one must be cheap and can't fail, as it is listed in `SourcedModel.tasks` whether or not
+    a task was asked for. `name` is that of a registered `Task`, whose `read` decodes the inputs.
+    The export is refused if that task's `difference` from `answer` exceeds `tolerance`.
+    """
+
+    name: str
+    tolerance: float = 1e-3
+
+    def __call__(self, inputs: Any, /, **options: Any) -> Any:
+        if task_class(self.name).is_batch(inputs):
+            return [self.answer(self.read(each), **options) for each in inputs]
+        return self.answer(self.read(inputs), **options)
+
+    def read(self, source: Any) -> Any:
+        """Decode a path, an array or a text, as the deployed task does."""
+        return task_class(self.name).read(source, self.settings)
+
+    @cached_property
+    def labels(self) -> Sequence[str]:
+        """The classes, in the model's order. The user's own are assigned to this."""
+        return ()
+
+    @cached_property
+    def settings(self) -> Mapping[str, Any]:
+        """Plain data for `task.json`, which the deployed task gets back."""
+        return {}
+
+    def files(self) -> Mapping[str, bytes]:
+        """Return further files for the work directory by name, such as `tokenizer.json`."""
+        return {}
+
+    @abstractmethod
+    def examples(self) -> Sequence[Any]:
+        """Return inputs of several sizes to check the task on. The first is the default example."""
+
+    @abstractmethod
+    def parts(self, example: Any) -> Mapping[str, TaskPart]:
+        """Return the functions to export for a decoded example, by name, in the order of use."""
+
+    @abstractmethod
+    def answer(self, decoded: Any) -> Any:
+        """Return the library's own result for a decoded input, in the task's format.
+
+        It takes the keywords that the deployed task takes, and must not use the steps of `parts`.
+        """
+
+
+def find_task(
+    model: SourcedModel, name: str = AUTO, labels: Sequence[str] | None = None
+) -> SourcedTask:
+    """Return the model's task of this name, or its best one. `labels` replace the model's own."""
+    fitting, kind = [task.name for task in model.tasks], type(model.module).__name__
+    if name != AUTO:
+        task_class(name)
+    if not fitting:
+        raise ConfigError(
+            f"No task is known for this {kind}, as its preprocessing or its head is unknown. "
+            "Deploy it without --task, or have your factory return a SourcedModel with `tasks`."
+        )
+    if name not in (AUTO, *fitting):
+        raise ConfigError(f"This {kind} doesn't fit {name}. Use --task {' or '.join(fitting)}.")
+    task = model.tasks[0 if name == AUTO else fitting.index(name)]
+    if labels:
+        if len(labels) != len(task.labels):
+            raise ConfigError(
+                f"{len(labels)} labels are given, and this {kind} has {len(task.labels)} classes. "
+                "Give one for each, in the model's order."
+            )
+        task.labels = list(labels)
+    return task
