@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from mmrewrite.capture.inputs import Inputs
     from mmrewrite.core.conditions import LibVersionChecker
     from mmrewrite.deploy.export import export
+    from mmrewrite.deploy.pipeline.deployed import deployed
+    from mmrewrite.deploy.pipeline.export import export_pipeline
     from mmrewrite.deploy.recheck import check
     from mmrewrite.deploy.runner import load
     from mmrewrite.graph.marks import mark
@@ -46,7 +48,9 @@ __all__ = [
     "RewriterContext",
     "RuleError",
     "check",
+    "deployed",
     "export",
+    "export_pipeline",
     "load",
     "load_task",
     "mark",

@@ -13,7 +13,7 @@ import torch
 from torch.types import py_sym_types
 
 from mmrewrite.runtime import structure
-from mmrewrite.runtime.structure import Layout, constant, field_names
+from mmrewrite.runtime.structure import Layout, constant, kind_of
 
 Path = tuple[str, ...]
 
@@ -41,7 +41,7 @@ class Flattener:
         items = children(value)
         if items is None or id(value) in self._open:
             return constant(None if isinstance(value, py_sym_types) or items else value)
-        kind = _kind_of(value)
+        kind = kind_of(value)
         plain = kind == "record" and not dataclasses.is_dataclass(value)
         self._open.add(id(value))
         inner = {key: self.add(item, (*path, str(key)), plain) for key, item in items.items()}
@@ -53,14 +53,6 @@ class Flattener:
         if kind in ("tuple", "list"):
             return {kind: list(inner.values())}
         return {kind: inner, "type": type(value).__name__}
-
-
-def _kind_of(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "dict"
-    if isinstance(value, tuple):
-        return "namedtuple" if field_names(value) else "tuple"
-    return "list" if isinstance(value, (list, collections.deque)) else "record"
 
 
 def named_tensors(
@@ -92,12 +84,17 @@ def with_tensors(value: Any, tensors: Iterator[Any], _open: tuple[int, ...] = ()
     items = None if id(value) in _open else children(value)
     if items is None:
         return value.copy() if isinstance(value, (np.ndarray, set)) else value
-    new = {key: with_tensors(item, tensors, (*_open, id(value))) for key, item in items.items()}
+    inside = (*_open, id(value))
+    return with_items(value, {key: with_tensors(x, tensors, inside) for key, x in items.items()})
+
+
+def with_items(value: Any, new: dict[Any, Any]) -> Any:
+    """Copy a container or an object, keeping its class, with `new` in place of its `children`."""
     if isinstance(value, tuple):
         make: Callable[..., Any] = getattr(value, "_make", type(value))
         return make(list(new.values()))
     try:
-        result = copy.copy(value)
+        result, items = copy.copy(value), children(value) or {}
         for key, item in new.items():
             if isinstance(value, (Mapping, list, collections.deque)):
                 result[key] = item

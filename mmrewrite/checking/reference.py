@@ -153,8 +153,8 @@ class Reference:
         inputs = [tensor.clone() for tensor in tensors] if clone else list(tensors)
         guarded = self.takes_modes and not is_valid
         guard = raising_on_bad_indices() if guarded else contextlib.nullcontext()
-        _seed(seed)
-        generators = _generator_states()
+        seed_generators(seed)
+        generators = generator_states()
         changed_state, context = True, rules or (self.rules() if self.rules else None)
         try:
             with context or contextlib.nullcontext(), torch.no_grad(), warnings.catch_warnings():
@@ -173,7 +173,7 @@ class Reference:
                 [tensor.dtype for tensor in tensors],
                 layout,
                 seconds,
-                generators != _generator_states(),
+                generators != generator_states(),
                 changed_state,
                 inputs,
                 {i: o for i, x in enumerate(inputs) for o, y in enumerate(tensors) if x is y},
@@ -232,7 +232,7 @@ def _has_nan(outcome: Outcome) -> bool:
     return any(bool(output.isnan().any()) for output in outcome.outputs)
 
 
-def _seed(seed: int) -> None:
+def seed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     for index in gpus_in_use():
         torch.cuda.default_generators[index].manual_seed(seed)
@@ -240,7 +240,7 @@ def _seed(seed: int) -> None:
     np.random.seed(seed)
 
 
-def _generator_states() -> list[object]:
+def generator_states() -> list[object]:
     states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_in_use())]
     numpy_state: Any = np.random.get_state()
     _, words, position, *_ = numpy_state

@@ -31,6 +31,7 @@ SECTIONS = (
     "ir_config",
     "backend_config",
     "partition_config",
+    "pipeline_config",
     "calib_config",
     "rewrite_config",
     "codebase_config",

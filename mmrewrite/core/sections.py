@@ -11,13 +11,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Section:
-    """Paragraphs, a table, a bar plot and preformatted text; each is optional and plain JSON."""
+    """Paragraphs, a table, a bar plot and preformatted text; each is optional and plain JSON.
+
+    `not_run` says which of the stage's checks could not be made, and why.
+    """
 
     title: str
     text: Sequence[str] = ()
     rows: Sequence[Mapping[str, Any]] = ()
     bars: Mapping[str, float] = field(default_factory=dict)
     code: str = ""
+    not_run: Sequence[str] = ()
 
 
 _sections: ContextVar[list[Section] | None] = ContextVar("mmrewrite_sections", default=None)

@@ -79,7 +79,10 @@ def export_together(
     `finish` gets a folder that `load` can open, once every function has passed. It may add sections
     to the report, refuse the whole with an error, and write further files, whose names it returns.
     """
-    target, folder = _usable_backend(requests), Path(work_dir).expanduser().resolve()
+    target, folder = (
+        usable_backend([each.config for each in requests]),
+        Path(work_dir).expanduser().resolve(),
+    )
     with staging_for(folder) as staging, collecting_sections() as sections:
         with Runtime(target, start=check) as runtime, contextlib.ExitStack() as models:
             for model in dict.fromkeys(request.model for request in requests):
@@ -102,10 +105,11 @@ def _verify_each(built: Sequence[BuiltFunction], runtime: Runtime) -> Iterator[V
             return
 
 
-def _usable_backend(requests: Sequence[Request]) -> Backend:
-    backend = get_backend(requests[0].config.backend)
-    for request in requests:
-        backend.validate(request.config.build, ())
+def usable_backend(configs: Sequence[DeployConfig]) -> Backend:
+    """Return the backend of these configs, or raise if it is absent or can't do what one asks."""
+    backend = get_backend(configs[0].backend)
+    for config in configs:
+        backend.validate(config.build, ())
     if reason := backend.why_unavailable():
         raise ExportError(reason)
     return backend

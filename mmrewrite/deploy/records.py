@@ -19,6 +19,7 @@ from mmrewrite.core.rule import Definition
 from mmrewrite.errors import MismatchError
 from mmrewrite.rewriters.context import RewriterContext, leaving_out
 from mmrewrite.runtime.signature import Signature, Sizes
+from mmrewrite.runtime.variants import Variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Request:
     check_inputs: Sequence[Any] = ()
     tolerance: float | None = None
     is_piece: bool = False
+    variant: Variant | None = None
 
     @property
     def precision(self) -> str:

@@ -95,12 +95,13 @@ class Report:
         statuses = {part.check.status for part in self.parts}
         if self.error or FAILED in statuses:
             return FAILED
-        return PASSED if statuses == {PASSED} else NOT_RUN
+        return PASSED if statuses == {PASSED} and not self.not_run else NOT_RUN
 
     @property
     def not_run(self) -> list[str]:
         """What could not be checked, and why."""
-        return list(dict.fromkeys(text for part in self.parts for text in part.check.not_run))
+        gaps = [part.check.not_run for part in self.parts] + [s.not_run for s in self.sections]
+        return list(dict.fromkeys(text for each in gaps for text in each))
 
     @property
     def check(self) -> CheckResult:

@@ -11,7 +11,8 @@ import torch
 from mmrewrite import runtime
 from mmrewrite.capture.binding import as_tensor
 from mmrewrite.capture.signature import from_file, to_array
-from mmrewrite.runtime.opening import open_part
+from mmrewrite.runtime.opening import open_parts
+from mmrewrite.runtime.runner import runner_of
 from mmrewrite.runtime.signature import TensorSpec
 
 
@@ -38,9 +39,10 @@ def load(
     part: str | None = None,
     threads: int | None = None,
     trust_code: bool = False,
-) -> Runner:
+) -> runtime.Runner:
     """Open a deployment, and return a runner that takes and gives tensors.
 
     The arguments, and what the runner enforces, are those of `mmrewrite.runtime.load`.
     """
-    return Runner(open_part(work_dir, part, threads, trust_code))
+    opened = open_parts(work_dir, lambda manifest: manifest.variants_of(part), threads, trust_code)
+    return runner_of(opened, Runner)

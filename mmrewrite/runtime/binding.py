@@ -11,11 +11,26 @@ import numpy as np
 from mmrewrite.errors import ExportError, did_you_mean
 from mmrewrite.runtime.conditions import satisfied
 from mmrewrite.runtime.signature import Signature, TensorSpec, ValueRange
-from mmrewrite.runtime.structure import Layout, children, constant, is_array, parts, value_of
+from mmrewrite.runtime.structure import (
+    Layout,
+    children,
+    constant,
+    is_array,
+    kind_of,
+    parts,
+    value_of,
+)
+
+_STAND_INS = ("dict", "Fields", "Record", "SimpleNamespace")
 
 
-def flat_inputs(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Return what a call has in the places of the file's inputs, in their order."""
+def flat_inputs(
+    signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], same_types: bool = False
+) -> list[Any]:
+    """Return what a call has in the places of the file's inputs, in their order.
+
+    With `same_types`, a container or an object must be of the example's class, or a plain stand-in.
+    """
     if len(args) > len(signature.positional):
         raise ExportError(
             f"The model takes {len(signature.positional)} positional arguments "
@@ -37,13 +52,13 @@ def flat_inputs(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, 
         if layout is None:
             hint = did_you_mean(name, signature.arguments)
             raise ExportError(f"The model was not exported with an argument {name!r}.{hint}")
-        _match(layout, value, name, found)
+        _match(layout, value, name, found, same_types)
     if missing := [spec.name for i, spec in enumerate(specs) if i not in found]:
         raise ExportError(f"The input {missing[0]!r} is missing. Pass it as in the export.")
     return [found[index] for index in range(len(specs))]
 
 
-def _match(layout: Layout, value: Any, where: str, found: dict[int, Any]) -> None:
+def _match(layout: Layout, value: Any, where: str, found: dict[int, Any], same_types: bool) -> None:
     if "tensor" in layout:
         found[layout["tensor"]] = value
     elif "constant" in layout or "repr" in layout:
@@ -64,8 +79,12 @@ def _match(layout: Layout, value: Any, where: str, found: dict[int, Any]) -> Non
         if items is None or items.keys() != expected.keys():
             got = f"a {type(value).__name__}" if items is None else list(items)
             raise ExportError(f"{where} was exported with the items {list(expected)}, not {got}.")
+        kind = layout.get("type") or next(iter(layout))
+        is_alike = kind in (type(value).__name__, kind_of(value))
+        if same_types and not is_alike and type(value).__name__ not in _STAND_INS:
+            raise ExportError(f"{where} was a {kind}, not a {type(value).__name__}.")
         for key, inner in expected.items():
-            _match(inner, items[key], f"{where}.{key}", found)
+            _match(inner, items[key], f"{where}.{key}", found, same_types)
 
 
 def check_shapes(signature: Signature, tensors: Sequence[Any]) -> None:

@@ -13,12 +13,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from mmrewrite import __version__
-from mmrewrite.errors import ExportError, RewriteError, summarize
+from mmrewrite.errors import ExportError, RewriteError, did_you_mean, summarize
 from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.conditions import satisfied
 from mmrewrite.runtime.loader import Artifact
 from mmrewrite.runtime.signature import Signature, TensorSpec, ValueRange
 from mmrewrite.runtime.structure import rebuild
+from mmrewrite.runtime.variants import Variant
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -44,6 +45,7 @@ class Part:
     tolerance: float | None = None
     is_cut: bool = False  # it is not the model, but a piece of it or a step beside it
     initial_state: str | None = None  # a file with an array for each name in `signature.state`
+    variant: Variant | None = None  # its place in a pipeline
 
     @property
     def files(self) -> list[str]:
@@ -75,6 +77,21 @@ class Manifest:
                 f"This deployment has the parts {', '.join(names)}. Name one as part=."
             )
         return self.parts[names.index(name if name in names else name.partition(".")[0])]
+
+    def variants_of(self, name: str | None = None) -> list[Part]:
+        """Return all the files of a pipeline's part, or else the one that `part` returns."""
+        by_path: dict[str, list[Part]] = {}
+        for part in self.parts:
+            if part.variant:
+                by_path.setdefault(part.variant.of, []).append(part)
+        if name in by_path or (name is None and len(by_path) == 1):
+            return by_path[name or next(iter(by_path))]
+        if by_path and all(name != part.name for part in self.parts):
+            raise ExportError(
+                f"This pipeline has the parts {', '.join(by_path)}."
+                f"{did_you_mean(name, by_path)} Name one as part=."
+            )
+        return [self.part(name)]
 
 
 def deployment_in(work_dir: Path) -> Path:
@@ -165,7 +182,9 @@ def _part(fields: Mapping[str, Any]) -> Part:
     _expect(bool(_files(artifact.files)) and isinstance(artifact.settings, dict), "artifact")
     _expect(isinstance(fields["name"], str), "name")
     signature = _signature(fields["signature"])
-    part = Part(**{**_known(Part, fields), "artifact": artifact, "signature": signature})
+    variant = Variant.read(fields["variant"]) if fields.get("variant") else None
+    read = {"artifact": artifact, "signature": signature, "variant": variant}
+    part = Part(**{**_known(Part, fields), **read})
     _files(part.files)
     _expect(bool(part.initial_state) == bool(signature.state), "initial_state")
     return part

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,29 +27,39 @@ class Opened(NamedTuple):
     initial_state: Sequence[np.ndarray]
 
 
-def open_part(
-    work_dir: str | os.PathLike[str], name: str | None, threads: int | None, trust_code: bool
-) -> Opened:
-    """Start a session on a part's files. The arguments are those of `load`."""
+def open_parts(
+    work_dir: str | os.PathLike[str],
+    choose: Callable[[Manifest], Sequence[Part]],
+    threads: int | None,
+    trust_code: bool,
+) -> list[Opened]:
+    """Start a session on the files of each chosen part. The other arguments are those of `load`."""
     if threads is not None and (type(threads) is not int or threads < 1):
         raise ConfigError(f"threads must be a whole number from 1 up, not {threads!r}.")
     folder = deployment_in(Path(work_dir).expanduser())
     manifest = read_manifest(folder)
     if manifest.check == "failed":
         raise ExportError(f"{work_dir} holds an export that failed its check, kept only for study.")
-    part = manifest.part(name) if trust_code else _without_code(manifest, manifest.part(name))
-    loader = loader_for(folder, manifest, part, trust_code)
-    with _warning_of_changes(folder, part.files, manifest.sha256):
-        try:
-            session = loader.open(folder, part.artifact, threads)
-            return Opened(loader, part, session, initial_state(folder, part))
-        except RewriteError:
-            raise
-        except Exception as error:
-            raise ExportError(
-                f"{loader.name} can't open {folder / part.artifact.files[0]} "
-                f"({summarize(error)}). Export again."
-            ) from error
+    parts = []
+    for part in choose(manifest):
+        parts.append(part if trust_code else _without_code(manifest, part))
+    loaders = [loader_for(folder, manifest, part, trust_code) for part in parts]
+    files = list(dict.fromkeys(name for part in parts for name in part.files))
+    with _warning_of_changes(folder, files, manifest.sha256):
+        return [_open(folder, *pair, threads) for pair in zip(loaders, parts, strict=True)]
+
+
+def _open(folder: Path, loader: Loader, part: Part, threads: int | None) -> Opened:
+    try:
+        session = loader.open(folder, part.artifact, threads)
+        return Opened(loader, part, session, initial_state(folder, part))
+    except RewriteError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"{loader.name} can't open {folder / part.artifact.files[0]} "
+            f"({summarize(error)}). Export again."
+        ) from error
 
 
 @contextlib.contextmanager

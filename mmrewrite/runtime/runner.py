@@ -13,7 +13,7 @@ import numpy as np
 from mmrewrite.errors import ExportError, RewriteError, summarize
 from mmrewrite.runtime.binding import check_shapes, check_values, flat_inputs, has_limits
 from mmrewrite.runtime.loader import BufferSession
-from mmrewrite.runtime.opening import Opened, open_part
+from mmrewrite.runtime.opening import Opened, open_parts
 from mmrewrite.runtime.signature import TensorSpec
 from mmrewrite.runtime.structure import rebuild
 
@@ -54,12 +54,7 @@ class Runner:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_arguments and not kwargs
         given = args if is_flat else flat_inputs(self._signature, args, kwargs)
-        inputs = list(map(self._accept, given, self._inputs))
-        if self._initial:
-            with self._lock:
-                outputs, self._state = self._run(inputs, self._state)
-        else:
-            outputs = self._run(inputs, ())[0]
+        outputs = self._advance(inputs := list(map(self._accept, given, self._inputs)))
         if updates := self._signature.updates:
             by_name = {spec.name: out for spec, out in zip(self._outputs, outputs, strict=True)}
             for spec, value in zip(self._inputs, inputs, strict=True):
@@ -85,13 +80,25 @@ class Runner:
         )
         return f"<Runner on {self.backend}: ({inputs}) -> ({outputs})>"
 
-    def _run(self, inputs: list[Any], state: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
-        """Return the outputs and the next state."""
-        shapes = tuple([value.shape for value in (*inputs, *state)])
+    def _advance(self, inputs: list[Any]) -> list[Any]:
+        """Return the outputs, and go on to the next state."""
+        if not self._initial:
+            return self._run(inputs, ())[0]
+        with self._lock:
+            outputs, self._state = self._run(inputs, self._state)
+        return outputs
+
+    def _admit(self, values: Sequence[Any]) -> None:
+        """Raise `ExportError` unless the file takes inputs and state of these shapes."""
+        shapes = tuple([value.shape for value in values])
         if shapes not in self._allowed:
-            check_shapes(self._signature, [*inputs, *state])
+            check_shapes(self._signature, values)
             if len(self._allowed) < _SHAPES_KEPT:
                 self._allowed.add(shapes)
+
+    def _run(self, inputs: list[Any], state: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
+        """Return the outputs and the next state."""
+        self._admit([*inputs, *state])
         arrays = list(map(self._to_file, inputs, self._inputs))
         for index, spec in self._limited:
             check_values(self._signature, spec, arrays[index], self._bits)
@@ -151,8 +158,18 @@ def load(
 ) -> Runner:
     """Open a deployment, and return a runner that takes and gives NumPy arrays.
 
-    `part` names one function of a deployment that has several. Files that are programs need
-    `trust_code`; without it, the ONNX file beside a TensorRT engine is run in its place, with a
-    warning. No model code is needed, and nothing is unpickled.
+    `part` names one function of a deployment that has several, or one part of a pipeline. Files
+    that are programs need `trust_code`; without it, the ONNX file beside a TensorRT engine is run
+    in its place, with a warning. No model code is needed, and nothing is unpickled.
     """
-    return Runner(open_part(work_dir, part, threads, trust_code))
+    opened = open_parts(work_dir, lambda manifest: manifest.variants_of(part), threads, trust_code)
+    return runner_of(opened, Runner)
+
+
+def runner_of(opened: Sequence[Opened], kind: type[Runner]) -> Runner:
+    """Return a runner of the class `kind` for a model, or one over such runners for variants."""
+    if not opened[0].part.variant:
+        return kind(opened[0])
+    from mmrewrite.runtime.part_runner import PartRunner
+
+    return PartRunner(opened, kind)

@@ -83,6 +83,15 @@ def _slots(kind: type) -> list[str]:
     ]
 
 
+def kind_of(value: Any) -> str:
+    """Return the kind of layout that a container or an object has."""
+    if isinstance(value, Mapping):
+        return "dict"
+    if isinstance(value, tuple):
+        return "namedtuple" if field_names(value) else "tuple"
+    return "list" if isinstance(value, (list, collections.deque)) else "record"
+
+
 def field_names(value: Any) -> Sequence[str]:
     """The fields of a named tuple, such as the one that `torch.topk` returns."""
     return getattr(value, "_fields", None) or getattr(value, "__match_args__", ())
@@ -106,12 +115,15 @@ def rebuild(layout: Layout, tensors: Sequence[Any]) -> Any:
     """Put tensors into a layout. Objects become plain records, and no class is imported."""
     if "tensor" in layout:
         return tensors[layout["tensor"]]
-    if "tuple" in layout or "list" in layout:
-        items = [rebuild(item, tensors) for item in parts(layout).values()]
-        return tuple(items) if "tuple" in layout else items
     if "constant" in layout or "repr" in layout:
         return value_of(layout)
-    fields = {key: rebuild(item, tensors) for key, item in parts(layout).items()}
+    return assemble(layout, {key: rebuild(item, tensors) for key, item in parts(layout).items()})
+
+
+def assemble(layout: Layout, fields: dict[Any, Any]) -> Any:
+    """Return the plain container for a container's layout, with these items."""
+    if "tuple" in layout or "list" in layout:
+        return (tuple if "tuple" in layout else list)(fields.values())
     if "dict" in layout:
         return Fields(fields) if "type" in layout else fields
     if "record" in layout:

@@ -18,14 +18,15 @@ def resized(
     results = []
     for spec, tensor in zip(signature.inputs, tensors, strict=True):
         for dim, size in enumerate(spec.shape_at(sizes)):
-            tensor = _along(tensor, dim, size)
+            tensor = resized_along(tensor, dim, size)
         results.append(
             _in_bounds(tensor, before, sizes).clone(memory_format=torch.contiguous_format)
         )
     return results
 
 
-def _along(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+def resized_along(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+    """Cut or repeat one axis."""
     length = tensor.shape[dim]
     if size <= length:
         return tensor.narrow(dim, 0, size)

@@ -90,6 +90,7 @@ def _part(verdict: VerifiedFunction) -> Part:
         [sizes for index, sizes in enumerate(probed) if sizes and sizes not in probed[:index]],
         function.request.tolerance,
         function.request.is_piece,
+        variant=function.request.variant,
     )
 
 

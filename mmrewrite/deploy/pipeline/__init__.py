@@ -1,0 +1,1 @@
+"""Export the networks that an application calls, and run the application on them."""

@@ -1,0 +1,234 @@
+"""Turn the recorded calls of a part into a request to export each of its variants."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mmrewrite.capture.binding import as_tensor as as_input
+from mmrewrite.capture.inputs import Inputs, replace_tensors
+from mmrewrite.capture.locations import at, line_of_error
+from mmrewrite.capture.model_state import ModelState
+from mmrewrite.capture.signature import describe_inputs
+from mmrewrite.capture.structure import tensors_in
+from mmrewrite.checking.reference import generator_states
+from mmrewrite.comparison import identical
+from mmrewrite.config import DeployConfig
+from mmrewrite.deploy.pipeline.axes import Tensors, find_axes, varying
+from mmrewrite.deploy.pipeline.effects import Effects, Unstorable, further_attributes
+from mmrewrite.deploy.pipeline.function import (
+    Expected,
+    PartFunction,
+    as_tensor,
+    convert,
+    how_they_differ,
+)
+from mmrewrite.deploy.pipeline.parts import Site
+from mmrewrite.deploy.pipeline.sampling import Calls, Group, Sample, copy_of, named_arguments
+from mmrewrite.deploy.ranges import inputs_named
+from mmrewrite.deploy.records import Request
+from mmrewrite.errors import ExportError, summarize
+from mmrewrite.runtime.binding import flat_inputs
+from mmrewrite.runtime.variants import Variant, named_values
+
+FURTHER_IN = "Name in parts= the modules that it calls, and this code stays in Python."
+_CHECKED = 8  # of a variant's recorded calls; a larger sample is for calibration
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedVariant:
+    """A request, and what the report says of it. `described` is what its arguments hold."""
+
+    site: Site
+    request: Request
+    expected: Expected
+    calls: int
+    described: Mapping[str, str]
+    reasons: Mapping[str, str]  # why each axis is dynamic
+    inputs: Sequence[str]
+    is_random: bool
+
+    @property
+    def name(self) -> str:
+        return self.request.config.build.stem
+
+
+def variants_of(
+    site: Site, calls: Calls, config: DeployConfig, declared: Any, stems: set[str]
+) -> list[RecordedVariant]:
+    """`declared` is the part's entry in `dynamic_axes`. `stems` gains the names of its files."""
+    try:
+        splits = [(group, *each) for group in calls.groups.values() for each in _split(site, group)]
+        calls.refuse_too_many(len(splits))
+        return [
+            _variant(site, *split, _named(config, site.path, stems), declared) for split in splits
+        ]
+    except Unstorable as error:
+        raise ExportError(
+            f"No file can stand for the part {site.path}: {error}. {FURTHER_IN}"
+        ) from None
+
+
+def _named(config: DeployConfig, path: str, stems: set[str]) -> DeployConfig:
+    """Give the files a name that is free even where case doesn't count."""
+    base = re.sub(r"[^\w.-]", "_", path)[:100].lstrip(".")
+    names = (f"{base}-{number}" if number > 1 else base for number in range(1, len(stems) + 2))
+    stem = next(name for name in names if name.lower() not in stems)
+    stems.add(stem.lower())
+    return replace(config, ir=replace(config.ir, stem=stem), build=replace(config.build, stem=stem))
+
+
+def _split(site: Site, group: Group) -> Iterator[tuple[Sample, list[str]]]:
+    """Yield each variant's sample, and the paths of the Python numbers that become its inputs.
+
+    Those are the numbers that took many values, or that the call itself counts up.
+    """
+    calls = group.sample.calls
+    _require_plain_arguments(site, calls[0].inputs)
+    numbers = [p for p in calls[0].numbers if len({call.numbers[p] for call in calls}) > 1]
+    changed = _effects(PartFunction(site), site, calls[0].inputs).changed
+    counted = [path for path in calls[0].numbers if path in changed]
+    if group.by_numbers is None or counted:
+        yield group.sample, list(dict.fromkeys([*numbers, *counted]))
+    else:
+        yield from ((sample, []) for sample in group.by_numbers.values())
+
+
+def _require_plain_arguments(site: Site, inputs: Inputs) -> None:
+    """A later call could differ in these, and look the same."""
+    arguments = named_arguments(getattr(site.owner, site.attribute), inputs)
+    for path, value in named_values(arguments):
+        is_named = isinstance(value, type) or inspect.isbuiltin(value)
+        is_named |= inspect.isfunction(value) and "<" not in value.__qualname__
+        if callable(value) and not is_named:
+            raise Unstorable(f"its argument {path} is a {type(value).__name__}, which is code")
+        seen = set(map(id, tensors_in(value))) if further_attributes(value) else ()
+        for key, item in further_attributes(value).items():
+            if any(id(tensor) not in seen for tensor in tensors_in(item)):
+                raise Unstorable(f"its argument {path} has a tensor in {key}, which is no field")
+
+
+def _variant(
+    site: Site, group: Group, sample: Sample, numbers: list[str], config: DeployConfig, axes: Any
+) -> RecordedVariant:
+    model = PartFunction(site, numbers)
+    recorded = [convert(model.forward, call.inputs, numbers, as_tensor) for call in sample.calls]
+    example, *others = _best_first(model, recorded)
+    generators = generator_states()
+    expected = _expected(model, site, [example, *others])
+    is_random = generator_states() != generators
+    model.expected = lambda: expected
+    names = [spec.name for spec in describe_inputs(model, example)[0].inputs]
+    known = [*names, *named_arguments(model.forward, example)]
+    declared, _ = describe_inputs(model, example, _those_of(axes, known))
+    flat = _flat(model, [example, *others])
+    found = find_axes(declared, flat, lambda tensors: _attempt(model, example, tensors))
+    calib = {**(config.calib or {}), "data": recorded, "preprocess": None}
+    config = replace(
+        config,
+        ir=replace(config.ir, value_ranges=_those_of(config.ir.value_ranges, known)),
+        ranges=_those_of(config.ranges, known),
+        calib=calib if config.build.precision == "int8" else None,
+    )
+    effects = expected.effects
+    variant = Variant(site.path, effects.result, effects.changes, group.required, numbers)
+    request = Request(
+        model, example, config, found.by_input, others[:_CHECKED], is_piece=True, variant=variant
+    )
+    fixed = {p: repr(n) for p, n in sample.calls[0].numbers.items() if p not in numbers}
+    described = {**group.described, **fixed}
+    return RecordedVariant(
+        site, request, expected, sample.count, described, found.reasons, known, is_random
+    )
+
+
+def _those_of(by_input: Any, names: Sequence[str]) -> Any:
+    """Keep the entries for this variant's inputs. The others may be for another's."""
+    if not isinstance(by_input, Mapping):
+        return by_input
+    return {key: value for key, value in by_input.items() if inputs_named(key, names)}
+
+
+def _flat(model: PartFunction, calls: Sequence[Inputs]) -> list[Tensors]:
+    """Return the tensors of each call, in the order of the first."""
+    signature, _ = describe_inputs(model, calls[0])
+    given = (flat_inputs(signature, call.args, call.kwargs) for call in calls)
+    return [list(map(as_input, tensors, signature.inputs)) for tensors in given]
+
+
+def _best_first(model: PartFunction, calls: Sequence[Inputs]) -> list[Inputs]:
+    """The best example is small, with no dynamic size that is 1 or equals another by chance."""
+    flat = _flat(model, calls)
+    dynamic = list(varying(flat))
+
+    def flaws(index: int) -> tuple[int, ...]:
+        sizes = [seen[index] for seen in dynamic]
+        elements = sum(tensor.numel() for tensor in flat[index])
+        return sum(size < 2 for size in sizes), len(sizes) - len(set(sizes)), elements
+
+    best = min(range(len(calls)), key=flaws)
+    return [calls[best], *calls[:best], *calls[best + 1 :]]
+
+
+def _expected(model: PartFunction, site: Site, calls: Sequence[Inputs]) -> Expected:
+    """What any of the calls changed counts as changed by all."""
+    seen = [_effects(model, site, call) for call in calls]
+    changed = {path for effects in seen for path in effects.changed}
+    usual, *others = (
+        effects if effects.changed == changed else _effects(model, site, call, changed)
+        for effects, call in zip(seen, calls, strict=True)
+    )
+    for effects in others:
+        if effects != usual:
+            raise Unstorable(how_they_differ(usual, effects))
+    if not usual.sources:
+        raise Unstorable("it returns no tensor, and changes none of its arguments")
+    return Expected(usual, changed)
+
+
+def _effects(
+    model: PartFunction, site: Site, call: Inputs, changed: Collection[str] = ()
+) -> Effects:
+    copy = copy_of(call)
+    try:
+        with _leaving_no_mark(model):
+            _, arguments, effects = model.observe(copy, changed)
+    except Unstorable:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"The part {site.path} fails when a recorded call is repeated alone: {summarize(error)}"
+            f"{at(line_of_error(error, model))}\nIt needs something that the scenario sets up "
+            f"outside its arguments. {FURTHER_IN}"
+        ) from error
+    before = dict(named_values(named_arguments(model.forward, call)))
+    for path, value in arguments.values.items():  # a write through `.data` shows only in values
+        is_unwritten = torch.is_tensor(value) and f"{path}[]" not in effects.changed
+        if is_unwritten and not identical(value.to_dense(), before[path].to_dense()):
+            return _effects(model, site, call, {*changed, f"{path}[]"})
+    return effects
+
+
+def _attempt(model: PartFunction, example: Inputs, tensors: Tensors) -> Tensors | None:
+    call = replace_tensors(example, [tensor.clone() for tensor in tensors])
+    strict = sdpa_kernel(SDPBackend.MATH)  # the others take more keys than there are values
+    with contextlib.suppress(Exception), _leaving_no_mark(model), strict:
+        return list(model(*call.args, **call.kwargs).values()) or None
+    return None
+
+
+@contextlib.contextmanager
+def _leaving_no_mark(model: PartFunction) -> Iterator[None]:
+    state = ModelState(model)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        state.restore()
