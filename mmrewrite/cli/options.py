@@ -91,7 +91,8 @@ def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfi
         options=spec.model_options | dict(args.model_options),
         block_plugins=config.block_plugins,
     )
-    terminal.notes(model.notes)
+    has_task = getattr(args, "task", None) or config.raw.get("task_config")
+    terminal.notes([x for x in model.notes if not (has_task and x.startswith("Without --task"))])
     return model
 
 

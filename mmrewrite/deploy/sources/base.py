@@ -54,9 +54,9 @@ class SourcedModel:
     """A model, with the preprocessing that makes one batch of image files or of texts for it.
 
     `example` is used when no input is given: an `Example`, or inputs as on the command line.
-    `notes` are warnings for the user. `convert_weights` turns a checkpoint's state dict into the
-    module's, where the library saves it in another form. `tasks` are those that the model fits,
-    best first.
+    `notes` are warnings for the user; one that starts "Without --task" is shown only then.
+    `convert_weights` turns a checkpoint's state dict into the module's, where the library saves it
+    in another form. `tasks` are those that the model fits, best first.
     """
 
     module: nn.Module

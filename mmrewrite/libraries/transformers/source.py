@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import json
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -14,6 +13,8 @@ from typing import Any
 import torch
 
 from mmrewrite import ConfigError
+from mmrewrite.libraries.transformers.language_tasks import language_tasks
+from mmrewrite.libraries.transformers.sentence_embedding import embedding_modules
 from mmrewrite.plugins import (
     Example,
     ModelRequest,
@@ -29,7 +30,7 @@ from mmrewrite.plugins import (
 _SENTENCE = "text:The quick brown fox jumps over the lazy dog."
 
 # Each is given the model, its name and `trust_code`, and returns the tasks that it fits.
-_TASK_FINDERS: list[Callable[[Any, str, bool], Sequence[SourcedTask]]] = []
+_TASK_FINDERS: list[Callable[[Any, str, bool], Sequence[SourcedTask]]] = [language_tasks]
 
 
 def _recognize(module: Any, trust_code: bool) -> SourcedModel | None:
@@ -60,25 +61,21 @@ def from_hub(request: ModelRequest) -> SourcedModel:
             )
     if _returns_cache(module):
         notes.append(
-            f"{name} returns a key-value cache, and the exported file takes none, so each call "
-            "computes the whole sequence. Leave the cache out with --model-options use_cache=False."
+            f"Without --task, {name} returns a key-value cache, and the exported file takes none, "
+            "so each call computes the whole sequence. Leave the cache out with --model-options "
+            "use_cache=False."
         )
     return dataclasses.replace(_with_preprocessing(module, name, trust), notes=notes)
 
 
 def _dropped_modules(name: str) -> list[str]:
     """sentence-transformers lists in modules.json the steps that follow the transformer."""
-    try:
-        path = import_library("transformers").utils.cached_file(name, "modules.json")
-        steps = [step["type"].rpartition(".")[2] for step in json.loads(Path(path).read_bytes())]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return []
+    steps = embedding_modules(name)
     if not steps[1:]:
         return []
     return [
-        f"{name} is a sentence-transformers model, and hf: leaves out its {', '.join(steps[1:])}: "
-        "the file gives a vector for each token, not the sentence's embedding. Do the pooling in "
-        "your application, or in a model of your own given as file.py:factory."
+        f"Without --task, {name} leaves out its {', '.join(steps[1:])}: the file gives a vector "
+        "for each token, not the sentence's embedding. Add --task sentence-embedding."
     ]
 
 

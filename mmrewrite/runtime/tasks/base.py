@@ -81,6 +81,9 @@ _T = TypeVar("_T", bound=type[Task])
 # A dotted name is imported on use.
 TASKS: dict[str, type[Task] | str] = {
     "image-classification": "mmrewrite.runtime.tasks.vision.ImageClassification",
+    "text-classification": "mmrewrite.runtime.tasks.text.TextClassification",
+    "sentence-embedding": "mmrewrite.runtime.tasks.text.SentenceEmbedding",
+    "speech-recognition": "mmrewrite.runtime.tasks.speech.SpeechRecognition",
 }
 
 
