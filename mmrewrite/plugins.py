@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from mmrewrite.errors import did_you_mean, summarize
     from mmrewrite.rules.conditions import overridden_targets, replaces
     from mmrewrite.rules.operators.common import static
+    from mmrewrite.runtime.tasks.audio import read_audio
     from mmrewrite.runtime.tasks.base import Task, TaskFiles, register_task
     from mmrewrite.runtime.tasks.classification import ranked
     from mmrewrite.runtime.tasks.images import open_image
@@ -57,6 +58,7 @@ __all__ = [
     "open_image",
     "overridden_targets",
     "ranked",
+    "read_audio",
     "read_model_config",
     "register_backend",
     "register_lazy_attributes",

@@ -51,7 +51,7 @@ class ModelRequest:
 
 @dataclass(frozen=True)
 class SourcedModel:
-    """A model, with the preprocessing that makes one batch of image files or of texts for it.
+    """A model, with the preprocessing that makes one batch of images, texts or audio for it.
 
     `example` is used when no input is given: an `Example`, or inputs as on the command line.
     `notes` are warnings for the user; one that starts "Without --task" is shown only then.
@@ -66,6 +66,7 @@ class SourcedModel:
     notes: Sequence[str] = ()
     convert_weights: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     tasks: Sequence[SourcedTask] = ()
+    prepare_audio: Callable[[Sequence[Path]], Example] | None = None
 
 
 ModelSource = Callable[[ModelRequest], "SourcedModel | nn.Module"]

@@ -29,23 +29,24 @@ from mmrewrite.deploy.sources.tensors import (
     read_value,
 )
 from mmrewrite.errors import ConfigError, RewriteError, did_you_mean, summarize
+from mmrewrite.runtime.tasks.audio import AUDIO_SUFFIXES
 
-_SUFFIXES = (*TENSOR_SUFFIXES, ".txt", *IMAGE_SUFFIXES)
+_SUFFIXES = (*TENSOR_SUFFIXES, ".txt", *IMAGE_SUFFIXES, *AUDIO_SUFFIXES)
 
 
 class _Item(NamedTuple):
     name: str | None
-    kind: str  # shape, tensors, image, text or value
+    kind: str  # shape, tensors, image, audio, text or value
     value: Any
 
 
 def read_inputs(
     model: SourcedModel, given: Sequence[str] = (), size: Size | None = None
 ) -> Example:
-    """Each value is a shape, a tensor file, an image, a text, or `value:` and a constant.
+    """Each value is a shape, a tensor file, an image, audio, a text, or `value:` and a constant.
 
-    Texts make one batch, and so do images unless the model takes one argument for each. `size`
-    is the width and height for images. Without values, the model's own example is used.
+    Texts or recordings make one batch, as do images unless the model takes one argument for each.
+    `size` is the width and height for images. Without values, the model's own example is used.
     """
     if not given:
         if isinstance(model.example, Example):
@@ -100,6 +101,8 @@ def _kind_of(text: str) -> tuple[str, Any]:
         require_file(path, "input file")
         if suffix == ".txt":
             return "text", read_text(path).strip()
+        if suffix in AUDIO_SUFFIXES:
+            return "audio", path
         return "tensors" if suffix in TENSOR_SUFFIXES else "image", path
     if shape := parse_shape(text):
         return "shape", shape
@@ -111,7 +114,7 @@ def _kind_of(text: str) -> tuple[str, Any]:
 def _groups(items: Sequence[_Item], batch_images: bool) -> list[list[_Item]]:
     groups: list[list[_Item]] = []
     for item in items:
-        batches = item.kind == "text" or (item.kind == "image" and batch_images)
+        batches = item.kind in ("text", "audio") or (item.kind == "image" and batch_images)
         if batches and groups and groups[-1][0][:2] == item[:2]:
             groups[-1].append(item)
         else:
@@ -141,12 +144,19 @@ def _read(
 
 
 def prepare(model: SourcedModel, kind: str, batch: Sequence[Any], size: Size | None) -> Example:
-    """Run the model's own preprocessing on image paths or on texts."""
+    """Run the model's own preprocessing on the paths of images or audio, or on texts."""
     try:
         if kind == "image":
             if size:
                 require_memory(len(batch) * 12 * size[0] * size[1], f"input_shape {list(size)}")
             return (model.prepare_images or partial(plain_images, model.module))(batch, size)
+        if kind == "audio":
+            if not model.prepare_audio:
+                raise ConfigError(
+                    f"{batch[0]} is audio, and the model's sample rate and preprocessing are "
+                    "unknown. Give its input as a shape or a .npy file."
+                )
+            return model.prepare_audio(batch)
         if model.prepare_texts:
             return model.prepare_texts(batch)
     except RewriteError:

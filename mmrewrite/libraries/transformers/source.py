@@ -23,6 +23,7 @@ from mmrewrite.plugins import (
     did_you_mean,
     import_library,
     open_image,
+    read_audio,
     register_model_source,
     summarize,
 )
@@ -170,12 +171,13 @@ def _with_preprocessing(module: Any, name: str, trust_code: bool) -> SourcedMode
         example,
         convert_weights=partial(_converted, module),
         tasks=[task for find in _TASK_FINDERS for task in find(module, name, trust_code)],
+        prepare_audio=preprocessor.audio if {"input_features", "input_values"} & {*takes} else None,
     )
 
 
 @dataclasses.dataclass
 class _Preprocessor:
-    """The model's tokenizer and image processor, each fetched only if it is needed."""
+    """The model's tokenizer, image processor and feature extractor, each fetched if needed."""
 
     module: Any
     name: str
@@ -192,6 +194,18 @@ class _Preprocessor:
     @cached_property
     def processor(self) -> Any:
         return self._fetch("AutoImageProcessor")
+
+    @cached_property
+    def extractor(self) -> Any:
+        return self._fetch("AutoFeatureExtractor")
+
+    def audio(self, paths: Sequence[Path]) -> Example:
+        rate = self.extractor.sampling_rate
+        waveforms = [read_audio(path, rate) for path in paths]
+        pads = inspect.signature(self.extractor).parameters.get("padding")
+        options = {"padding": True} if pads and not pads.default else {}
+        made = self.extractor(waveforms, sampling_rate=rate, return_tensors="pt", **options)
+        return Example((), self._accepted(made))
 
     def texts(self, texts: Sequence[str]) -> Example:
         tokens = self.tokenizer(list(texts), return_tensors="pt", padding=len(texts) > 1)

@@ -53,18 +53,18 @@ class SpeechTask(SourcedTask):
     def extractor(self) -> Any:
         return from_pretrained("AutoFeatureExtractor", self.repository, self.trust_code)
 
-    @cached_property
-    def pipeline(self) -> Any:
-        return self.pipeline_on(self.module)
-
-    def pipeline_on(self, model: Any) -> Any:
-        return import_library("transformers").pipeline(
-            "automatic-speech-recognition",
-            model,
-            tokenizer=self.tokenizer,
-            feature_extractor=self.extractor,
-            device=model.device,
-        )
+    def transcribe(self, model: Any, waveform: np.ndarray, **options: Any) -> dict[str, str]:
+        """Run the pipeline, without its advice on arguments that our user never passed."""
+        transformers = import_library("transformers")
+        steps = {"tokenizer": self.tokenizer, "feature_extractor": self.extractor}
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
+        try:
+            task = "automatic-speech-recognition"
+            pipeline = transformers.pipeline(task, model, device=model.device, **steps)
+            return {"text": pipeline(waveform, **options)["text"]}
+        finally:
+            transformers.logging.set_verbosity(verbosity)
 
     def require(self, step: object, kind: str) -> None:
         """Refuse a tokenizer or a feature extractor of another class than the one we follow."""
@@ -124,7 +124,7 @@ class CtcRecognition(SpeechTask):
         }
 
     def answer(self, waveform: np.ndarray) -> dict[str, str]:
-        return {"text": self.pipeline(waveform, chunk_length_s=_CHUNK_SECONDS)["text"]}
+        return self.transcribe(self.module, waveform, chunk_length_s=_CHUNK_SECONDS)
 
 
 class _Normalize(nn.Module):

@@ -107,7 +107,7 @@ class WhisperRecognition(SpeechTask):
     ) -> dict[str, str]:
         is_long = len(waveform) // self.extractor.hop_length > self.extractor.nb_max_frames
         options = {"language": language, "num_beams": num_beams, "return_timestamps": is_long}
-        return {"text": self.pipeline(waveform, **{k: x for k, x in options.items() if x})["text"]}
+        return self.transcribe(self.module, waveform, **{k: x for k, x in options.items() if x})
 
     def _observe(self, options: Mapping[str, str]) -> tuple[list[int | None], dict[str, Any]]:
         """Start the pipeline, and return the prompt and the generation config that it uses.
@@ -132,7 +132,7 @@ class WhisperRecognition(SpeechTask):
 
         model.detect_language, model.generate = detect_language, generate
         try:
-            self.pipeline_on(model)(np.zeros(self.extractor.n_fft, np.float32), **options)
+            self.transcribe(model, np.zeros(self.extractor.n_fft, np.float32), **options)
         except _FirstStep as step:
             return [None if detected and n == 1 else x for n, x in enumerate(step.args)], seen
         except Exception as error:

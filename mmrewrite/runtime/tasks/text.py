@@ -7,27 +7,19 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mmrewrite.errors import ConfigError, ExportError, summarize
-from mmrewrite.runtime.tasks.base import Task, TaskFiles, import_extra
+from mmrewrite.runtime.tasks.base import Task, TaskFiles
 from mmrewrite.runtime.tasks.classification import Classification, Scored, ranked
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+from mmrewrite.runtime.tasks.tokenizer import Encoding, Tokenizer
 
 Text = str | dict[str, str]  # a dict has "text" and "text_pair"
 
 _FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
 _TEXTS_AT_ONCE, _TOKENS_AT_ONCE = 4096, 1024  # to the tokenizer, and to the network
-
-
-def open_tokenizer(folder: Path) -> Tokenizer:
-    """Return the `tokenizers.Tokenizer` of a work directory. Raises `ValueError` if damaged."""
-    kind = import_extra("tokenizers", "text").Tokenizer
-    return kind.from_buffer((folder / "tokenizer.json").read_bytes())
 
 
 class _TextTask(Task):
@@ -37,8 +29,7 @@ class _TextTask(Task):
 
     def __init__(self, files: TaskFiles):
         super().__init__(files)
-        self._tokenizer = open_tokenizer(files.folder)
-        self._tokenizer.encode_special_tokens = self.settings["split_special_tokens"]
+        self._tokenizer = Tokenizer(files.folder, self.settings["split_special_tokens"])
         self._fields = {name: _FIELDS[name] for name in self.settings["inputs"]}
         self._prompt = self.settings["prompt"]
 
@@ -73,12 +64,12 @@ class _TextTask(Task):
 
     def _rows(self, texts: Sequence[Text]) -> list[np.ndarray]:
         """Return the output of `postprocess` for each text."""
-        encodings = self._tokenizer.encode_batch(
+        encodings = self._tokenizer.encode(
             [self._prompt + x if isinstance(x, str) else (x["text"], x["text_pair"]) for x in texts]
         )
         by_length = defaultdict(list)
         for index, encoding in enumerate(encodings):
-            by_length[len(encoding)].append(index)
+            by_length[len(encoding.ids)].append(index)
         if 0 in by_length:
             raise ConfigError(
                 f"The text {texts[by_length[0][0]]!r:.100} has no tokens, and the model needs at "
@@ -91,7 +82,7 @@ class _TextTask(Task):
                 rows.update(zip(batch, self._run([encodings[i] for i in batch]), strict=True))
         return [rows[index] for index in range(len(texts))]
 
-    def _run(self, encodings: Sequence[object]) -> list[np.ndarray]:
+    def _run(self, encodings: Sequence[Encoding]) -> list[np.ndarray]:
         tokens = {
             name: np.array([getattr(each, field) for each in encodings], np.int64)
             for name, field in self._fields.items()
@@ -120,7 +111,8 @@ class TextClassification(_TextTask, Classification):
     @classmethod
     def read(cls, source: Any, settings: Mapping[str, Any]) -> Text:
         if isinstance(source, Mapping) and source.keys() == {"text", "text_pair"}:
-            return {key: _valid_text(text) for key, text in source.items()}
+            pair = {key: _valid_text(text) for key, text in source.items()}
+            return pair if pair["text_pair"] else pair["text"]  # as transformers has it
         return super().read(source, settings)
 
     def answer(self, text: Text, top_k: int | None = None) -> list[Scored]:

@@ -11,7 +11,7 @@ import numpy as np
 from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.runtime.tasks.base import TaskFiles
 from mmrewrite.runtime.tasks.beam_search import beam_search, log_softmax
-from mmrewrite.runtime.tasks.text import open_tokenizer
+from mmrewrite.runtime.tasks.tokenizer import Tokenizer
 
 Cache = list[dict[str, np.ndarray]]  # "key" and "value" for each layer
 
@@ -46,7 +46,7 @@ class Whisper:
 
     def __init__(self, files: TaskFiles):
         self._settings = settings = _Settings(**files.settings["whisper"])
-        self._tokenizer = open_tokenizer(files.folder)
+        self._tokenizer = Tokenizer(files.folder)
         self._preprocess, self._encoder, self._decoder = (
             files.parts[name] for name in ("preprocess", "encoder", "decoder")
         )
@@ -165,7 +165,7 @@ class Whisper:
             elif token != start:
                 segments.append([])
                 start = None
-        return "".join(self._tokenizer.decode(each, skip_special_tokens=False) for each in segments)
+        return "".join(map(self._tokenizer.decode, segments))
 
 
 class _Decoder:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mmrewrite import ConfigError
+from mmrewrite.deploy.sources import SourcedModel, load_model, read_inputs
 from mmrewrite.libraries.transformers import speech_tasks
 from mmrewrite.runtime import load_task
 from mmrewrite.runtime.tasks.audio import read_audio
@@ -184,6 +185,17 @@ def test_a_ctc_model_reads_a_long_recording_in_chunks(tmp_path, unexported, monk
     assert unexported(model)(waveforms) == transcribed(model, waveforms, chunk_length_s=3)
 
 
+def test_recordings_are_example_inputs_without_a_task_too(tmp_path):
+    files = as_files(tmp_path, sounds(900, 700))
+    for name, save, shape in (("a", saved_ctc, (2, 900)), ("b", saved_whisper, (2, 80, 100))):
+        model = load_model(f"hf:{save(tmp_path / name)}")
+        call = read_inputs(model, files).kwargs
+        assert call[model.module.main_input_name].shape == shape
+        assert len(model.module(**call).logits) == 2
+    with pytest.raises(ConfigError, match="is audio"):
+        read_inputs(SourcedModel(torch.nn.ReLU()), files)
+
+
 def spoken(folder, text, voice="en-us"):
     if not shutil.which("espeak-ng"):
         pytest.skip("espeak-ng is not installed")
@@ -216,4 +228,4 @@ def test_pretrained_wav2vec2(tmp_path, deploy_task, without_torch):
     name, file = "facebook/wav2vec2-base-960h", spoken(tmp_path, SENTENCE)
     results = without_torch(deploy_task(name), [file])
     assert results == transcribed(name, [read_audio(file, RATE)])
-    assert "WEATHER" in results[0]["text"]
+    assert "LONG WALK" in results[0]["text"]

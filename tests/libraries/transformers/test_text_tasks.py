@@ -61,7 +61,8 @@ def classifier(tmp_path_factory, deploy_task):
 
 def test_texts_and_pairs_are_classified_as_by_the_pipeline(classifier, without_torch):
     model, out = classifier
-    texts = [*TEXTS, {"text": "one two three " * 3, "text_pair": "four five"}]
+    pairs = [("one two three " * 3, "four five"), ("", "six"), ("seven", "")]
+    texts = [*TEXTS, *({"text": first, "text_pair": second} for first, second in pairs)]
     assert_classifies_as_the_pipeline(without_torch(out, texts), model, texts)
 
 
