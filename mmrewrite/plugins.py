@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mmrewrite.deploy.sources.factories import read_model_config
     from mmrewrite.deploy.sources.images import batch_images
     from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart
+    from mmrewrite.deploy.tasks.images.tasks import ImageClassifier, ImageSegmenter, ObjectDetector
     from mmrewrite.errors import did_you_mean, summarize
     from mmrewrite.rules.conditions import overridden_targets, replaces
     from mmrewrite.rules.operators.common import static
@@ -42,8 +43,11 @@ __all__ = [
     "Captured",
     "Checker",
     "Example",
+    "ImageClassifier",
+    "ImageSegmenter",
     "ModelRequest",
     "NotRunnable",
+    "ObjectDetector",
     "Session",
     "SourcedModel",
     "SourcedTask",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,7 @@ from rich.filesize import decimal
 from mmrewrite.cli.terminal import Terminal, first_few
 
 if TYPE_CHECKING:
-    from mmrewrite.deploy.report import Report
+    from mmrewrite.deploy.report import PartReport, Report
     from mmrewrite.deploy.stages.publish import ExportResult
     from mmrewrite.runtime.signature import TensorSpec
 
@@ -19,18 +21,36 @@ _MOST_NOTES = 4
 _RECORDS = ("manifest.json", "report.json", "report.html")
 
 
-def show_export(result: ExportResult, folder: Path, terminal: Terminal, as_json: bool) -> None:
-    """Print what was exported. `folder` is the work directory as the user wrote it."""
+def show_export(
+    result: ExportResult,
+    folder: Path,
+    terminal: Terminal,
+    as_json: bool,
+    task: str | None = None,
+    fitting: Sequence[str] = (),
+) -> None:
+    """Print what was exported. `folder` is the work directory as the user wrote it.
+
+    `task` is the one that was deployed, and `fitting` are those that the model fits.
+    """
     report = result.report
     names = {str(file.relative_to(result.work_dir)): file for file in result.files}
     sizes = {name: file.stat().st_size for name, file in names.items() if name not in _RECORDS}
     terminal.notes([*report.notes, *_notes(report)])
     if as_json:
-        terminal.json({**_as_json(report), "work_dir": str(result.work_dir), "files": sizes})
+        written = {"work_dir": str(result.work_dir), "files": sizes}
+        terminal.json({**_as_json(report), **written, "task": task, "fitting_tasks": list(fitting)})
         return
     terminal.print(f"Exported {report.model} to {report.backend} in {report.precision}.", "bold")
     files = first_few([f"{folder / name} ({decimal(size)})" for name, size in sizes.items()])
-    _print({"files": files, **_lines(report), "report": str(folder / "report.html")}, terminal)
+    lines = _lines(report, report.parts[:1] if task else report.parts)
+    if task:
+        answers = [section.panels[-1].lines for section in report.sections if section.panels]
+        lines["answer"] = first_few([line for each in answers for line in each[:1]])
+        lines["task"] = f"{task}; try: mmrewrite run {shlex.quote(str(folder))} INPUT"
+    elif fitting:
+        lines["task"] = f"none; add --task {fitting[0]} to export the steps around the network too"
+    _print({"files": files, **lines, "report": str(folder / "report.html")}, terminal)
 
 
 def show_check(report: Report, target: Path, terminal: Terminal, as_json: bool) -> None:
@@ -40,7 +60,7 @@ def show_check(report: Report, target: Path, terminal: Terminal, as_json: bool) 
         terminal.json({**_as_json(report), "parts": report.to_dict()["parts"]})
         return
     terminal.print(f"Checked {target} against {report.model}.", "bold")
-    _print(_lines(report), terminal)
+    _print(_lines(report, report.parts), terminal)
 
 
 def _notes(report: Report) -> list[str]:
@@ -66,9 +86,10 @@ def _as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _lines(report: Report) -> dict[str, str]:
-    first, last = report.parts[0].signature, report.parts[-1].signature
-    latency = report.check.latency_ms if len(report.parts) == 1 else {}
+def _lines(report: Report, model: Sequence[PartReport]) -> dict[str, str]:
+    """`model` are the parts that compute the model, without the steps around it."""
+    first, last = model[0].signature, model[-1].signature
+    latency = model[0].check.latency_ms if len(model) == 1 else {}
     sides = {"deployed": report.backend, "pytorch": "PyTorch"}
     return {
         "inputs": first_few([_tensor(spec) for spec in first.inputs]),

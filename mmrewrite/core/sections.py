@@ -10,10 +10,20 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Panel:
+    """Lines of text under a picture, which is a data URL or empty."""
+
+    title: str
+    lines: Sequence[str]
+    picture: str = ""
+
+
+@dataclass(frozen=True)
 class Section:
     """Paragraphs, a table, a bar plot and preformatted text; each is optional and plain JSON.
 
     `not_run` says which of the stage's checks could not be made, and why.
+    `panels` stand side by side, on the page alone, and move the section to its top.
     """
 
     title: str
@@ -22,6 +32,7 @@ class Section:
     bars: Mapping[str, float] = field(default_factory=dict)
     code: str = ""
     not_run: Sequence[str] = ()
+    panels: Sequence[Panel] = ()
 
 
 _sections: ContextVar[list[Section] | None] = ContextVar("mmrewrite_sections", default=None)

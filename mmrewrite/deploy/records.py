@@ -37,6 +37,7 @@ class Request:
     tolerance: float | None = None
     is_piece: bool = False
     variant: Variant | None = None
+    conditions: Sequence[str] = ()  # that the sizes of the dynamic axes must satisfy
 
     @property
     def precision(self) -> str:

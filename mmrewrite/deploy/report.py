@@ -124,7 +124,10 @@ class Report:
             "stages": [dataclasses.asdict(stage) for stage in self.stages],
             "parts": [part.to_dict() for part in self.parts],
             "rules": {name: record.to_dict() for name, record in self.rules.items()},
-            "sections": [dataclasses.asdict(section) for section in self.sections],
+            "sections": [
+                {key: value for key, value in vars(section).items() if key != "panels"}
+                for section in self.sections
+            ],
         }
         plain: dict[str, Any] = json.loads(
             json.dumps(fields, default=str), parse_constant=lambda _: None
@@ -136,7 +139,10 @@ class Report:
         from mmrewrite.deploy.report_page import render
 
         fields = self.to_dict()
-        texts = json.dumps(fields, indent=1) + "\n", render(fields)
+        texts = (
+            json.dumps(fields, indent=1) + "\n",
+            render(fields, [x.panels for x in self.sections]),
+        )
         for name, text in zip(REPORT_FILES, texts, strict=True):
             (folder / name).write_text(text, encoding="utf-8", errors="replace")
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jinja2
 
+from mmrewrite.core.sections import Panel
+
 LOWEST, HIGHEST = -9, 1  # the error plot's range, as powers of ten
 
 
-def render(report: Mapping[str, Any]) -> str:
+def render(report: Mapping[str, Any], panels: Sequence[Sequence[Panel]] = ()) -> str:
+    """`report` is the content of `report.json`, and `panels` has those of each of its sections."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mmrewrite.deploy", "templates"),
         autoescape=True,
@@ -21,7 +25,9 @@ def render(report: Mapping[str, Any]) -> str:
     )
     environment.filters.update(position=_position, figure=_figure)
     return environment.get_template("report.html").render(
-        report=report, powers=range(LOWEST, HIGHEST + 1)
+        report=report,
+        sections=list(zip_longest(report["sections"], panels)),
+        powers=range(LOWEST, HIGHEST + 1),
     )
 
 

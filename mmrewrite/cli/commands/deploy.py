@@ -78,10 +78,12 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         asked = read_task_config(config, args.task, args.labels)
         model = options.model_from(args, terminal, config)
         if asked.type:
-            result = _export_task(args, config, model, asked)
+            result = _export_task(args, config, model, asked, terminal)
         else:
             result = _export_network(args, config, model)
-    summary.show_export(result, args.work_dir, terminal, args.json)
+    fitting = [task.name for task in model.tasks]
+    task = None if not asked.type else fitting[0] if asked.type == AUTO else asked.type
+    summary.show_export(result, args.work_dir, terminal, args.json, task, fitting)
 
 
 def _export_network(
@@ -104,16 +106,33 @@ def _export_network(
 
 
 def _export_task(
-    args: argparse.Namespace, config: DeployConfig, model: SourcedModel, asked: TaskConfig
+    args: argparse.Namespace,
+    config: DeployConfig,
+    model: SourcedModel,
+    asked: TaskConfig,
+    terminal: Terminal,
 ) -> ExportResult:
     from mmrewrite.deploy.tasks.export import export_task
 
     task = find_task(model, asked.type or AUTO, asked.labels or None)
     inputs = [*(args.input or config.written_inputs()), *chain(*args.check_input)]
     config = config.with_ranges(dict(args.value_ranges), args.narrow)
-    return export_task(
+    result = export_task(
         model.module, task, inputs, args.work_dir, config, args.dynamic_axes, not args.no_check
     )
+    if task.labels and not asked.labels:
+        if all(re.fullmatch(r"(LABEL_)?\d+", label) for label in task.labels):
+            terminal.notes(
+                ["The classes have no names, and are numbered. Name them with --labels."]
+            )
+        elif config.model_spec(checkpoint=args.checkpoint).checkpoint:
+            terminal.notes(
+                [
+                    f"Labels such as {task.labels[-1]!r} are not the checkpoint's. If it was "
+                    "trained on other classes, give --labels."
+                ]
+            )
+    return result
 
 
 def _axis(text: str) -> _Axis:

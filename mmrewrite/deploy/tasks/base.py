@@ -19,9 +19,10 @@ from mmrewrite.runtime.tasks.base import task_class
 class TaskPart:
     """A module or function to export. The example's `dynamic_axes` are by input name.
 
-    A "step" stays in float32. A "network" takes the config's precision. So does the "model", of
-    which there is at most one: it also takes the config's file name, input names and ranges, and
-    is what `load`, `check` and `bench` open.
+    A "step" is a float32 file for ONNX Runtime. A "network" takes the config's backend and
+    precision. So does the "model", of which there is at most one: it also takes the config's file
+    name, input names and ranges, and is what `load`, `check` and `bench` open. `conditions`, such
+    as "height <= 2 * width", limit the sizes that the part takes.
     """
 
     module: Callable[..., Any]
@@ -30,6 +31,7 @@ class TaskPart:
     check_inputs: Sequence[Example] = ()
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
     output_names: Sequence[str] = ()
+    conditions: Sequence[str] = ()
 
 
 class SourcedTask(ABC):
@@ -70,6 +72,10 @@ class SourcedTask(ABC):
     def examples(self) -> Sequence[Any]:
         """Return inputs of several sizes to check the task on. The first is the default example."""
 
+    def check_inputs(self, example: Any) -> Sequence[Any]:
+        """Return the inputs to check beside a decoded example: by default the other `examples`."""
+        return self.examples()[1:]
+
     @abstractmethod
     def parts(self, example: Any) -> Mapping[str, TaskPart]:
         """Return the functions to export for a decoded example, by name, in the order of use."""
@@ -98,10 +104,15 @@ def find_task(
         raise ConfigError(f"This {kind} doesn't fit {name}. Use --task {' or '.join(fitting)}.")
     task = model.tasks[0 if name == AUTO else fitting.index(name)]
     if labels:
-        if len(labels) != len(task.labels):
-            raise ConfigError(
-                f"{len(labels)} labels are given, and this {kind} has {len(task.labels)} classes. "
-                "Give one for each, in the model's order."
-            )
-        task.labels = list(labels)
+        task.labels = require_one_each(labels, len(task.labels))
     return task
+
+
+def require_one_each(labels: Sequence[str], count: int) -> list[str]:
+    """Return the user's labels, if there is one for each of the model's classes."""
+    if len(labels) != count:
+        raise ConfigError(
+            f"{len(labels)} labels are given, and the model has {count} classes. Give one for "
+            "each, in the model's order."
+        )
+    return list(labels)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,51 +12,89 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from mmrewrite.capture.inputs import Inputs
 from mmrewrite.core.progress import report_progress
-from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart
+from mmrewrite.core.sections import add_section
+from mmrewrite.deploy.recheck import check
+from mmrewrite.deploy.records import Request
+from mmrewrite.deploy.tasks.base import SourcedTask
+from mmrewrite.deploy.tasks.reporting import Comparison, section_on
 from mmrewrite.errors import MismatchError
-from mmrewrite.runtime.tasks import Task, TaskFiles, load_task
+from mmrewrite.runtime import load
+from mmrewrite.runtime.loader import NotRunnable
+from mmrewrite.runtime.tasks import Task, load_task
+from mmrewrite.runtime.tasks.loading import open_task
 
 
 def check_task(
-    source: SourcedTask,
-    parts: Mapping[str, TaskPart],
-    folder: Path,
-    samples: Sequence[Any],
-    precision: str,
+    source: SourcedTask, networks: Mapping[str, Request], folder: Path, samples: Sequence[Any]
 ) -> None:
     """Raise `MismatchError` unless the task in `folder` gives the library's answer on each sample.
 
-    A network in reduced precision answers differently by design, and has had its own check. So
-    there the steps are judged around PyTorch's networks.
+    An answer may differ though every file is right: a tie falls the other way, or the precision
+    is reduced. Then the steps must give the answer around PyTorch's networks, and each network in
+    float32 must pass the check on the inputs that it got.
     """
     report_progress(f"Checking {source.name} against the library's own answers")
-    deployed = load_task(folder, trust_code=True)
-    judged = deployed if precision == "fp32" else _around_pytorch(deployed, parts, folder)
-    for number, sample in enumerate(samples, 1):
+    eager = {request.config.build.stem: Eager(request.model) for request in networks.values()}
+    around_pytorch = open_task(folder, partial(_open_part, eager))
+    try:
+        task, gaps = load_task(folder, trust_code=True), []
+    except NotRunnable as error:
+        task, gaps = around_pytorch, [f"{source.name} ran on PyTorch's network alone. {error}"]
+    comparisons = []
+    for sample in samples:
         with torch.no_grad():
             expected = source.answer(sample)
-        actual = judged.answer(sample)
-        if not (difference := judged.difference(expected, actual)) <= source.tolerance:
-            raise MismatchError(
-                f"The deployed {source.name} differs from the library's on input {number}, by "
-                f"{difference:.2g} where {source.tolerance:.2g} is allowed.\n"
-                f"  library:  {'; '.join(judged.describe(expected))}\n"
-                f"  deployed: {'; '.join(judged.describe(actual))}\n"
-                "Each file passed its own check. Deploy without --task for the network alone."
-            )
+        actual = task.answer(sample)
+        difference, cause = task.difference(expected, actual), ""
+        if not difference <= source.tolerance:
+            _require_same(task, expected, around_pytorch.answer(sample), source.tolerance)
+            cause = _check_networks(networks, eager, folder)
+        comparisons.append(Comparison(sample, expected, actual, difference, cause))
+    add_section(replace(section_on(task, comparisons, source.tolerance), not_run=gaps))
 
 
-def _around_pytorch(task: Task, parts: Mapping[str, TaskPart], folder: Path) -> Task:
-    networks = {name: _on_arrays(x.module) for name, x in parts.items() if x.role != "step"}
-    runners = {**task.parts, **networks}
-    return type(task)(TaskFiles(task.name, folder, task.settings, task.labels, runners))
+def _open_part(eager: Mapping[str, Eager], folder: Path, part: str) -> Callable[..., Any]:
+    return eager.get(part) or load(folder, part=part, trust_code=True)
 
 
-def _on_arrays(module: Callable[..., Any]) -> Callable[..., Any]:
+def _require_same(task: Task, expected: Any, actual: Any, tolerance: float) -> None:
+    if not (difference := task.difference(expected, actual)) <= tolerance:
+        raise MismatchError(
+            f"The steps of {task.name} don't give the library's answer, even around PyTorch's own "
+            f"network: the two differ by {difference:.2g}, where {tolerance:.2g} is allowed.\n"
+            f"  library: {'; '.join(task.describe(expected))}\n"
+            f"  steps:   {'; '.join(task.describe(actual))}\n"
+            "Deploy without --task for the network alone."
+        )
+
+
+@dataclass
+class Eager:
+    """A module that is called as its runner is, and keeps the inputs that it got."""
+
+    module: Callable[..., Any]
+    calls: list[Inputs] = field(default_factory=list)
+
     @torch.no_grad()
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(np.ndarray, torch.tensor, (args, kwargs))
-        return tree_map_only(torch.Tensor, torch.Tensor.numpy, module(*args, **kwargs))
+        self.calls.append(Inputs(args, kwargs))
+        return tree_map_only(torch.Tensor, torch.Tensor.numpy, self.module(*args, **kwargs))
 
-    return run
+
+def _check_networks(
+    networks: Mapping[str, Request], eager: Mapping[str, Eager], folder: Path
+) -> str:
+    """Return what explains a difference that the networks make, or raise `MismatchError`."""
+    for name, request in networks.items():
+        if request.precision != "fp32":
+            return request.precision
+        config = request.config
+        if calls := eager[config.build.stem].calls:
+            report_progress(f"Checking {name} on an input whose answer differs")
+            options: dict[str, Any] = {"cfg": config, "part": config.build.stem, "trust_code": True}
+            check(request.model, folder, request.example, check_inputs=calls, **options)
+            calls.clear()
+    return "rounding"

@@ -10,16 +10,23 @@ from typing import Any
 
 import torch
 
+from mmrewrite.backends import DEFAULT_BACKEND
+from mmrewrite.backends.base import BuildOptions
 from mmrewrite.capture.inputs import Inputs, as_module, positional_names
-from mmrewrite.config import DeployConfig, IrConfig
+from mmrewrite.capture.refusals import explaining
+from mmrewrite.config import DeployConfig, IrConfig, parse_config
+from mmrewrite.config.documents import read_text
 from mmrewrite.core.progress import report_progress
+from mmrewrite.core.sections import Section, add_section
 from mmrewrite.deploy.export import export_together
 from mmrewrite.deploy.records import Request
+from mmrewrite.deploy.sources.shapes import parse_shape
 from mmrewrite.deploy.stages.publish import ExportResult
 from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart
 from mmrewrite.deploy.tasks.checking import check_task
 from mmrewrite.errors import ConfigError
-from mmrewrite.runtime.tasks.loading import StoredTask, write_task
+from mmrewrite.runtime.tasks.base import task_class
+from mmrewrite.runtime.tasks.loading import STEPS, StoredTask, write_task
 
 FurtherAxis = tuple[str | None, int, str]  # the model's input, or its first; the axis; its name
 
@@ -39,12 +46,26 @@ def export_task(
     """
     if config.partition:
         raise ConfigError("A task runs the whole model. Remove partition_config, or --task.")
+    if config.ir.input_shape:
+        raise ConfigError(
+            "A task sizes its inputs as the model's library does. Remove input_shape, or --task."
+        )
     report_progress(f"Preparing the steps of {task.name}")
-    samples = [task.read(_as_written(each)) for each in (*inputs, *task.examples())]
-    with torch.no_grad():
+    with explaining(f"The steps of {task.name} could not be prepared", model), torch.no_grad():
+        samples = [_read(task, each) for each in inputs] or [task.read(task.examples()[0])]
+        samples += map(task.read, task.check_inputs(samples[0]))
         parts = task.parts(samples[0])
-    requests = {name: _request(name, part, config, axes) for name, part in parts.items()}
-    stems = {name: request.config.build.stem for name, request in requests.items()}
+        stored = StoredTask(task.name, {}, task.settings, task.labels)
+    # The work directory's first file is the model's, and the report names the first's precision.
+    ordered = sorted(parts, key=lambda name: ("model", "network", "step").index(parts[name].role))
+    requests = {name: _request(name, parts[name], config, axes) for name in ordered}
+    networks = {name: each for name, each in requests.items() if parts[name].role != "step"}
+    here = [each for each in requests.values() if each.config.backend == config.backend]
+    apart = [each for each in requests.values() if each not in here]
+    stems = {
+        name: (f"{STEPS}/" if requests[name] in apart else "") + requests[name].config.build.stem
+        for name in parts
+    }
     if len(set(stems.values())) < len(stems):
         raise ConfigError(f"The task has a step named {config.build.stem}. Change save_file.")
 
@@ -52,19 +73,30 @@ def export_task(
         files = task.files()
         for name, content in files.items():
             (folder / name).write_bytes(content)
-        written = write_task(folder, StoredTask(task.name, stems, task.settings, task.labels))
+        written = [*write_task(folder, replace(stored, parts=stems)), *files]
+        if apart:
+            steps = export_together(model, apart, folder / STEPS, check=check)
+            written += [f"{STEPS}/{file.name}" for file in steps.files]
+            text = f"The steps run in ONNX Runtime. Their report is {STEPS}/report.html."
+            add_section(Section("Steps", [text], not_run=steps.report.not_run))
         if check:
-            check_task(task, parts, folder, samples, config.build.precision)
-        return [*written, *files]
+            check_task(task, networks, folder, samples)
+        return written
 
-    # The work directory's first file is the model's, and the report names the first's precision.
-    ordered = sorted(parts, key=lambda name: ("model", "network", "step").index(parts[name].role))
-    in_order = [requests[name] for name in ordered]
-    return export_together(model, in_order, work_dir, check=check, finish=finish)
+    return export_together(model, here, work_dir, check=check, finish=finish)
 
 
-def _as_written(given: Any) -> Any:
-    return given.removeprefix("text:") if isinstance(given, str) else given
+def _read(task: SourcedTask, given: Any) -> Any:
+    kind = task_class(task.name).input_kind
+    if isinstance(given, str) and kind == "text":
+        is_file = given.lower().endswith(".txt") and os.path.isfile(given)
+        given = read_text(Path(given)).strip() if is_file else given.removeprefix("text:")
+    elif isinstance(given, str) and not os.path.exists(given) and parse_shape(given):
+        raise ConfigError(
+            f"The example of {task.name} is an {kind} file, and {given} is a shape. Give such a "
+            "file, or no input at all."
+        )
+    return task.read(given)
 
 
 def _request(
@@ -76,7 +108,7 @@ def _request(
         build = replace(config.build, stem=name)
         config = replace(config, ir=ir, build=build, ranges={}, task=None)
     if part.role == "step":
-        config = replace(config, build=replace(config.build, precision="fp32"), calib=None)
+        config = _for_step(config)
     own = [*positional_names(module, len(example.args))[: len(example.args)], *example.kwargs]
     renamed = dict(zip(own, config.ir.input_names, strict=False))
     axes = {renamed.get(key, key): dict(each) for key, each in part.example.dynamic_axes.items()}
@@ -93,6 +125,15 @@ def _request(
         output_names=config.ir.output_names or tuple(part.output_names),
     )
     checks = [Inputs(each.args, each.kwargs) for each in part.check_inputs]
+    config, is_piece = replace(config, ir=ir), part.role != "model"
     return Request(
-        module, example, replace(config, ir=ir), None, checks, is_piece=part.role != "model"
+        module, example, config, None, checks, is_piece=is_piece, conditions=part.conditions
     )
+
+
+def _for_step(config: DeployConfig) -> DeployConfig:
+    """Few other backends have the integers, the float64 and the unbounded sizes that steps need."""
+    if config.backend == DEFAULT_BACKEND:
+        return replace(config, build=replace(config.build, precision="fp32"), calib=None)
+    plain = parse_config({"rewrite_config": config.raw.get("rewrite_config")}, DEFAULT_BACKEND)
+    return replace(plain, ir=IrConfig(stem=config.ir.stem), build=BuildOptions(config.ir.stem))

@@ -10,6 +10,7 @@ from torch import nn
 
 from mmrewrite import ConfigError
 from mmrewrite.libraries.published_weights import download_error, random_weights_note
+from mmrewrite.libraries.timm.tasks import Classifier
 from mmrewrite.plugins import (
     Example,
     ModelRequest,
@@ -62,4 +63,6 @@ def _with_transform(module: nn.Module) -> SourcedModel:
         mode = "L" if channels == 1 else "RGB"
         return batch_images([transform(open_image(path, mode=mode)) for path in paths])
 
-    return SourcedModel(module, prepare, example=["x".join(map(str, (1, *data["input_size"])))])
+    example = ["x".join(map(str, (1, *data["input_size"])))]
+    tasks = [Classifier(module)] if getattr(module, "num_classes", 0) else []
+    return SourcedModel(module, prepare, example=example, tasks=tasks)

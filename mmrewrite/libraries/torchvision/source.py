@@ -12,6 +12,7 @@ from typing import Any
 from mmrewrite import ConfigError
 from mmrewrite.libraries.published_weights import download_error, random_weights_note
 from mmrewrite.libraries.torchvision.builders import build_without_download
+from mmrewrite.libraries.torchvision.tasks import tasks_of
 from mmrewrite.plugins import (
     Example,
     ModelRequest,
@@ -24,7 +25,15 @@ from mmrewrite.plugins import (
 )
 
 
-@register_model_source("torchvision")
+def _recognize(module: Any, trust_code: bool) -> SourcedModel | None:
+    """A detector holds its own preprocessing. That of other models is known only by their name."""
+    forward = getattr(getattr(type(module), "forward", None), "__module__", None) or ""
+    if forward.startswith("torchvision.models.detection.") and hasattr(module, "transform"):
+        return SourcedModel(module, tasks=tasks_of(module, "detection", None))
+    return None
+
+
+@register_model_source("torchvision", recognize=_recognize)
 def from_torchvision(request: ModelRequest) -> SourcedModel:
     """Build a torchvision model, with the image transform of its published weights."""
     models = import_library("torchvision").models
@@ -69,6 +78,7 @@ def from_torchvision(request: ModelRequest) -> SourcedModel:
         example=[f"1x3x{side}x{side}"] if takes_images else [],
         notes=notes,
         convert_weights=partial(_torchvision_weights, module, unused),
+        tasks=tasks_of(module, family, weights),
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from mmrewrite import ConfigError
+from mmrewrite.libraries.transformers.image_tasks import image_tasks
 from mmrewrite.libraries.transformers.language_tasks import language_tasks
 from mmrewrite.libraries.transformers.sentence_embedding import embedding_modules
 from mmrewrite.plugins import (
@@ -31,7 +32,10 @@ from mmrewrite.plugins import (
 _SENTENCE = "text:The quick brown fox jumps over the lazy dog."
 
 # Each is given the model, its name and `trust_code`, and returns the tasks that it fits.
-_TASK_FINDERS: list[Callable[[Any, str, bool], Sequence[SourcedTask]]] = [language_tasks]
+_TASK_FINDERS: list[Callable[[Any, str, bool], Sequence[SourcedTask]]] = [
+    image_tasks,
+    language_tasks,
+]
 
 
 def _recognize(module: Any, trust_code: bool) -> SourcedModel | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,9 +41,18 @@ class Task(ABC):
         self.settings, self.parts = files.settings, files.parts
 
     def __call__(self, inputs: Any, /, **options: Any) -> Any:
+        if options:
+            self._require_known(options)
         if self.is_batch(inputs):
             return [self.answer(self.read(each, self.settings), **options) for each in inputs]
         return self.answer(self.read(inputs, self.settings), **options)
+
+    def _require_known(self, options: Mapping[str, Any]) -> None:
+        _, *known = inspect.signature(self.answer).parameters.values()
+        names = [each.name for each in known]
+        for name in () if any(x.kind is x.VAR_KEYWORD for x in known) else options.keys() - names:
+            hint = did_you_mean(name, names) or f" It takes {', '.join(names) or 'none'}."
+            raise ConfigError(f"{self.name} has no option {name!r}.{hint}")
 
     def __repr__(self) -> str:
         return f"<Task {self.name}: {', '.join(self.parts)}>"
@@ -81,6 +91,8 @@ _T = TypeVar("_T", bound=type[Task])
 # A dotted name is imported on use.
 TASKS: dict[str, type[Task] | str] = {
     "image-classification": "mmrewrite.runtime.tasks.vision.ImageClassification",
+    "object-detection": "mmrewrite.runtime.tasks.detection.ObjectDetection",
+    "image-segmentation": "mmrewrite.runtime.tasks.segmentation.ImageSegmentation",
     "text-classification": "mmrewrite.runtime.tasks.text.TextClassification",
     "sentence-embedding": "mmrewrite.runtime.tasks.text.SentenceEmbedding",
     "speech-recognition": "mmrewrite.runtime.tasks.speech.SpeechRecognition",

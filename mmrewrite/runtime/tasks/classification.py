@@ -28,6 +28,16 @@ def ranked(labels: Sequence[str], scores: np.ndarray, top_k: int | None = None) 
     return [{"label": labels[index], "score": float(scores[index])} for index in order]
 
 
+def label_of(labels: Sequence[str], index: int) -> str:
+    """Return the label of a class that the model gave."""
+    if not 0 <= index < len(labels):
+        raise ExportError(
+            f"There are {len(labels)} labels, and the model gave class {index}. Give one label "
+            "for each class."
+        )
+    return labels[index]
+
+
 class Classification(Task):
     """A task whose result is that of `ranked`."""
 

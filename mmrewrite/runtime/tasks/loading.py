@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from mmrewrite.runtime.tasks.base import Task, TaskFiles, task_class
 
 FORMAT_VERSION = 1
 TASK_FILE, LABELS_FILE = "task.json", "labels.json"
+
+STEPS = "steps"  # the folder with the steps' own deployment, if the network's backend is another
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
@@ -90,12 +93,16 @@ def load_task(
     are those of `load`.
     """
     folder = deployment_in(Path(work_dir).expanduser())
+    return open_task(folder, partial(load, threads=threads, trust_code=trust_code))
+
+
+def open_task(folder: Path, open_part: Callable[..., Callable[..., Any]]) -> Task:
+    """Return the task in `folder`, around the runners that `open_part(folder, part=)` gives."""
     stored = read_task(folder)
-    kind = task_class(stored.name)
-    parts = {
-        name: load(folder, part=part, threads=threads, trust_code=trust_code)
-        for name, part in stored.parts.items()
-    }
+    kind, parts = task_class(stored.name), {}
+    for name, part in stored.parts.items():
+        stem = part.removeprefix(f"{STEPS}/")
+        parts[name] = open_part(folder if stem == part else folder / STEPS, part=stem)
     try:
         return kind(TaskFiles(stored.name, folder, stored.settings, stored.labels, parts))
     except _DAMAGE as error:

@@ -157,9 +157,14 @@ def saved_ctc(folder, **tokenizer):
     torch.manual_seed(0)
     symbols = ["<pad>", "<unk>", "<s>", "</s>", "|", *"AB'S."]
     config = transformers.Wav2Vec2Config(
-        hidden_size=8, intermediate_size=8, num_hidden_layers=1,
-        conv_dim=(4, 4), conv_stride=(16, 20), conv_kernel=(20, 25),
-        num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        conv_dim=(4, 4),
+        conv_stride=(16, 20),
+        conv_kernel=(20, 25),
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
         num_attention_heads=2,
         vocab_size=len(symbols),
     )

@@ -16,8 +16,12 @@ transformers = pytest.importorskip("transformers")
 LETTERS = [*string.ascii_letters, *"é東.!"]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{x}" for x in LETTERS)]
 SIZES = {
-    "vocab_size": len(WORDS), "hidden_size": 8, "num_hidden_layers": 1,
-    "num_attention_heads": 2, "initializer_range": 0.5, "max_position_embeddings": 24,
+    "vocab_size": len(WORDS),
+    "hidden_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "initializer_range": 0.5,
+    "max_position_embeddings": 24,
 }
 TEXTS = [
     "Good film!",

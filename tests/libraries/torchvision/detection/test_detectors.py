@@ -1,11 +1,18 @@
 """Whole detectors on a two-layer backbone. With no biases, they find nothing in a black image."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.ops import MultiScaleRoIAlign
+
+from mmrewrite import load_task
+from mmrewrite.config import parse_config
+from mmrewrite.deploy.sources import describe
+from mmrewrite.deploy.tasks import find_task
+from mmrewrite.deploy.tasks.export import export_task
 
 PLAIN = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
 SMALL = {"num_classes": 3, "min_size": 64, "max_size": 96, **PLAIN}
@@ -111,3 +118,48 @@ def test_a_fixed_size_leaves_the_transform_alone(assert_exports):
     ]
     rules = assert_exports(build("faster_rcnn"), inputs, None, atol=1e-3)
     assert rules["detector_resize"].status == rules["detector_padding"].status == "idle"
+
+
+def detection_task(name):
+    task = find_task(describe(build(name)))
+    task.examples = lambda: [photo(50, 70), photo(98, 49), photo(41, 120)]
+    return task
+
+
+def photo(*sides):
+    return np.random.default_rng(sides).integers(0, 256, (*sides, 3), dtype=np.uint8)
+
+
+def assert_gives_the_models_detections(task, model):
+    image = photo(61, 83)
+    with torch.no_grad():
+        (expected,) = model([torch.tensor(image).permute(2, 0, 1) / 255])
+    found = task(image)
+    assert len(found) == 5 and task(image * 0) == []
+    assert [each["label"] for each in found] == list(map(str, expected["labels"].tolist()))
+    for key, name in (("score", "scores"), ("box", "boxes"), ("keypoints", "keypoints")):
+        if name in expected:
+            np.testing.assert_allclose([each[key] for each in found], expected[name], atol=1e-3)
+    if "masks" in expected:
+        assert (
+            np.mean([each["mask"] for each in found] != (expected["masks"][:, 0] > 0.5).numpy())
+            < 1e-3
+        )
+    assert task(image, threshold=found[2]["score"]) == found[:2]
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_a_detector_from_a_factory_has_its_task(unexported, name):
+    torch.manual_seed(0)
+    source = detection_task(name)
+    assert len(source.labels) == 3
+    assert_gives_the_models_detections(unexported(source), source.model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DETECTORS)
+def test_the_deployed_task(tmp_path, name):
+    torch.manual_seed(0)
+    source = detection_task(name)
+    export_task(source.model, source, [], tmp_path, parse_config(None))
+    assert_gives_the_models_detections(load_task(tmp_path), source.model)

@@ -8,8 +8,8 @@ import pytest
 
 from mmrewrite.cli.main import main
 from mmrewrite.deploy.sources import load_model
-from mmrewrite.deploy.tasks import find_task
-from mmrewrite.deploy.tasks.checking import _on_arrays
+from mmrewrite.deploy.tasks import SourcedTask, find_task
+from mmrewrite.deploy.tasks.checking import Eager
 from mmrewrite.runtime.tasks.base import TaskFiles, task_class
 
 ABSENT = ["torch", "transformers", "sentence_transformers", "onnx", "mmengine", "pydantic"]
@@ -21,13 +21,17 @@ print(json.dumps(load_task(sys.argv[1], threads=1)(json.load(sys.stdin))))
 """
 
 
+def _spec(model):
+    return model if isinstance(model, str) and ":" in model else f"hf:{model}"
+
+
 @pytest.fixture(scope="session")
 def deploy_task(tmp_path_factory):
-    """Run `mmrewrite deploy --task auto` on a transformers model, and return the work directory."""
+    """Deploy a SPEC or a transformers model with `--task auto`, and return the work directory."""
 
     def deploy(model, *options):
         out = tmp_path_factory.mktemp("out")
-        arguments = [f"--model=hf:{model}", "--task=auto", f"--work-dir={out}", *options]
+        arguments = [f"--model={_spec(model)}", "--task=auto", f"--work-dir={out}", *options]
         assert main(["deploy", "onnxruntime", *arguments]) == 0
         return out
 
@@ -54,11 +58,12 @@ def unexported(tmp_path_factory):
     """Return the runtime's task on the parts in PyTorch, to try many settings without exporting."""
 
     def assemble(model):
-        source, folder = find_task(load_model(f"hf:{model}")), tmp_path_factory.mktemp("files")
+        source = model if isinstance(model, SourcedTask) else find_task(load_model(_spec(model)))
+        folder = tmp_path_factory.mktemp("files")
         parts = source.parts(source.read(source.examples()[0]))
         for name, content in source.files().items():
             (folder / name).write_bytes(content)
-        runners = {name: _on_arrays(part.module) for name, part in parts.items()}
+        runners = {name: Eager(part.module) for name, part in parts.items()}
         settings = json.loads(json.dumps(source.settings))
         files = TaskFiles(source.name, folder, settings, source.labels, runners)
         return task_class(source.name)(files)
