@@ -22,7 +22,7 @@ test-all: $(VENV)/.backends runtime-env  ## The same, with every backend that ru
 runtime-env:  ## Install the runtime alone, without torch, into .venv-runtime
 	$(PYTHON) -m venv $(VENV)-runtime
 	rm -rf packaging/runtime/build
-	$(VENV)-runtime/bin/python -m pip install -q "./packaging/runtime[onnxruntime,openvino,ncnn,text,audio]"
+	$(VENV)-runtime/bin/python -m pip install -q "./packaging/runtime[onnxruntime,openvino,ncnn,image,text,audio]"
 
 test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a model
 	$(PYTEST) -m slow

@@ -242,13 +242,14 @@ def _best_class(logits: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _test_picture(height: int, width: int) -> np.ndarray:
-    """Coloured discs on a gradient, with some grain so that no two regions are equal."""
+    """Coloured ovals on a gradient, with some grain so that no two regions are equal."""
     random = np.random.default_rng((height, width))
     corners = Image.fromarray(random.integers(0, 256, (2, 2, 3), dtype=np.uint8))
     picture = corners.resize((width, height), Image.Resampling.BILINEAR)
-    for x, y, radius, *colour in random.random((9, 6)).tolist():
+    for x, y, size, *colour in random.random((9, 6)).tolist():
         fill = tuple(int(255 * value) for value in colour)
-        ImageDraw.Draw(picture).circle((x * width, y * height), 2 + radius * height / 4, fill)
+        box = (x - size / 4) * width, (y - size / 4) * height, x * width, y * height
+        ImageDraw.Draw(picture).ellipse(box, fill)
     return (
         (np.array(picture) + random.normal(0, 6, (height, width, 3))).clip(0, 255).astype("uint8")
     )

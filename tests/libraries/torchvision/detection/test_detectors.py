@@ -10,6 +10,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from mmrewrite import load_task
 from mmrewrite.config import parse_config
+from mmrewrite.core.plugins import load_plugins
 from mmrewrite.deploy.sources import describe
 from mmrewrite.deploy.tasks import find_task
 from mmrewrite.deploy.tasks.export import export_task
@@ -121,6 +122,7 @@ def test_a_fixed_size_leaves_the_transform_alone(assert_exports):
 
 
 def detection_task(name):
+    load_plugins()
     task = find_task(describe(build(name)))
     task.examples = lambda: [photo(50, 70), photo(98, 49), photo(41, 120)]
     return task
