@@ -105,7 +105,7 @@ class IrConfig(Section):
     stem: Stem = field(default="end2end", metadata={"alias": "save_file"})
     ignored_inputs: List[Name] = ()  # keywords that the runner accepts and drops
     value_ranges: _ValueRanges = field(default_factory=dict)
-    narrow: Flag = False  # deliver a file that is right on part of the size range only
+    narrow: Flag | None = None  # deliver a file that is right on part of the size range only
 
     other_keys = ("type", *_FIXED)
 

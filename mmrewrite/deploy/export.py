@@ -27,7 +27,7 @@ from mmrewrite.deploy.stages.publish import ExportResult, make_loadable, publish
 from mmrewrite.deploy.stages.verify import unverified, verify
 from mmrewrite.deploy.trials import Trials
 from mmrewrite.deploy.workdir import staging_for
-from mmrewrite.errors import ExportError
+from mmrewrite.errors import ExportError, MismatchError
 
 
 @explaining_moved_names()
@@ -93,7 +93,12 @@ def export_together(
             verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
         further: Sequence[str] = ()
         if finish and not verdicts[-1].error:
-            further = finish(make_loadable(verdicts, report_on(subject, verdicts)))
+            try:
+                further = finish(make_loadable(verdicts, report_on(subject, verdicts)))
+            except MismatchError as error:
+                error.report = report_on(subject, verdicts, sections)
+                error.report.error = str(error)
+                raise
         return publish(verdicts, report_on(subject, verdicts, sections), folder, check, further)
 
 

@@ -117,7 +117,7 @@ def _of_work_dir(
     manifest = read_manifest(folder)
     if name is None and manifest.parts[0].is_cut:
         raise ConfigError(
-            f"{folder} holds parts that were cut from a model, so none of them computes the model. "
+            f"{folder} holds the parts of a model or a pipeline, and none computes the whole. "
             "Export again to check them, or give part= and a module that computes that part."
         )
     part = manifest.part(name)

@@ -19,14 +19,16 @@ def report_on(
 ) -> Report:
     """Return the report. The error of a verdict that has one gets it as its `report`."""
     request = verdicts[0].built.function.request
-    report = Report(type(model).__name__, request.config.backend, request.precision)
+    precisions = {verdict.built.function.request.precision for verdict in verdicts}
+    precision = "mixed" if request.variant and len(precisions) > 1 else request.precision
+    report = Report(type(model).__name__, request.config.backend, precision)
     report.stages, report.sections = list(_stages(verdicts)), list(sections)
     report.notes += request.config.ignored if verdicts[0].built.capture else ()
     for verdict in verdicts:
         built, capture = verdict.built, verdict.built.capture
         name = built.function.name if capture else built.artifact.files[0]
         report.parts.append(entry := PartReport(name, verdict.signature, verdict.result))
-        if report.precision == "int8":  # PyTorch only simulates it, and would flatter the file
+        if built.function.request.precision == "int8":  # a simulation of it would flatter the file
             entry.check.latency_ms.pop("pytorch", None)
         if capture:
             entry.count_operators(capture.onnx, capture.program)

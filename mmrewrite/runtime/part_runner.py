@@ -56,7 +56,7 @@ class PartRunner(Runner):
     def _complete(
         self, variant: Variant, runner: Runner, outputs: list[Any], arguments: Mapping[str, Any]
     ) -> Any:
-        end = Completion(outputs, dict(named_values(arguments)), self._construct, runner._write)
+        end = Completion(outputs, named_values(arguments), self._construct, runner._write)
         try:
             return end(variant)
         except RewriteError:

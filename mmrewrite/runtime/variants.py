@@ -12,7 +12,7 @@ does to its arguments. That takes a few kinds of layout beyond those of `structu
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,13 +61,19 @@ class Variant:
 
 
 def named_values(
-    values: Mapping[Any, Any], prefix: str = "", _open: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    """Yield each of a call's arguments and all that they hold, with its dotted path."""
-    for key, value in values.items():
-        yield (path := f"{prefix}{key}"), value
-        if id(value) not in _open and (items := children(value)):
-            yield from named_values(items, f"{path}.", (*_open, id(value)))
+    arguments: Mapping[str, Any], inside: Callable[[Any], Mapping[Any, Any] | None] = children
+) -> dict[str, Any]:
+    """Return each of a call's arguments and all that is `inside` them, by dotted path."""
+    found = {}
+
+    def add(items: Mapping[Any, Any], prefix: str, open_: tuple[int, ...]) -> None:
+        for key, value in items.items():
+            found[f"{prefix}{key}"] = value
+            if id(value) not in open_ and (inner := inside(value)):
+                add(inner, f"{prefix}{key}.", (*open_, id(value)))
+
+    add(arguments, "", ())
+    return found
 
 
 def plain(layout: Layout, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:

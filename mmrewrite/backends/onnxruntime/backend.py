@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
-from mmrewrite.backends.onnx_files import onnx_at, save_onnx, save_together
+from mmrewrite.backends.onnx_files import onnx_at, save_onnx
+from mmrewrite.backends.shared_weights import save_together
 from mmrewrite.errors import ConfigError, did_you_mean
 from mmrewrite.runtime.sessions.onnxruntime import open_onnx
 

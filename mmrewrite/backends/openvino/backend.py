@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.converters import ConverterFailed, call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, save_onnx
+from mmrewrite.backends.openvino.weights import merge_weights
+from mmrewrite.backends.shared_weights import equal_weights, shared_name
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.sessions.openvino import OpenVinoSession, import_openvino
@@ -67,9 +70,20 @@ class OpenVino(Backend):
             raise
         return Artifact(files, {"device": _device(options.settings), "half": half})
 
+    def build_all(
+        self, functions: Mapping[str, Captured], folder: Path, options: BuildOptions
+    ) -> dict[str, Artifact]:
+        shares = len(functions) > 1 and equal_weights(each.onnx() for each in functions.values())
+        artifacts = super().build_all(functions, folder, options)
+        if not shares:
+            return artifacts
+        shared = shared_name(options.precision, ".bin")
+        merge_weights((each.files for each in artifacts.values()), folder, shared)
+        return {name: replace(a, files=[a.files[0], shared]) for name, a in artifacts.items()}
+
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         device, half = _device(artifact.settings), bool(artifact.settings.get("half"))
-        return OpenVinoSession(folder / artifact.files[0], device, half, threads)
+        return OpenVinoSession([folder / name for name in artifact.files], device, half, threads)
 
 
 def convert(source: str, target: str, inputs: Sequence[Any], half: bool) -> None:

@@ -19,6 +19,7 @@ from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig
 from mmrewrite.config.task import AUTO, TaskConfig, read_task_config
 from mmrewrite.deploy.sources import Example, SourcedModel
+from mmrewrite.deploy.sources.factories import Pipeline
 from mmrewrite.deploy.tasks import find_task
 from mmrewrite.errors import ConfigError
 
@@ -41,13 +42,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--labels", metavar="FILE", help="the task's classes in the model's order, one a line"
     )
     parser.add_argument(
+        "--parts",
+        metavar="PATH",
+        nargs="+",
+        action="extend",
+        help="the modules and methods of a pipeline to export; by default the outermost modules",
+    )
+    parser.add_argument(
         "--dynamic-axes",
         metavar="[INPUT:]AXIS=NAME",
         nargs="+",
         action="extend",
         type=_axis,
         default=[],
-        help="let sizes vary, as in 0=batch; INPUT is the first by default",
+        help="let sizes vary, as in 0=batch; INPUT is the first by default, or a PART:INPUT",
     )
     parser.add_argument(
         "--narrow",
@@ -77,7 +85,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             raise ConfigError(reason)
         asked = read_task_config(config, args.task, args.labels)
         model = options.model_from(args, terminal, config)
-        if asked.type:
+        if isinstance(model.module, Pipeline):
+            result = _export_pipeline(args, config, model.module, asked)
+        elif args.parts:
+            raise ConfigError("--parts is for a pipeline. Have the factory return (app, scenario).")
+        elif asked.type:
             result = _export_task(args, config, model, asked, terminal)
         else:
             result = _export_network(args, config, model)
@@ -133,6 +145,27 @@ def _export_task(
                 ]
             )
     return result
+
+
+def _export_pipeline(
+    args: argparse.Namespace, config: DeployConfig, pipeline: Pipeline, asked: TaskConfig
+) -> ExportResult:
+    given = {"--task": asked.type, "--input": args.input, "--check-input": args.check_input}
+    for flag in (flag for flag, value in {**given, "--no-check": args.no_check}.items() if value):
+        raise ConfigError(f"A pipeline is exported and checked on its scenario. Remove {flag}.")
+    axes: dict[str, dict[str, dict[int, str]]] = {}
+    for where, number, name in args.dynamic_axes:
+        part, colon, tensor = (where or "").partition(":")
+        if not colon:
+            raise ConfigError("For a pipeline, write --dynamic-axes PART:INPUT:AXIS=NAME.")
+        axes.setdefault(part, {}).setdefault(tensor, {})[number] = name
+    return mmrewrite.export_pipeline(
+        *pipeline.given,
+        work_dir=args.work_dir,
+        parts=args.parts,
+        cfg=config.with_ranges(dict(args.value_ranges), args.narrow),
+        dynamic_axes=axes,
+    )
 
 
 def _axis(text: str) -> _Axis:

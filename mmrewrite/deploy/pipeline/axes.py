@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 
 from mmrewrite.capture.sizes.resizing import resized_along
@@ -84,6 +85,8 @@ def _independent(
     """Split axes that were equal, as an image's height and width may be by chance."""
     size = seen[0]
     larger = size + min(abs(other - size) for other in seen if other != size)  # keeps to a stride
+    if not any(dim for _, dim in places):  # a `view(batch, -1)` takes any batch that divides
+        larger = int(sympy.nextprime(max(size, 6)))
     subsets = [subset for subset in _subsets(places, names) if len(subset) < len(places)]
     if size < 2 or not subsets or (usual := attempt(example)) is None:
         return [places]

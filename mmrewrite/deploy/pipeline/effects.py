@@ -60,7 +60,7 @@ class Arguments:
     """A call's arguments, as they were before it. No tensor is copied or read."""
 
     def __init__(self, arguments: Mapping[str, Any]):
-        self.values = dict(named_values(arguments))
+        self.values = named_values(arguments)
         self._nested = {path for path in self.values if path not in arguments}
         self._paths = {id(value): path for path, value in reversed(self.values.items())}
         self._before = {path: _content(value) for path, value in self.values.items()}

@@ -68,7 +68,7 @@ class PartFunction(nn.Module):
         expected, inputs = self.expected(), Inputs(args, kwargs)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             inputs = self._with_numbers(inputs)
-            values = dict(named_values(named_arguments(self._function(), inputs)))
+            values = named_values(named_arguments(self._function(), inputs), children)
             result = self._function()(*inputs.args, **inputs.kwargs)
             return _outputs(expected.effects.sources, result, values)
         try:

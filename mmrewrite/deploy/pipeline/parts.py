@@ -167,8 +167,9 @@ def _install(site: Site, interceptor: Interceptor) -> _Swap:
         swap.undo = lambda: table.update({name: before}) if had else table.pop(name, None)
         return swap
     kind = type(owner)  # Python looks for this attribute in the class, so the owner gets its own
+    own: Any = stand_in if is_method else staticmethod(method)
     try:
-        members = {"__slots__": (), "__module__": kind.__module__, name: staticmethod(method)}
+        members = {"__slots__": (), "__module__": kind.__module__, name: own}
         object.__setattr__(owner, "__class__", type(kind)(kind.__name__, (kind,), members))
     except TypeError as error:
         raise ConfigError(

@@ -104,7 +104,7 @@ def _split(site: Site, group: Group) -> Iterator[tuple[Sample, list[str]]]:
 def _require_plain_arguments(site: Site, inputs: Inputs) -> None:
     """A later call could differ in these, and look the same."""
     arguments = named_arguments(getattr(site.owner, site.attribute), inputs)
-    for path, value in named_values(arguments):
+    for path, value in named_values(arguments).items():
         is_named = isinstance(value, type) or inspect.isbuiltin(value)
         is_named |= inspect.isfunction(value) and "<" not in value.__qualname__
         if callable(value) and not is_named:
@@ -130,10 +130,12 @@ def _variant(
     declared, _ = describe_inputs(model, example, _those_of(axes, known))
     flat = _flat(model, [example, *others])
     found = find_axes(declared, flat, lambda tensors: _attempt(model, example, tensors))
+    # Nobody asked for the range of an axis that merely varied, so it may be less than all sizes.
+    narrow = not declared.axes if config.ir.narrow is None else config.ir.narrow
     calib = {**(config.calib or {}), "data": recorded, "preprocess": None}
     config = replace(
         config,
-        ir=replace(config.ir, value_ranges=_those_of(config.ir.value_ranges, known)),
+        ir=replace(config.ir, value_ranges=_those_of(config.ir.value_ranges, known), narrow=narrow),
         ranges=_those_of(config.ranges, known),
         calib=calib if config.build.precision == "int8" else None,
     )
@@ -208,7 +210,7 @@ def _effects(
             f"{at(line_of_error(error, model))}\nIt needs something that the scenario sets up "
             f"outside its arguments. {FURTHER_IN}"
         ) from error
-    before = dict(named_values(named_arguments(model.forward, call)))
+    before = named_values(named_arguments(model.forward, call))
     for path, value in arguments.values.items():  # a write through `.data` shows only in values
         is_unwritten = torch.is_tensor(value) and f"{path}[]" not in effects.changed
         if is_unwritten and not identical(value.to_dense(), before[path].to_dense()):

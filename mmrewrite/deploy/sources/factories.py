@@ -6,10 +6,10 @@ import dataclasses
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -19,8 +19,22 @@ from mmrewrite.deploy.sources.base import Example, ModelRequest, SourcedModel, d
 from mmrewrite.errors import ConfigError, did_you_mean
 
 
+class Pipeline(torch.nn.Module):
+    """An application and its scenario, in the place of a model."""
+
+    def __init__(self, app: object, scenario: Callable[[], Any]):
+        super().__init__()
+        self.given = app, scenario
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigError("This factory gives an application and a scenario. Only deploy takes it.")
+
+
 def from_factory(request: ModelRequest, hint: str = "") -> SourcedModel:
-    """The factory is a model, or returns one, or returns `(model, args)` with optional kwargs."""
+    """The factory is a model, or returns one, or returns `(model, args)` with optional kwargs.
+
+    For a pipeline it returns `(app, scenario)`.
+    """
     where, _, name = request.name.rpartition(":")
     made: Any = _import_file(Path(where)) if where.endswith(".py") else _import(where, hint)
     for part in name.split("."):
@@ -31,6 +45,10 @@ def from_factory(request: ModelRequest, hint: str = "") -> SourcedModel:
         made = made(**request.options)
     if isinstance(made, SourcedModel):
         return made
+    if isinstance(made, tuple) and len(made) == 2 and callable(made[1]):
+        if request.has_checkpoint:
+            raise ConfigError("A pipeline takes no checkpoint. Load its weights in the factory.")
+        return SourcedModel(Pipeline(*made))
     if isinstance(made, tuple) and len(made) in (2, 3):
         module, args, kwargs = (*made, None)[:3]
         example = Example(tuple(args) if isinstance(args, (tuple, list)) else (args,), kwargs or {})

@@ -28,9 +28,9 @@ def import_openvino() -> Any:
 
 
 class OpenVinoSession(BufferSession):
-    """`half` lets a device other than the CPU compute in 16 bits."""
+    """`files` are the graph and its weights. With `half`, a GPU or NPU computes in 16 bits."""
 
-    def __init__(self, path: Path, device: str, half: bool, threads: int | None):
+    def __init__(self, files: Sequence[Path], device: str, half: bool, threads: int | None):
         self._openvino = import_openvino()
         core = self._openvino.Core()
         # Left to itself, it computes in 16 bits wherever the hardware can.
@@ -41,7 +41,7 @@ class OpenVinoSession(BufferSession):
             raise NotRunnable(f"OpenVINO finds no device {device} here.")
         elif half:
             config = {}
-        model = core.compile_model(path, device, config)
+        model = core.compile_model(core.read_model(*files), device, config)
         self._request, self._outputs = model.create_infer_request(), model.outputs
         self._lock = threading.Lock()  # a request has one set of buffers
 

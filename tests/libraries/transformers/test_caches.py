@@ -1,9 +1,6 @@
 """A decoder's key/value cache goes out of one call of a file and into the next."""
 
 import inspect
-import runpy
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +8,6 @@ import torch
 import mmrewrite
 
 transformers = pytest.importorskip("transformers")
-EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def test_one_file_reads_a_prompt_and_then_single_tokens(tmp_path):
@@ -35,13 +31,20 @@ def test_one_file_reads_a_prompt_and_then_single_tokens(tmp_path):
     torch.testing.assert_close(torch.cat(logits, 1), model(tokens).logits)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "t5", "whisper"])
-def test_the_pretrained_examples_agree_with_pytorch(name, tmp_path, monkeypatch, capsys):
-    if name == "whisper" and not shutil.which("espeak-ng"):
-        pytest.skip("needs espeak-ng")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES)
-    runpy.run_path(str(EXAMPLES / f"{name}_with_cache.py"))
-    ours, theirs = (line.split(":", 1)[1] for line in capsys.readouterr().out.splitlines()[-2:])
-    assert ours.strip() == theirs.strip() != ""
+def test_generate_runs_on_deployed_parts_past_the_end_of_a_sliding_window(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 50, "num_hidden_layers": 1}
+    config = transformers.MistralConfig(
+        num_attention_heads=2, num_key_value_heads=1, sliding_window=8, initializer_range=1, **sizes
+    )
+    model = transformers.MistralForCausalLM(config).eval()
+
+    def generate(length, count):
+        ids = torch.arange(5, 5 + length)[None]
+        return model.generate(ids, max_new_tokens=count, min_new_tokens=count)
+
+    expected = [generate(2, 20), generate(13, 5)]
+    mmrewrite.export_pipeline(model, lambda: (generate(3, 3), generate(4, 3)), work_dir=tmp_path)
+    torch.nn.init.zeros_(model.lm_head.weight)
+    with mmrewrite.deployed(model, tmp_path):
+        torch.testing.assert_close([generate(2, 20), generate(13, 5)], expected)
