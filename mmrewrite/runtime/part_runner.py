@@ -79,8 +79,11 @@ def _inputs(
     given = flat_inputs(signature, args, kwargs, same_types=True)
     for index, spec in enumerate(specs if variant.numbers else ()):
         kind = float if spec.dtype_name == "float64" else int
-        if spec.name in variant.numbers and type(given[index]) is kind:
-            given[index] = np.array(given[index], spec.dtype_name)
+        if spec.name in variant.numbers and type(number := given[index]) is kind:
+            if spec.shape and number < 0:
+                raise ExportError(f"{spec.name} is a count, and can't be {number}.")
+            dtype = spec.dtype_name
+            given[index] = np.empty((number, 0), dtype) if spec.shape else np.array(number, dtype)
     inputs = list(map(runner._accept, given, specs))
     runner._admit([*inputs, *runner._state])
     return inputs

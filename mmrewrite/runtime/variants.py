@@ -43,7 +43,7 @@ class Variant:
     """A file's place in a pipeline. `of` is the attribute path of the part.
 
     A call that fits gives each of the `required` arguments. For the inputs named in `numbers`, the
-    application has Python numbers.
+    application has Python numbers: the file takes a scalar, or an empty tensor of that length.
     """
 
     of: str

@@ -67,8 +67,9 @@ def find_axes(declared: Signature, calls: Sequence[Tensors], attempt: Attempt) -
 
 
 def _name(tensor: str, dim: int, taken: Mapping[str, Any]) -> str:
-    """Name an axis after the argument that has it, or in full if that name is taken."""
-    short, full = (f"{name}_axis_{dim}" for name in (tensor.partition(".")[0], tensor))
+    """Name an axis after the end of its input's name, or after all of it if that is taken."""
+    end = next((step for step in reversed(tensor.split(".")) if not step.isdigit()), tensor)
+    short, full = (f"{name}_axis_{dim}" for name in (end, tensor))
     name = short if short not in taken else full.replace(".", "_")
     while name in taken:
         name += "_"

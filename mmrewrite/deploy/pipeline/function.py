@@ -62,7 +62,7 @@ class PartFunction(nn.Module):
         return function
 
     def _with_numbers(self, inputs: Inputs) -> Inputs:
-        return convert(self._function(), inputs, self.numbers, lambda tensor: tensor.item())
+        return convert(self._function(), inputs, self.numbers, _as_number)
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         expected, inputs = self.expected(), Inputs(args, kwargs)
@@ -115,6 +115,19 @@ def convert(
 
     named = {name: converted(name, x) for name, x in named_arguments(function, inputs).items()}
     return Inputs(tuple(named.values())[: len(inputs.args)], {k: named[k] for k in inputs.kwargs})
+
+
+def as_size(count: int) -> torch.Tensor:
+    """Return an empty tensor whose first size is `count`.
+
+    A count, such as that of a cache's tokens, is related to sizes and makes others. As a size it
+    has a value while it is captured, and the check probes what the capture assumed about it.
+    """
+    return torch.empty(count, 0, dtype=torch.int64)
+
+
+def _as_number(tensor: torch.Tensor) -> float:
+    return tensor.shape[0] if tensor.dim() else tensor.item()
 
 
 def as_tensor(value: Any) -> torch.Tensor:

@@ -26,6 +26,7 @@ from mmrewrite.deploy.pipeline.effects import Effects, Unstorable, further_attri
 from mmrewrite.deploy.pipeline.function import (
     Expected,
     PartFunction,
+    as_size,
     as_tensor,
     convert,
     how_they_differ,
@@ -85,20 +86,23 @@ def _named(config: DeployConfig, path: str, stems: set[str]) -> DeployConfig:
     return replace(config, ir=replace(config.ir, stem=stem), build=replace(config.build, stem=stem))
 
 
-def _split(site: Site, group: Group) -> Iterator[tuple[Sample, list[str]]]:
-    """Yield each variant's sample, and the paths of the Python numbers that become its inputs.
+def _split(site: Site, group: Group) -> Iterator[tuple[Sample, list[str], list[str]]]:
+    """Yield each variant's sample, and the Python numbers that become its inputs, by path.
 
-    Those are the numbers that took many values, or that the call itself counts up.
+    Those are the numbers that took many values, or that the call itself changes. Of the latter,
+    the counts are yielded apart, as they become sizes.
     """
     calls = group.sample.calls
     _require_plain_arguments(site, calls[0].inputs)
     numbers = [p for p in calls[0].numbers if len({call.numbers[p] for call in calls}) > 1]
     changed = _effects(PartFunction(site), site, calls[0].inputs).changed
-    counted = [path for path in calls[0].numbers if path in changed]
-    if group.by_numbers is None or counted:
-        yield group.sample, list(dict.fromkeys([*numbers, *counted]))
+    updated = [path for path in calls[0].numbers if path in changed]
+    if group.by_numbers is None or updated:
+        whole = [path for path in updated if type(calls[0].numbers[path]) is int]
+        counts = [path for path in whole if all(call.numbers[path] >= 0 for call in calls)]
+        yield group.sample, [p for p in dict.fromkeys(numbers + updated) if p not in counts], counts
     else:
-        yield from ((sample, []) for sample in group.by_numbers.values())
+        yield from ((sample, [], []) for sample in group.by_numbers.values())
 
 
 def _require_plain_arguments(site: Site, inputs: Inputs) -> None:
@@ -116,10 +120,17 @@ def _require_plain_arguments(site: Site, inputs: Inputs) -> None:
 
 
 def _variant(
-    site: Site, group: Group, sample: Sample, numbers: list[str], config: DeployConfig, axes: Any
+    site: Site,
+    group: Group,
+    sample: Sample,
+    scalars: list[str],
+    counts: list[str],
+    config: DeployConfig,
+    axes: Any,
 ) -> RecordedVariant:
-    model = PartFunction(site, numbers)
-    recorded = [convert(model.forward, call.inputs, numbers, as_tensor) for call in sample.calls]
+    model = PartFunction(site, numbers := [*scalars, *counts])
+    recorded = [convert(model.forward, call.inputs, scalars, as_tensor) for call in sample.calls]
+    recorded = [convert(model.forward, call, counts, as_size) for call in recorded]
     example, *others = _best_first(model, recorded)
     generators = generator_states()
     expected = _expected(model, site, [example, *others])

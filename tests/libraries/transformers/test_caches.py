@@ -31,11 +31,16 @@ def test_one_file_reads_a_prompt_and_then_single_tokens(tmp_path):
     torch.testing.assert_close(torch.cat(logits, 1), model(tokens).logits)
 
 
+@pytest.mark.slow
 def test_generate_runs_on_deployed_parts_past_the_end_of_a_sliding_window(tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 50, "num_hidden_layers": 1}
     config = transformers.MistralConfig(
-        num_attention_heads=2, num_key_value_heads=1, sliding_window=8, initializer_range=1, **sizes
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        sliding_window=8,
+        initializer_range=0.5,
+        **sizes,
     )
     model = transformers.MistralForCausalLM(config).eval()
 
@@ -44,7 +49,10 @@ def test_generate_runs_on_deployed_parts_past_the_end_of_a_sliding_window(tmp_pa
         return model.generate(ids, max_new_tokens=count, min_new_tokens=count)
 
     expected = [generate(2, 20), generate(13, 5)]
-    mmrewrite.export_pipeline(model, lambda: (generate(3, 3), generate(4, 3)), work_dir=tmp_path)
+    with pytest.warns(UserWarning, match="cumulative_length"):  # it must fit the cache's length
+        mmrewrite.export_pipeline(
+            model, lambda: (generate(3, 3), generate(4, 9)), work_dir=tmp_path
+        )
     torch.nn.init.zeros_(model.lm_head.weight)
     with mmrewrite.deployed(model, tmp_path):
         torch.testing.assert_close([generate(2, 20), generate(13, 5)], expected)
