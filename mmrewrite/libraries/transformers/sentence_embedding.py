@@ -51,7 +51,7 @@ class SentenceEmbedding(TextTask):
             raise ConfigError(
                 f"sentence-transformers can't open {self.repository} ({summarize(error, 300)})."
             ) from error
-        first = encoder[0]
+        first = encoder.float().eval()[0]
         if reason := _why_not_followed(encoder, embedding_modules(self.repository)):
             raise ConfigError(
                 f"{self.repository} can't be deployed for {self.name}, as {reason}. Deploy it "
@@ -62,8 +62,8 @@ class SentenceEmbedding(TextTask):
             first.model = ours[0]
         else:  # such as the encoder of a T5
             weights = self.module.state_dict()
-            first.model.float().load_state_dict({x: weights[x] for x in first.model.state_dict()})
-        return encoder.float().eval()
+            first.model.load_state_dict({x: weights[x] for x in first.model.state_dict()})
+        return encoder
 
     @cached_property
     def network(self) -> Any:
