@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from abc import abstractmethod
 from collections import defaultdict
@@ -49,13 +50,14 @@ class _TextTask(Task):
 
     @classmethod
     def read(cls, source: Any, settings: Mapping[str, Any]) -> Text:
-        """A string is the text itself, and a `Path` is a UTF-8 file that holds it."""
+        """A string is the text itself, and a `Path` is a file that holds it."""
         if isinstance(source, os.PathLike):
             try:
-                return Path(source).expanduser().read_text("utf-8-sig").strip()
+                content = Path(source).expanduser().read_bytes()
+                return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
             except (OSError, ValueError) as error:
                 raise ConfigError(
-                    f"{source} can't be read as UTF-8 text ({summarize(error)})."
+                    f"{source} can't be read as text ({summarize(error)}). Give a UTF-8 file."
                 ) from error
         return _valid_text(source)
 

@@ -72,8 +72,9 @@ def test_texts_and_pairs_are_classified_as_by_the_pipeline(classifier, without_t
 
 def test_a_text_is_a_string_a_file_or_a_row_of_an_array(classifier, tmp_path):
     task, file = load_task(classifier[1]), tmp_path / "text.txt"
-    file.write_bytes("\ufeffCafé\r\n".encode())
-    assert task(file) == task("Café") == task(np.array(["Café"]))[0]
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        file.write_bytes("Café\r\n".encode(encoding))
+        assert task(file) == task("Café") == task(np.array(["Café"]))[0]
     assert task(["Café"], top_k=1) == [task("Café")[:1]]
     assert task([]) == []
     many = task(["abc", "de"] * 400)  # more than one batch
