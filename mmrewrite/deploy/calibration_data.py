@@ -24,6 +24,7 @@ from mmrewrite.deploy.sources.tensors import TENSOR_SUFFIXES, as_call, read_valu
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.quantization.errors import CalibrationError
 from mmrewrite.quantization.samples import Sample, checked_samples
+from mmrewrite.runtime.tasks.audio import AUDIO_SUFFIXES
 
 Named = tuple[str, Any]  # what to call an item in a message, and the item
 
@@ -91,7 +92,7 @@ class _Reader:
         suffix = path.suffix.lower()
         if not os.path.exists(path):
             raise CalibrationError(f"calib_config.data names {path}, which doesn't exist.")
-        if path.is_dir() or suffix in IMAGE_SUFFIXES:
+        if path.is_dir() or suffix in (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES):
             files = _files_in(path) if path.is_dir() else [path]
             return len(files), ((f"sample {file}", file) for file in files)
         if suffix in TENSOR_SUFFIXES:
@@ -146,6 +147,8 @@ class _Reader:
         if suffix in TENSOR_SUFFIXES and os.path.isfile(item):
             return as_call(read_value(Path(item)), Path(item), self.parameters)
         self.sourced = self.sourced or describe(self.model)
+        if suffix in AUDIO_SUFFIXES and os.path.isfile(item):
+            return prepare(self.sourced, "audio", [Path(item)], None)
         if isinstance(item, os.PathLike) or (suffix in IMAGE_SUFFIXES and os.path.isfile(item)):
             return prepare(self.sourced, "image", [Path(item)], self._image_size())
         if not self.sourced.prepare_texts:
@@ -181,18 +184,20 @@ class _Reader:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """List the images under `folder`, or else its tensor files. Hidden files are passed over."""
+    """List the images under `folder`, or else its tensor files or audio, less hidden files."""
     visible = [
         path
         for path in sorted(folder.rglob("*"))
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
-    for suffixes in (IMAGE_SUFFIXES, TENSOR_SUFFIXES):
+    for suffixes in (IMAGE_SUFFIXES, TENSOR_SUFFIXES, AUDIO_SUFFIXES):
         if found := [
             path for path in visible if path.suffix.lower() in suffixes and path.is_file()
         ]:
             return found
-    raise CalibrationError(f"The calibration folder {folder} holds no images or tensor files.")
+    raise CalibrationError(
+        f"The calibration folder {folder} holds no images or tensor files, and no audio."
+    )
 
 
 def _lines(path: Path) -> Iterator[Named]:

@@ -72,16 +72,27 @@ def _require_same(task: Task, expected: Any, actual: Any, tolerance: float) -> N
 
 @dataclass
 class Eager:
-    """A module that is called as its runner is, and keeps the inputs that it got."""
+    """A module that is called as its runner is, and keeps the inputs of calls 1, 2, 4, 8...
+
+    A decoder is called for each token, with a cache that is too large to keep every time.
+    """
 
     module: Callable[..., Any]
     calls: list[Inputs] = field(default_factory=list)
+    count: int = 0
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(np.ndarray, torch.tensor, (args, kwargs))
-        self.calls.append(Inputs(args, kwargs))
+        self.count += 1
+        if self.count.bit_count() == 1:
+            self.calls.append(Inputs(args, kwargs))
         return tree_map_only(torch.Tensor, torch.Tensor.numpy, self.module(*args, **kwargs))
+
+    def take_calls(self) -> list[Inputs]:
+        """Return the inputs that were kept, and start again."""
+        calls, self.calls, self.count = self.calls, [], 0
+        return calls
 
 
 def _check_networks(
@@ -92,9 +103,8 @@ def _check_networks(
         if request.precision != "fp32":
             return request.precision
         config = request.config
-        if calls := eager[config.build.stem].calls:
+        if calls := eager[config.build.stem].take_calls():
             report_progress(f"Checking {name} on an input whose answer differs")
             options: dict[str, Any] = {"cfg": config, "part": config.build.stem, "trust_code": True}
             check(request.model, folder, request.example, check_inputs=calls, **options)
-            calls.clear()
     return "rounding"

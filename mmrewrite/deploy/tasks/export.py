@@ -60,6 +60,11 @@ def export_task(
     ordered = sorted(parts, key=lambda name: ("model", "network", "step").index(parts[name].role))
     requests = {name: _request(name, parts[name], config, axes) for name in ordered}
     networks = {name: each for name, each in requests.items() if parts[name].role != "step"}
+    if len(networks) > 1 and config.build.precision == "int8":
+        raise ConfigError(
+            f"{task.name} has several networks ({', '.join(networks)}), and calib_config.data can "
+            "calibrate only one. Use fp16, or export the model as a pipeline for INT8."
+        )
     here = [each for each in requests.values() if each.config.backend == config.backend]
     apart = [each for each in requests.values() if each not in here]
     stems = {

@@ -7,8 +7,12 @@ import pytest
 import torch
 
 from mmrewrite import ConfigError
+from mmrewrite.cli.main import main
+from mmrewrite.config import parse_config
+from mmrewrite.deploy.calibration_data import read_samples
 from mmrewrite.deploy.sources import SourcedModel, load_model, read_inputs
 from mmrewrite.libraries.transformers import speech_tasks
+from mmrewrite.quantization.samples import Sample
 from mmrewrite.runtime import load_task
 from mmrewrite.runtime.tasks.audio import read_audio
 
@@ -120,6 +124,14 @@ def test_whisper_stores_its_tied_embedding_once(whisper):
     assert sum(IDS["notimestamps"] + 52 in weight.dims for weight in graph.initializer) == 1
 
 
+def test_whisper_in_int8_is_refused_with_the_reason(whisper, tmp_path, capsys):
+    settings = {"backend_config": {"type": "onnxruntime", "precision": "int8"}}
+    (config := tmp_path / "int8.json").write_text(json.dumps(settings))
+    options = [f"--model=hf:{whisper[0]}", "--task=auto", f"--work-dir={tmp_path / 'out'}"]
+    assert main(["deploy", str(config), *options]) == 2
+    assert "several networks" in capsys.readouterr().err
+
+
 GENERATIONS = [
     ENGLISH,
     {**ENGLISH, "num_beams": 1, "max_length": 6},
@@ -190,13 +202,18 @@ def test_a_ctc_model_reads_a_long_recording_in_chunks(tmp_path, unexported, monk
     assert unexported(model)(waveforms) == transcribed(model, waveforms, chunk_length_s=3)
 
 
-def test_recordings_are_example_inputs_without_a_task_too(tmp_path):
-    files = as_files(tmp_path, sounds(900, 700))
+def test_recordings_are_examples_and_calibration_data_too(tmp_path):
+    (clips := tmp_path / "clips").mkdir()
+    files = as_files(clips, sounds(900, 700))
     for name, save, shape in (("a", saved_ctc, (2, 900)), ("b", saved_whisper, (2, 80, 100))):
         model = load_model(f"hf:{save(tmp_path / name)}")
         call = read_inputs(model, files).kwargs
         assert call[model.module.main_input_name].shape == shape
         assert len(model.module(**call).logits) == 2
+    model = load_model(f"hf:{tmp_path / 'a'}")
+    example = Sample((torch.zeros(1, 800),))
+    found = read_samples(clips, None, None, model.module, example, parse_config(None))
+    assert [sample.args[0].shape for sample in found] == [(1, 900), (1, 700)]
     with pytest.raises(ConfigError, match="is audio"):
         read_inputs(SourcedModel(torch.nn.ReLU()), files)
 

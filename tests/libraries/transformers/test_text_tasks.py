@@ -177,6 +177,15 @@ def test_what_the_embedding_cannot_follow_is_refused(tmp_path):
         find_task(load_model(f"hf:{tmp_path / 'bert'}"), "sentence-embedding")
 
 
+def test_a_sparse_encoder_is_not_given_a_dense_pooling(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    base = saved(tmp_path / "bert", "BertForMaskedLM")
+    sparse = library.SparseEncoder(str(base), local_files_only=True)
+    sparse.save(str(tmp_path / "sparse"), create_model_card=False)
+    with pytest.raises(ConfigError, match="SpladePooling"):
+        find_task(load_model(f"hf:{tmp_path / 'sparse'}"))("text")
+
+
 REVIEWS = [
     "An utterly charming little film.",
     "",
