@@ -7,11 +7,10 @@ import contextlib
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from mmrewrite.cli.pairs import add_pairs
 from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig, parse_config, read_config
-from mmrewrite.config.documents import literal
 from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy import sources
 from mmrewrite.deploy.sources import Example, SourcedModel
@@ -25,16 +24,16 @@ def add_config_options(parser: argparse.ArgumentParser, positional: bool = False
         metavar="CONFIG",
         help="a .py, .yaml or .json file, or a backend's name",
     )
-    _add_pairs(parser, "--cfg-options", "override the config, as in backend_config.precision=fp16")
+    add_pairs(parser, "--cfg-options", "override the config, as in backend_config.precision=fp16")
 
 
 def add_value_ranges_option(parser: argparse.ArgumentParser) -> None:
     """Add `--value-ranges`."""
-    _add_pairs(parser, "--value-ranges", "an input's least and greatest value, as in ids=0,50256")
+    add_pairs(parser, "--value-ranges", "an input's least and greatest value, as in ids=0,50256")
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    """Add the options that name a model, its weights and its example inputs."""
+def add_model_options(parser: argparse.ArgumentParser, inputs: bool = True) -> None:
+    """Add the options that name a model and its weights, and with `inputs` its example."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model",
@@ -49,16 +48,17 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="which of the checkpoint's sets of weights to take, as in state_dict_ema",
     )
-    group.add_argument(
-        "--input",
-        metavar="FILE_OR_SHAPE",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="1x3x224x224, 1x16:int64, a .npy, .npz or .pt file, an image or a text; "
-        "NAME=VALUE for a keyword",
-    )
-    _add_pairs(group, "--model-options", "keywords for building the model, as in num_classes=10")
+    if inputs:
+        group.add_argument(
+            "--input",
+            metavar="FILE_OR_SHAPE",
+            nargs="+",
+            action="extend",
+            default=[],
+            help="1x3x224x224, 1x16:int64, a .npy, .npz or .pt file, an image or a text; "
+            "NAME=VALUE for a keyword",
+        )
+    add_pairs(group, "--model-options", "keywords for building the model, as in num_classes=10")
     group.add_argument(
         "--trust-code",
         action="store_true",
@@ -121,16 +121,3 @@ def spelling_out_the_model(args: argparse.Namespace) -> Iterator[None]:
             words += [f"--{name.replace('_', '-')}", *pairs] if pairs else []
         error.args = (str(error).replace("--model SPEC", shlex.join(words)),)
         raise
-
-
-def _add_pairs(parser: argparse._ActionsContainer, flag: str, about: str) -> None:
-    parser.add_argument(
-        flag, metavar="K=V", nargs="+", action="extend", type=_pair, default=[], help=about
-    )
-
-
-def _pair(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not equals or not key.strip():
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    return key.strip(), literal(value)

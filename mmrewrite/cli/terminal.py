@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import io
 import json
 import os
@@ -16,6 +17,7 @@ from typing import IO
 
 from rich.console import Console
 from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
@@ -42,6 +44,15 @@ class Terminal:
     def json(self, data: object) -> None:
         """Print the result as JSON."""
         print(json.dumps(data, indent=2, default=str), file=self._out.file, flush=True)
+
+    def json_list(self, items: Iterable[object]) -> None:
+        """Print a JSON list, each item on one line as soon as it is there. Arrays become lists."""
+        count = 0
+        for count, item in enumerate(items, 1):
+            line = json.dumps(item, default=lambda array: array.tolist())
+            print("[" if count == 1 else ",", line, sep="\n", end="", file=self._out.file)
+            self._out.file.flush()
+        print("\n]" if count else "[]", file=self._out.file, flush=True)
 
     def table(self, rows: Sequence[Mapping[str, object]]) -> None:
         """Print rows under the keys of the first."""
@@ -88,23 +99,31 @@ class Terminal:
 
 
 class _Steps:
-    """A line for each step, with a spinner for the current one on a terminal."""
+    """A line for each step, with a spinner or a bar for the current one on a terminal."""
 
     def __init__(self, console: Console):
         self._console = console
         self._spinner = Spinner("dots")
         self._live = Live(self._spinner, console=console, transient=True, redirect_stderr=False)
         self._label = ""
-        self._start = time.monotonic()
+        self._start = self._step_start = time.monotonic()
 
     def report(self, label: str, done: int | None, total: int | None) -> None:
         if label != self._label:
-            self._label = label
+            self._label, self._step_start = label, time.monotonic()
             clock = f"{time.monotonic() - self._start:5.1f} s  "
             self._console.print(Text.assemble((clock, "dim"), _plain(label)), soft_wrap=True)
         self._spinner.text = " of ".join(str(n) for n in (done, total) if n is not None)
         if self._console.is_terminal:
+            self._live.update(self._bar(done, total) if done and total else self._spinner)
             self._live.start()
+
+    def _bar(self, done: int, total: int) -> Table:
+        left = round((time.monotonic() - self._step_start) * max(total - done, 0) / done)
+        row = Table.grid(padding=(0, 1))
+        bar = ProgressBar(total, done, width=30)
+        row.add_row(self._spinner, bar, f"{datetime.timedelta(seconds=left)} left")
+        return row
 
     def close(self) -> None:
         self._live.stop()
@@ -114,6 +133,13 @@ def first_few(items: Sequence[str], shown: int = 4, separator: str = ", ") -> st
     """Join the first items and count the rest, as in "a, b and 7 more"."""
     more = f" and {len(items) - shown} more" if len(items) > shown else ""
     return separator.join(items[:shown]) + more
+
+
+def one_line(text: object, limit: int | None = 160) -> str:
+    """Return a name or a text with its line breaks spelled out, cut in the middle if long."""
+    line = str(text).replace("\n", "\\n")
+    is_long = limit is not None and len(line) > limit
+    return f"{line[: limit // 2]}...{line[-limit // 2 :]}" if limit and is_long else line
 
 
 def _plain(text: object, style: str = "") -> Text:
