@@ -242,7 +242,7 @@ def test_pretrained_whisper(tmp_path, deploy_task, without_torch):
     assert len(waveforms[-1]) > 32 * RATE
     results = without_torch(deploy_task("openai/whisper-tiny"), files)
     assert results == transcribed("openai/whisper-tiny", waveforms, 30 * RATE)
-    assert all("weather" in results[n]["text"] for n in (0, 2))
+    assert all("long walk in the park" in results[n]["text"] for n in (0, 2))
 
 
 @pytest.mark.slow
