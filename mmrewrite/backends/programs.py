@@ -76,6 +76,11 @@ def torch_session(
 
     precision: Any = in_full_precision if device.type == "cuda" else contextlib.nullcontext
 
+    def copy_of(array: Any) -> torch.Tensor:
+        """An empty array may have strides of 0, on which ExecuTorch aborts."""
+        tensor = torch.tensor(array, device=device)
+        return tensor if array.size else tensor.new_empty(array.shape)
+
     def session(arrays: Sequence[Any]) -> list[Any]:
         before = torch.get_num_threads()
         changes = threads not in (None, before)
@@ -83,7 +88,7 @@ def torch_session(
             if changes:
                 torch.set_num_threads(threads or before)
             with torch.no_grad(), precision():  # on copies, as a model may write to its inputs
-                outputs = run([torch.tensor(array, device=device) for array in arrays])
+                outputs = run(list(map(copy_of, arrays)))
             return [output.numpy(force=True).copy() for output in outputs]
         finally:
             if changes:

@@ -93,7 +93,8 @@ class Driver:
     def _converting(self, first: Attempt) -> Iterator[Attempt]:
         """Yield `first`, and then as long as that helps, the same with more branches on sizes."""
         before = self._best
-        conversion = Conversion(self._rules, FlatModel.forward) if self._rules else None
+        branches = bool(self._call.state and len(self._call.state.phases) > 1)
+        conversion = Conversion(self._rules, FlatModel.forward, branches) if self._rules else None
         yield replace(first, conversion=conversion)
         for _ in range(ROUNDS):
             if self._best is None or self._best is before:

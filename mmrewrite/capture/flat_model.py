@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -17,6 +17,9 @@ from mmrewrite.errors import ExportError
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.export_program import assume
 
+if TYPE_CHECKING:
+    from mmrewrite.capture.state.layout import StateLayout
+
 
 def call_model(model: Callable[..., Any], example: Inputs, tensors: Sequence[torch.Tensor]) -> Any:
     """Call the model as the example does, on other tensors. Errors are traced back to here."""
@@ -28,7 +31,8 @@ def call_model(model: Callable[..., Any], example: Inputs, tensors: Sequence[tor
 class ModelCall:
     """The call to capture, under the rules of `lowering`, which must be open.
 
-    `tensors` take the places of those in `example`, and are as a file has them.
+    `tensors` take the places of those in `example`, and are as a file has them. With `state`, the
+    last of them are the model's state.
     """
 
     lowering: Lowering
@@ -37,6 +41,7 @@ class ModelCall:
     tensors: tuple[torch.Tensor, ...]
     output_names: Sequence[str] = ()
     optimize: bool = True
+    state: StateLayout | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -67,7 +72,10 @@ class FlatModel(nn.Module):
         ]
         _declare_ranges(call.signature, sizes)
         given = [from_file(tensor, spec.dtype) for spec, tensor in pairs]
-        result = call_model(self.model, call.example, given)
+        if call.state:
+            result = call.state.trace(self.model, call.example, given)
+        else:
+            result = call_model(self.model, call.example, given)
         signature = describe_outputs(call.signature, result, call.output_names, sizes)
         if not signature.outputs:
             raise ExportError(

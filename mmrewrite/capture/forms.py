@@ -82,7 +82,7 @@ class _Steps:
     def translate(self, best: Exported) -> ir.Model:
         report_progress("Converting to ONNX")
         lowering, is_raw, start = self.call.lowering, self.form == RAW_ONNX, time.perf_counter()
-        if best.attempt.conversion and best.attempt.conversion.converted:
+        if best.attempt.conversion and best.attempt.conversion.makes_subgraphs:
             lowering.translations.update(flow_onnx.TRANSLATIONS)
             apply_patch(lowering.undo, TorchPatch.SUBGRAPH_PROMOTION, flow_operators.within_facts)
         graph = best.program.graph_module

@@ -18,12 +18,17 @@ from mmrewrite.torch_compat.quiet import quiet_libraries
 
 
 class ModelState:
-    """A model's attributes and the values of its buffers. Weights are copied only if written to."""
+    """A model's attributes and the values of its buffers. Weights are copied only if written to.
 
-    def __init__(self, model: nn.Module):
-        self._snapshot = Snapshot(model)
-        self.parameters = {tensor: name for name, tensor in model.named_parameters()}
-        self.names = self._snapshot.tensors() | self.parameters
+    `everything` is as for a `Snapshot`.
+    """
+
+    def __init__(self, model: nn.Module, everything: bool = False):
+        self._snapshot, self.everything = Snapshot(model, everything), everything
+        held = self._snapshot.tensors()
+        self.parameters = {t: name for t, name in held.items() if isinstance(t, nn.Parameter)}
+        self.parameters |= {tensor: name for name, tensor in model.named_parameters()}
+        self.names = held | self.parameters
         self._values: dict[torch.Tensor, torch.Tensor] = {}
         for tensor in self.names:
             if tensor not in self.parameters and not nn.parameter.is_lazy(tensor):

@@ -57,7 +57,9 @@ def describe_outputs(
     """Return `signature` with the outputs that `result` holds.
 
     `sizes` has each dynamic axis as the model got it, so that an output's axis gets the same name.
+    If `signature` has state, `result` is a pair of the model's result and the next state.
     """
+    result, state = result if signature.state else (result, ())
     axes = {str(size): axis for axis, size in sizes if isinstance(size, torch.SymInt)}
 
     def entry(size: Any) -> int | str | None:
@@ -74,9 +76,11 @@ def describe_outputs(
     if clash := taken.intersection(names):
         raise ConfigError(f"The output name {clash.pop()!r} is an input's. Rename one.")
     plain = [_output_name(path, layout) for path, _ in leaves]
+    following = [f"next_state.{name}" for name in signature.state]
+    final = [*_unique(names, plain, {*taken, *following}), *following]
     outputs = tuple(
         TensorSpec(name, name_of(t.dtype), tuple(map(entry, t.shape)))
-        for name, (_, t) in zip(_unique(names, plain, taken), leaves, strict=True)
+        for name, t in zip(final, [*(t for _, t in leaves), *state], strict=True)
     )
     return dataclasses.replace(signature, outputs=outputs, result=layout)
 

@@ -269,10 +269,10 @@ class Inquiry:
     def _values_to_rule_out(self) -> str:
         """Offer the example's range for each input that the failing probe took beyond it."""
         prober, failure = self.check.prober, self.failure
-        inputs = zip(prober.signature.inputs, prober.example, failure.tensors, strict=True)
+        inputs = zip(prober.signature.given_inputs, prober.example, failure.tensors, strict=False)
         spans = {spec.name: (_span(usual), _span(probe)) for spec, usual, probe in inputs}
         beyond = {name: pair for name, pair in spans.items() if not _contains(*pair)}
-        if failure.is_given or (failure.sizes != prober.sizes and not beyond):
+        if failure.is_given or not spans or (failure.sizes != prober.sizes and not beyond):
             return ""
         shown = list((beyond or spans).items())[:3]
         held = ", and ".join(

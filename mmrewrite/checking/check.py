@@ -26,7 +26,8 @@ class Check:
     """`inputs` and `sizes` are probes that the user asked for, by name.
 
     `explore(sizes)` returns the assumptions of a capture at other sizes, and `isolate()` the rules
-    and operators that are wrong on their own. After `run`, `result` has what the values showed.
+    and operators that are wrong on their own. `streams(prober)` probes with consecutive calls.
+    After `run`, `result` has what the values showed.
     """
 
     prober: Prober
@@ -35,6 +36,7 @@ class Check:
     sizes: Mapping[str, Sizes] = field(default_factory=dict)
     explore: Callable[[Sizes], Sequence[Assumption]] = lambda sizes: ()
     isolate: Callable[[], Iterable[Suspect]] = tuple
+    streams: Callable[[Prober], None] = lambda prober: None
     branches: Branches | None = None
     follows_data: bool = False
     result: CheckResult = field(default_factory=CheckResult)
@@ -98,6 +100,7 @@ class Check:
 
     def _probe_sizes(self, throughout: bool = False) -> None:
         prober = self.prober
+        self.streams(prober)
         if prober.sizes and not prober.halted:
             probes = SizeProbes(prober, self.sizes, self._of_sizes, self._limits)
             probes.run()

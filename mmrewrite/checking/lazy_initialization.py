@@ -21,4 +21,4 @@ def initialize_lazy_layers(reference: Reference, example: Tensors) -> None:
     reference.state.restore()
     for (layer, name), value in zip(unset, values, strict=True):
         setattr(layer, name, value)
-    reference.state = ModelState(reference.model)
+    reference.state = ModelState(reference.model, reference.state.everything)

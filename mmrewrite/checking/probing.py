@@ -44,7 +44,8 @@ class Prober:
     """`run` runs the file, whose integers have `integer_bits`.
 
     `largest_value(sizes)` estimates the elements of the model's largest tensor. Each of `watchers`
-    is called with the inputs of every probe that passes with no excuse.
+    is called with the inputs of every probe that passes with no excuse. `plausible` replaces a
+    made-up state, among a probe's inputs, by one that the model can have.
     """
 
     signature: Signature
@@ -54,6 +55,7 @@ class Prober:
     largest_value: Callable[[Sizes], int] = lambda sizes: 0
     integer_bits: int = 64
     watchers: list[Callable[[Tensors], None]] = field(default_factory=list)
+    plausible: Callable[[Tensors], list[torch.Tensor]] = list
 
     def __post_init__(self) -> None:
         self.sizes = self.signature.sizes_of(self.example)
@@ -83,6 +85,10 @@ class Prober:
             self._drop(name, tensors, outcome)
         elif not self.halted:
             self._compare(name, tensors, outcome, is_given=True)
+
+    def at_made_inputs(self, name: str, tensors: Tensors) -> None:
+        """Probe with inputs that the check made, if the model accepts them."""
+        self._first_accepted(name, [tensors], quiet=True)
 
     def at_values(self, name: str, *styles: str) -> bool:
         """Probe in the first style that the model accepts, and say whether there was one."""
@@ -148,11 +154,8 @@ class Prober:
         )
 
     def bounded(self, tensors: Tensors) -> list[torch.Tensor]:
-        """Move values into the ranges that the runner will enforce."""
-        return [
-            _clamped(tensor, self.signature.bounds(spec, self.integer_bits))
-            for spec, tensor in zip(self.signature.inputs, tensors, strict=True)
-        ]
+        """Move values into the ranges that the runner will enforce, and make the state real."""
+        return self.plausible(within_ranges(self.signature, tensors, self.integer_bits))
 
     def _variants(self, tensors: Tensors, style: str) -> Iterator[Tensors]:
         """New values throughout, and then only for the floats, as integers have more rules."""
@@ -223,6 +226,14 @@ class Prober:
         self.results.append(ProbeResult(name, sizes, PASSED, verdict.errors, detail))
         for watch in () if moved else self.watchers:
             watch(tensors)
+
+
+def within_ranges(signature: Signature, tensors: Tensors, integer_bits: int) -> list[torch.Tensor]:
+    """Clamp each input to its value range, and to what the backend's integers hold."""
+    return [
+        _clamped(tensor, signature.bounds(spec, integer_bits))
+        for spec, tensor in zip(signature.inputs, tensors, strict=True)
+    ]
 
 
 def _clamped(tensor: torch.Tensor, bounds: ValueRange) -> torch.Tensor:

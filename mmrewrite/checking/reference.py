@@ -75,10 +75,14 @@ class Reference:
     """
 
     def __init__(
-        self, model: nn.Module, example: Inputs, rules: Callable[[], RewriterContext] | None = None
+        self,
+        model: nn.Module,
+        example: Inputs,
+        rules: Callable[[], RewriterContext] | None = None,
+        is_stateful: bool = False,
     ):
         self.model, self.example, self.rules = model, example, rules
-        self.state = ModelState(model)
+        self.state = ModelState(model, everything=is_stateful)
         self.write_lines: dict[torch.Tensor, Line | None] = {}
         self.workload = Workload()  # of one call on the example
         self.uses: list[Uses] = []  # of each input

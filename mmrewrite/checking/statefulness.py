@@ -1,22 +1,21 @@
-"""A file has no memory. Refuse a model whose results depend on its earlier calls."""
+"""Refuse a model whose results depend on its earlier calls, unless the file carries its state."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import re
 from collections.abc import Sequence
 
 import torch
 
-from mmrewrite.capture.locations import Line, at
+from mmrewrite.capture.locations import at
+from mmrewrite.capture.state.places import Memory
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
-from mmrewrite.comparison import compare_roughly, identical
+from mmrewrite.checking.state.lines import line_of_change
+from mmrewrite.checking.state.streams import agree
+from mmrewrite.comparison import identical
 from mmrewrite.errors import MismatchError
 from mmrewrite.runtime.signature import Signature
 
 CALLS = 12
-TOLERANCE = 1e-5  # PyTorch is compared with itself here
 
 
 def check_state(
@@ -49,6 +48,20 @@ def check_state(
     return exposed
 
 
+def blame_state(reference: Reference, example: Tensors) -> None:
+    """For an export that fails or differs: raise the refusal of state, if the model keeps any.
+
+    This also looks in closures, globals and classes, which an export otherwise leaves alone.
+    """
+    wide = Reference(reference.model, reference.example, reference.rules, is_stateful=True)
+    try:
+        first = wide.attempt(example, limited=False)
+        if isinstance(first, Outcome) and first.changed_state:
+            _check_memory(wide, [example], first)
+    finally:
+        wide.state.restore()
+
+
 def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome) -> None:
     state = reference.state
     reference.run(calls[0], restore=False)
@@ -69,12 +82,14 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
     if depends:
         names = [*(state.names[tensor] for tensor in written), *reassigned]
         line = next(filter(None, map(reference.write_lines.get, written)), None)
-        line = line or _assignment(reference.model, reassigned)
+        state.restore()
+        places = map(Memory(reference.model).place_of, names)
+        line = line or line_of_change(reference, calls, list(places))
         raise MismatchError(
             f"The model keeps state between calls in {', '.join(names[:6])}, so a file would be "
             f"right on the first call only.{at(line)}\n"
-            "Pass the state in as an argument and return its new value, in the model or in a "
-            "wrapper around it.",
+            "Export it with stateful=True, or --stateful, and the runner carries that state from "
+            "call to call.",
             stage="capture",
         )
 
@@ -94,26 +109,5 @@ def _reads_what_it_writes(
     return _differs(first, reference.attempt(tensors))
 
 
-def _assignment(model: torch.nn.Module, names: Sequence[str]) -> Line | None:
-    """Find where `forward`, or else another method, changes one of these attributes."""
-    modules = dict(model.named_modules())
-    for name in names:
-        path = max((p for p in modules if name.startswith(f"{p}.") or not p), key=len)
-        attribute = name.removeprefix(path).lstrip(".").split(".")[0]
-        pattern = re.compile(rf"self\.{re.escape(attribute)}\b[\w.\[\]]*(\(|\s*[-+*/]?=[^=])")
-        kind = type(modules[path])
-        others = [item for key, item in vars(kind).items() if key != "__init__" and callable(item)]
-        for method in (kind.forward, *others):
-            with contextlib.suppress(OSError, TypeError):
-                lines, start = inspect.getsourcelines(method)
-                for offset, text in enumerate(lines):
-                    if pattern.search(text):
-                        return Line(inspect.getfile(inspect.unwrap(method)), start + offset, path)
-    return None
-
-
 def _differs(expected: Outcome, actual: Outcome | str) -> bool:
-    if isinstance(actual, str) or len(expected.outputs) != len(actual.outputs):
-        return True
-    pairs = zip(expected.outputs, actual.outputs, strict=True)
-    return any(compare_roughly(want, got, TOLERANCE).problem for want, got in pairs)
+    return isinstance(actual, str) or not agree(expected.outputs, actual.outputs)

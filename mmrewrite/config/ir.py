@@ -106,6 +106,7 @@ class IrConfig(Section):
     ignored_inputs: List[Name] = ()  # keywords that the runner accepts and drops
     value_ranges: _ValueRanges = field(default_factory=dict)
     narrow: Flag | None = None  # deliver a file that is right on part of the size range only
+    stateful: Flag = False  # carry what the model keeps between calls, as inputs and outputs
 
     other_keys = ("type", *_FIXED)
 

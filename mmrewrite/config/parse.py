@@ -45,6 +45,7 @@ _HOMES = {
     "output_names": "onnx_config",
     "value_ranges": "onnx_config",
     "narrow": "onnx_config",
+    "stateful": "onnx_config",
     "save_file": "onnx_config",
     "precision": "backend_config",
     "disable": "rewrite_config",
@@ -79,6 +80,11 @@ class DeployConfig:
         ranges = {**self.ir.value_ranges, **parse_value_ranges(value_ranges, "value_ranges")}
         flag = self.ir.narrow if narrow is None else values.flag(narrow, "narrow")
         return replace(self, ir=replace(self.ir, value_ranges=ranges, narrow=flag))
+
+    def with_state(self, stateful: object) -> DeployConfig:
+        """Return the config with the keyword `stateful`, unless None, laid over its own key."""
+        flag = self.ir.stateful if stateful is None else values.flag(stateful, "stateful")
+        return replace(self, ir=replace(self.ir, stateful=flag))
 
     def with_ir(self, **keys: Any) -> DeployConfig:
         """Return the config with these keys of `onnx_config` replaced, where rules see them too."""

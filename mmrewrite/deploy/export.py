@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,22 @@ from mmrewrite.backends.base import Backend, get_backend
 from mmrewrite.capture.inputs import as_inputs, as_module
 from mmrewrite.capture.model_state import exporting
 from mmrewrite.checking.runtime_process import Runtime
+from mmrewrite.checking.statefulness import blame_state
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.core.threads import one_at_a_time
-from mmrewrite.deploy.records import BuiltFunction, Request, VerifiedFunction
+from mmrewrite.deploy.records import (
+    BuiltFunction,
+    CapturedFunction,
+    PreparedFunction,
+    Request,
+    VerifiedFunction,
+)
 from mmrewrite.deploy.reporting import report_on
 from mmrewrite.deploy.stages.build import build
-from mmrewrite.deploy.stages.capture import capture
-from mmrewrite.deploy.stages.prepare import prepare
+from mmrewrite.deploy.stages.capture import FurtherState, capture
+from mmrewrite.deploy.stages.prepare import prepare, prepare_function
 from mmrewrite.deploy.stages.publish import ExportResult, make_loadable, publish
 from mmrewrite.deploy.stages.verify import unverified, verify
 from mmrewrite.deploy.trials import Trials
@@ -44,6 +52,7 @@ def export(
     check: bool = True,
     value_ranges: Mapping[str, tuple[float | None, float | None]] | None = None,
     narrow: bool | None = None,
+    stateful: bool | None = None,
 ) -> ExportResult:
     """Export `model(*args, **kwargs)` under a backend's rules, and check the files against it.
 
@@ -55,12 +64,15 @@ def export(
     that is right on only part of the size range is delivered for that part, with a warning. The
     check stays within both kinds of range, and `load` enforces them.
 
+    With `stateful`, what the model keeps between calls becomes further inputs and outputs of the
+    file, which a runner carries from call to call. Without it, such a model is refused.
+
     Raises `ExportError` if the model can't be exported, and `MismatchError` if the files would be
     wrong. `work_dir` changes only on success, and the model is left as it was.
     """
     module, example = as_module(model), as_inputs(args, kwargs)
     config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
-    config = config.with_ranges(value_ranges, narrow)
+    config = config.with_ranges(value_ranges, narrow).with_state(stateful)
     request = Request(module, example, config, dynamic_axes, check_inputs)
     return export_together(module, [request], work_dir, check=check)
 
@@ -88,7 +100,7 @@ def export_together(
             for model in dict.fromkeys(request.model for request in requests):
                 models.enter_context(exporting(model))
             functions = [each for request in requests for each in prepare(request, staging)]
-            captures = [capture(function) for function in functions]
+            captures = [_capture(function) for function in functions]
             built = build(captures, staging)
             verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
         further: Sequence[str] = ()
@@ -100,6 +112,22 @@ def export_together(
                 error.report.error = str(error)
                 raise
         return publish(verdicts, report_on(subject, verdicts, sections), folder, check, further)
+
+
+def _capture(function: PreparedFunction) -> CapturedFunction:
+    """A capture sees both sides of each branch, and so may find state that no call has shown."""
+    while True:
+        try:
+            return capture(function)
+        except FurtherState as error:
+            known = function.request.known_state
+            if error.names <= known:
+                raise
+            function = prepare_function(replace(function.request, known_state=known | error.names))
+        except ExportError:
+            if not function.state:
+                blame_state(function.reference, function.tensors)
+            raise
 
 
 def _verify_each(built: Sequence[BuiltFunction], runtime: Runtime) -> Iterator[VerifiedFunction]:

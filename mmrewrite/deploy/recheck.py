@@ -32,6 +32,7 @@ from mmrewrite.deploy.reporting import announce_gaps, report_on
 from mmrewrite.deploy.repro_bundle import failing_input
 from mmrewrite.deploy.stages.prepare import prepare_function
 from mmrewrite.deploy.stages.verify import verify
+from mmrewrite.deploy.state import require_same_state, without_state
 from mmrewrite.deploy.trials import Trials
 from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.runtime.manifest import Manifest, Part, deployment_in, read_manifest, sha256_of
@@ -91,7 +92,7 @@ def check(
 
 def _config(cfg: Any, value_ranges: Any, backend: str | None) -> DeployConfig:
     config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
-    config = replace(config, backend=backend or DEFAULT_BACKEND, partition=None)
+    config = replace(config, backend=backend or DEFAULT_BACKEND, partition=None).with_state(False)
     return config.with_ranges(value_ranges)
 
 
@@ -131,11 +132,16 @@ def _of_work_dir(
             tensors = [tensor.to(weight.device) for tensor in tensors]
         arguments = {key: rebuild(layout, tensors) for key, layout in signature.arguments.items()}
     else:
-        bind(signature, given)
+        bind(without_state(signature), given)
         arguments = {**dict(zip(signature.positional, given.args, strict=False)), **given.kwargs}
     request = Request(model, in_order(arguments, signature), config, None, check_inputs)
     request, advice = _as_exported(request, folder, manifest, part)
-    return BuiltFunction(prepare_function(request, part), folder, part.artifact), advice
+    function = prepare_function(request, part)
+    if function.state:
+        require_same_state(function, folder, part)
+        if failed := failing_input(folder, signature):  # with the state that it failed in
+            function = replace(function, check_inputs={"the input that failed": failed})
+    return BuiltFunction(function, folder, part.artifact), advice
 
 
 def in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:
@@ -173,7 +179,9 @@ def like_the_example(part: Part) -> list[torch.Tensor]:
 
 
 def _of_file(request: Request, path: Path) -> tuple[BuiltFunction, str]:
-    if origin := _export_of(path):
+    if (origin := _export_of(path)) and origin[1].signature.state:
+        raise ConfigError(f"{path} carries state. Check its work directory, {path.parent}.")
+    if origin:
         request, advice = _as_exported(request, path.parent, *origin)
     else:
         model, tolerance = apply_precision(request.model, request.example, request.config)

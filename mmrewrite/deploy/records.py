@@ -14,6 +14,7 @@ from mmrewrite.capture.captured import Capture
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.checking.results import CheckResult
+from mmrewrite.checking.state.discovery import ModelWithState
 from mmrewrite.config import DeployConfig
 from mmrewrite.core.rule import Definition
 from mmrewrite.errors import MismatchError
@@ -38,6 +39,7 @@ class Request:
     is_piece: bool = False
     variant: Variant | None = None
     conditions: Sequence[str] = ()  # that the sizes of the dynamic axes must satisfy
+    known_state: frozenset[str] = frozenset()  # paths to carry, though no call may change them
 
     @property
     def precision(self) -> str:
@@ -64,6 +66,7 @@ class PreparedFunction:
     first: Outcome  # of the reference on the example
     check_inputs: Mapping[str, Tensors]  # the probes that the user asked for, by name
     asked_sizes: Mapping[str, Sizes]  # likewise
+    state: ModelWithState | None = None  # with it, each set of tensors above ends with a state
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from mmrewrite.core.report import RuleRecord, RuleReport
 from mmrewrite.core.sections import Section
 from mmrewrite.deploy.records import VerifiedFunction
 from mmrewrite.deploy.report import PartReport, Report, Stage
+from mmrewrite.deploy.state import state_section
 from mmrewrite.errors import ExportError
 
 
@@ -30,6 +31,8 @@ def report_on(
         report.parts.append(entry := PartReport(name, verdict.signature, verdict.result))
         if built.function.request.precision == "int8":  # a simulation of it would flatter the file
             entry.check.latency_ms.pop("pytorch", None)
+        if state := built.function.state:
+            report.sections.append(state_section(verdict.signature, state))
         if capture:
             entry.count_operators(capture.onnx, capture.program)
             report.notes += built.artifact.notes

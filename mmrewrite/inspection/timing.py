@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from mmrewrite.capture.inputs import Inputs
-from mmrewrite.capture.model_state import in_eval_mode
+from mmrewrite.capture.model_state import ModelState, in_eval_mode
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.comparison import compare_roughly
 from mmrewrite.core.progress import report_progress
@@ -29,6 +29,7 @@ from mmrewrite.runtime.structure import rebuild
 from mmrewrite.torch_compat.gpus import wait_for_gpu
 
 WARM_UP = 3
+STREAM = 8  # calls after which a model with state starts over, as its cache may grow
 EAGER = "pytorch"
 
 
@@ -62,16 +63,20 @@ def compare_deployments(
     if runs < 1:
         raise ConfigError(f"The number of runs must be 1 or more, not {runs}.")
     entries: list[tuple[Timing, Callable[..., Any]]] = []
+    resets: list[Callable[[], None]] = []
     for folder in folders:
         report_progress(f"Opening {folder}")
         runner = load(folder, part=part, threads=threads, trust_code=trust_code)
         entries.append((_of_folder(folder, part), runner))
+        resets.append(runner.reset)
     inputs = inputs or _like_the_example(folders[0], part)
     with contextlib.ExitStack() as stack:
         if model is not None:
             entries.insert(0, (_of_model(model), model))
             stack.enter_context(_eagerly(model, threads))
-        _measure(entries, inputs, runs)
+            resets.append(ModelState(model, everything=True).restore)
+            stack.callback(resets[-1])
+        _measure(entries, inputs, runs, resets)
     return [timing for timing, _ in entries]
 
 
@@ -104,7 +109,12 @@ def _eagerly(model: nn.Module, threads: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _measure(entries: Sequence[tuple[Timing, Any]], inputs: Inputs, runs: int) -> None:
+def _measure(
+    entries: Sequence[tuple[Timing, Any]],
+    inputs: Inputs,
+    runs: int,
+    resets: Sequence[Callable[[], None]],
+) -> None:
     calls = [functools.partial(_call, timing.name, run, inputs) for timing, run in entries]
     first, *others = (call()[0] for call in calls)
     for (timing, _), result in zip(entries[1:], others, strict=True):
@@ -112,6 +122,8 @@ def _measure(entries: Sequence[tuple[Timing, Any]], inputs: Inputs, runs: int) -
     rounds = []
     for number in range(WARM_UP + runs):
         report_progress("Timing", number, WARM_UP + runs)
+        for reset in resets if number % STREAM == 0 else ():
+            reset()
         rounds.append([1000 * call()[1] for call in calls])
     for (timing, _), times in zip(entries, zip(*rounds[WARM_UP:], strict=True), strict=True):
         timing.median_ms = statistics.median(times)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from mmrewrite.capture.model_state import in_eval_mode
+from mmrewrite.capture.model_state import ModelState, in_eval_mode
 from mmrewrite.errors import ExportError
 from mmrewrite.quantization.quant_nn import QuantLayer
 from mmrewrite.quantization.quantizer import TensorQuantizer, is_float_tensor
@@ -83,13 +83,21 @@ def _largest_change(model: nn.Module, example: Sample, hooks: Iterator[Removable
     def run() -> dict[str, torch.Tensor]:
         copy = example.mapped(torch.clone)
         found = outputs_in(model(*copy.args, **copy.kwargs)).items()
-        return {path: y.float() for path, y in found if is_float_tensor(y) and y.numel()}
+        return {path: y.float().clone() for path, y in found if is_float_tensor(y) and y.numel()}
+
+    def from_one_state(count: int) -> Iterator[dict[str, torch.Tensor]]:
+        state = ModelState(model, everything=True)
+        for _ in range(count):
+            try:
+                yield run()
+            finally:
+                state.restore()
 
     with in_eval_mode(model), ExitStack() as undo:
-        expected = run()
+        (expected,) = from_one_state(1)
         for hook in hooks:
             undo.enter_context(hook)
-        trials = [run() for _ in range(_TRIALS)]
+        trials = list(from_one_state(_TRIALS))
     changes = [
         _relative_change(expected[path], y)
         for trial in trials

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -13,51 +13,67 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-_ABSENT = object()
+from mmrewrite.rewriters.variables import Variables, is_installed, variables_of, variables_of_class
+from mmrewrite.runtime.structure import children
+
+ABSENT = object()
+WHOLE = ...  # as a key, all the items of a container
 _MUTABLE = (dict, OrderedDict, defaultdict, list, deque, set)
 _DEEPEST, _LARGEST = 4, 20_000  # what is deeper or larger is a vocabulary or a data set, not state
 
 
 class Snapshot:
-    """Which object each attribute, submodule, parameter, buffer and hook of a tree refers to."""
+    """Which object each attribute, submodule, parameter, buffer and hook of a tree refers to.
 
-    def __init__(self, model: nn.Module):
-        found = list(_containers(model))
-        self._paths = [path for path, _ in found]
-        self._contents = [(item, item.copy()) for _, item in found]
+    If the model is a function, that goes for the modules and tensors that it refers to as well.
+    `everything` adds its other variables, and the class attributes and globals of the user's code.
+    `containers` has each one's path, the container itself, and a copy of it.
+    """
+
+    def __init__(self, model: nn.Module, everything: bool = False):
+        self.containers = [
+            (path, item, item if isinstance(item, tuple) else item.copy())
+            for path, item in _containers(model, everything)
+        ]
 
     def tensors(self) -> dict[torch.Tensor, str]:
         """Name each tensor that the tree held, as a parameter, a buffer or anywhere else."""
         return {
-            value: _join(path, key)
-            for path, (_, before) in zip(self._paths, self._contents, strict=True)
+            value: join(path, key)
+            for path, _, before in self.containers
             for key, value in _items(before)
             if isinstance(value, torch.Tensor)
         }
 
+    def changed(self) -> list[tuple[str, Any]]:
+        """Return the path and key of each item that has changed; for a list or a set, `WHOLE`."""
+        return [
+            (path, key)
+            for path, now, before in self.containers
+            if not holds_same(now, before)
+            for key in (_changed(now, before) if isinstance(before, dict) else [WHOLE])
+        ]
+
     def changed_names(self) -> list[str]:
         """Return the path of each attribute or container that has changed."""
-        names = []
-        for path, (now, before) in zip(self._paths, self._contents, strict=True):
-            if not holds_same(now, before):
-                names += (
-                    [_join(path, k) for k in _changed(now, before)]
-                    if isinstance(now, dict)
-                    else [path]
-                )
-        return names
+        return [join(path, key) for path, key in self.changed()]
 
     def restore(self) -> None:
         """Put every container back as it was."""
-        for container, before in self._contents:
-            if not holds_same(container, before):
+        for _, container, before in self.containers:
+            if holds_same(container, before):
+                continue
+            if isinstance(container, Variables):
+                for key in _changed(container, before):
+                    store(container, key, before.get(key, ABSENT))
+            else:
                 refill(container, before)
 
     def changes(self) -> Changes:
         """Return what has been assigned or deleted since the snapshot was taken."""
         return Changes(
-            (container, key, before.get(key, _ABSENT), container.get(key, _ABSENT))
-            for container, before in self._contents
+            (container, key, before.get(key, ABSENT), container.get(key, ABSENT))
+            for _, container, before in self.containers
             if isinstance(container, dict)
             for key in _changed(container, before)
         )
@@ -69,38 +85,77 @@ class Changes(list[tuple[dict[Any, Any], Any, Any, Any]]):
     def revert(self) -> None:
         """Undo the edits."""
         for table, key, old, _ in reversed(self):
-            _store(table, key, old)
+            store(table, key, old)
 
     def replay(self) -> None:
         """Make the edits again."""
         for table, key, _, new in self:
-            _store(table, key, new)
+            store(table, key, new)
 
 
-def _store(table: dict[Any, Any], key: Any, value: Any) -> None:
-    if value is _ABSENT:
+def store(table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+    """Assign an item, or delete it for `ABSENT`."""
+    if value is ABSENT:
         table.pop(key, None)
     else:
         table[key] = value
 
 
-def _containers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Yield each table, list and set in the tree, also inside plain objects, with its path."""
-    seen: set[int] = set()
+def _containers(model: nn.Module, everything: bool) -> Iterator[tuple[str, Any]]:
+    """Yield each table, list, tuple and set in the tree, also inside objects, with its path."""
+    seen: dict[int, object] = {}
+    trees = deque([("", model)])  # it grows by the modules that are held, but not as submodules
 
-    def walk(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        table = value if type(value) in _MUTABLE or type(value) is tuple else attributes(value)
-        if table is None or id(table) in seen or len(table) > _LARGEST:
+    def walk(path: str, value: Any, table: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        if table is None or id(value) in seen or len(table) > _LARGEST:
             return
-        seen.add(id(table))
-        if type(table) is not tuple:
-            yield path, table
-        for key, item in _items(table) if depth < _DEEPEST else ():
-            if not isinstance(item, (nn.Module, torch.Tensor, str, int, float)):
-                yield from walk(_join(path, key), item, depth + 1)
+        seen[id(value)] = value
+        yield path, table
+        for key, item in _items(table) if depth < _DEEPEST + 2 * everything else ():
+            if isinstance(item, nn.Module):
+                trees.append((join(path, key), item))
+            elif not isinstance(item, (torch.Tensor, str, int, float, type(None))):
+                yield from walk(join(path, key), item, _table_of(item), depth + 1)
 
-    for path, module in model.named_modules():
-        yield from walk(path, vars(module), 0)
+    variables = [_variables(model, everything)]
+    kinds = set[type]()
+    while trees or variables:
+        if not trees:
+            table = variables.pop()
+            yield from walk("", table, table, 0)
+            continue
+        prefix, tree = trees.popleft()
+        for path, module in tree.named_modules(prefix=prefix) if id(tree) not in seen else ():
+            yield from walk(path, module, vars(module), 0)
+            if everything and type(module) not in kinds:
+                kinds.add(type(module))
+                variables.append(variables_of_class(type(module)))
+
+
+def _variables(model: nn.Module, everything: bool) -> Variables | None:
+    """What a function that stands for a model refers to. A list or a number may be a mere log."""
+    if (function := vars(model).get("forward")) is None:
+        return None
+    found = variables_of(function)
+    return found if everything else found.only([k for k, v in found.items() if _holds_tensors(v)])
+
+
+def _holds_tensors(value: object, depth: int = 2) -> bool:
+    if isinstance(value, (nn.Module, torch.Tensor)):
+        return True
+    table = _table_of(value) if depth else None
+    inner = _items(table) if table and len(table) <= _LARGEST else ()
+    return any(_holds_tensors(item, depth - 1) for _, item in inner)
+
+
+def _table_of(value: object) -> Any:
+    """Return a container itself, the attributes of a plain object, or else None."""
+    if type(value) in _MUTABLE or isinstance(value, tuple):
+        return value
+    if (table := attributes(value)) is not None or hasattr(value, "__dict__"):
+        return table
+    slots = () if is_installed(type(value)) else children(value) or ()
+    return Variables({name: (value, name) for name in slots if isinstance(name, str)}) or None
 
 
 def attributes(value: object) -> dict[str, Any] | None:
@@ -126,23 +181,24 @@ def refill(container: Any, content: Any) -> None:
 
 
 def _items(table: Any) -> Iterable[tuple[Any, Any]]:
-    return list(table.items() if isinstance(table, dict) else enumerate(table))
+    return list(table.items() if isinstance(table, Mapping) else enumerate(table))
 
 
-def _join(path: str, key: object) -> str:
-    return path if key in ("_buffers", "_parameters") else f"{path}.{key}".lstrip(".")
+def join(path: str, key: object) -> str:
+    """Return the dotted path of an item. A buffer's or a parameter's is that of an attribute."""
+    return path if key in ("_buffers", "_parameters", WHOLE) else f"{path}.{key}".lstrip(".")
 
 
-def _changed(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
-    return [k for k in {**before, **now} if before.get(k, _ABSENT) is not now.get(k, _ABSENT)]
+def _changed(now: Mapping[Any, Any], before: dict[Any, Any]) -> list[Any]:
+    return [k for k in {**before, **now} if before.get(k, ABSENT) is not now.get(k, ABSENT)]
 
 
 def holds_same(now: Any, before: Any) -> bool:
     """Whether two containers hold the very same objects."""
     if len(now) != len(before):
         return False
-    if isinstance(now, dict):
-        return all(before.get(key, _ABSENT) is value for key, value in now.items())
+    if isinstance(before, dict):
+        return all(before.get(key, ABSENT) is value for key, value in now.items())
     return all(a is b for a, b in zip(now, before, strict=True))
 
 

@@ -44,7 +44,7 @@ class Part:
     probed_sizes: Sequence[Mapping[str, int]] = ()
     tolerance: float | None = None
     is_cut: bool = False  # it is not the model, but a piece of it or a step beside it
-    initial_state: str | None = None  # a file with an array for each name in `signature.state`
+    initial_state: str | None = None  # a file with an array for each input of the state
     variant: Variant | None = None  # its place in a pipeline
 
     @property

@@ -92,8 +92,12 @@ def initial_state(folder: Path, part: Part) -> list[np.ndarray]:
     """Read the state that the model had when it was exported, in the order of the file's inputs."""
     if part.initial_state is None:
         return []
-    with np.load(folder / part.initial_state, allow_pickle=False) as arrays:
-        return [arrays[name] for name in part.signature.state]
+    path = folder / part.initial_state
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            return [arrays[spec.name] for spec in part.signature.state_inputs]
+    except Exception as error:
+        raise ExportError(f"{path} is damaged ({summarize(error)}). Export again.") from error
 
 
 def loader_for(folder: Path, manifest: Manifest, part: Part, trust_code: bool) -> Loader:

@@ -11,10 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from mmrewrite.errors import ExportError, RewriteError, summarize
-from mmrewrite.runtime.binding import check_shapes, check_values, flat_inputs, has_limits
+from mmrewrite.runtime.binding import check_values, flat_inputs, has_limits
 from mmrewrite.runtime.loader import BufferSession
 from mmrewrite.runtime.opening import Opened, open_parts
 from mmrewrite.runtime.signature import TensorSpec
+from mmrewrite.runtime.state import check_stream, starting_state
 from mmrewrite.runtime.structure import rebuild
 
 _WIDER = {"bfloat16": "float32", "complex32": "complex64"}  # for the dtypes that NumPy lacks
@@ -85,14 +86,17 @@ class Runner:
         if not self._initial:
             return self._run(inputs, ())[0]
         with self._lock:
-            outputs, self._state = self._run(inputs, self._state)
+            state = self._state
+            if state is self._initial:
+                state = starting_state(self._signature, state, inputs)
+            outputs, self._state = self._run(inputs, state)
         return outputs
 
     def _admit(self, values: Sequence[Any]) -> None:
         """Raise `ExportError` unless the file takes inputs and state of these shapes."""
         shapes = tuple([value.shape for value in values])
         if shapes not in self._allowed:
-            check_shapes(self._signature, values)
+            check_stream(self._signature, values)
             if len(self._allowed) < _SHAPES_KEPT:
                 self._allowed.add(shapes)
 

@@ -77,6 +77,11 @@ class Signature:
         return self.inputs[: len(self.inputs) - len(self.state)]
 
     @property
+    def state_inputs(self) -> tuple[TensorSpec, ...]:
+        """The inputs that carry the state."""
+        return self.inputs[len(self.inputs) - len(self.state) :]
+
+    @property
     def given_outputs(self) -> tuple[TensorSpec, ...]:
         """The outputs that a caller gets, which is all but the state."""
         return self.outputs[: len(self.outputs) - len(self.state)]

@@ -22,6 +22,11 @@ def size_oblivious() -> contextlib.AbstractContextManager[None]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def looping_over_time(is_dynamic: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Have an LSTM or GRU find its shapes by a loop. Unrolling it would fix the length."""
+    return _capture_strategies._patch_dynamic_shape_rnn_decompositions(is_dynamic)  # type: ignore[no-any-return]
+
+
 def export_program(
     module: torch.nn.Module,
     tensors: Sequence[torch.Tensor],
@@ -37,7 +42,7 @@ def export_program(
     with contextlib.ExitStack() as stack:
         stack.enter_context(size_oblivious())
         if for_onnx:
-            stack.enter_context(_capture_strategies._patch_dynamic_shape_rnn_decompositions(shapes))
+            stack.enter_context(looping_over_time(bool(shapes)))
         return export(module, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
 

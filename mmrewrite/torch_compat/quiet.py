@@ -32,5 +32,6 @@ def quiet_libraries() -> Iterator[None]:
             logger.addFilter(_only_critical)
             undo.callback(logger.removeFilter, _only_critical)
         warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)}|copyreg|contextlib)\b")
+        warnings.filterwarnings("ignore", "_check_is_size")  # in code that torch generates
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         yield

@@ -61,8 +61,31 @@ def test_state_that_reaches_the_result_is_refused(deploy, kind, line):
     model = kind()
     with pytest.raises(mmrewrite.MismatchError, match="keeps state") as caught:
         deploy(model, torch.rand(3))
-    assert line in str(caught.value)
+    assert line in str(caught.value) and "stateful=True" in str(caught.value)
     assert not model.total.any() and model.previous is None and model.count == 0
+
+
+@pytest.mark.parametrize(
+    "kind, line", [(Sums, "self.total += x"), (Differences, "self.previous = x")]
+)
+def test_the_line_is_named_through_a_lambda_too(deploy, kind, line):
+    model = kind()
+    with pytest.raises(mmrewrite.MismatchError, match="stateful=True") as caught:
+        deploy(lambda x: model(x) + 1, torch.rand(3))
+    assert line in str(caught.value)
+    assert not model.total.any() and model.previous is None
+
+
+def test_state_in_a_closure_is_named(deploy):
+    calls = 0
+
+    def step(x):
+        nonlocal calls
+        calls += 1
+        return x * calls
+
+    with pytest.raises(mmrewrite.MismatchError, match=r"(?s)calls \+= 1.*stateful=True"):
+        deploy(step, torch.rand(3))
 
 
 def test_state_that_does_not_is_harmless(deploy):

@@ -52,15 +52,24 @@ class Attempt:
 
 
 class Conversion:
-    """`entry` is the function that calls the model, and returns a tuple of tensors."""
+    """`entry` is the function that calls the model, and returns a tuple of tensors.
 
-    def __init__(self, bindings: Sequence[Binding], entry: Function):
+    `branches` says that `entry` has a branch of its own, which needs no rewriting.
+    """
+
+    def __init__(self, bindings: Sequence[Binding], entry: Function, branches: bool = False):
         self.rules, self.entry = {binding.target: binding for binding in bindings}, entry
+        self._branches = branches and DATA in self.rules
         self.converted: dict[FunctionType, Converted] = {}
         self.attempt = Attempt()
         self.obstacle = ""  # why the last function that needed it could not be converted
         self._recordings: list[Recording] = []  # an attempt may run the model more than once
         self._history: list[Converted] = []
+
+    @property
+    def makes_subgraphs(self) -> bool:
+        """Whether a capture may hold an If or a Loop."""
+        return self._branches or bool(self.converted)
 
     def fork(self) -> Conversion:
         """Return a copy that can learn more, and be tried, with no change to this one."""
@@ -74,7 +83,7 @@ class Conversion:
         with contextlib.ExitStack() as undo:
             if SIZES in self.rules:
                 apply_patch(undo, TorchPatch.GUARD_WATCH, self._watching)
-            if self.converted:
+            if self.makes_subgraphs:
                 redirect(undo, site_of(self.entry), self._in_session)
             for item in self.converted.values():
                 redirect(undo, site_of(item.origin), lambda _, item=item: item.function)  # type: ignore[misc]

@@ -75,7 +75,7 @@ def _breaks(frames: Iterable[tuple[FrameType, int]]) -> Iterator[GraphBreak]:
     inner = None
     for frame, number in frames:
         code = frame.f_code
-        if code.co_name == "call_model":
+        if code.co_name == "call_model" or code.co_qualname == "FlatModel.forward":
             return
         if not is_models(frame):
             continue

@@ -63,6 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="if the file is right on only part of the size range, deliver it for that part",
     )
+    parser.add_argument(
+        "--stateful",
+        action="store_true",
+        default=None,
+        help="carry what the model keeps between calls, as further inputs and outputs",
+    )
     options.add_value_ranges_option(parser)
     parser.add_argument(
         "--check-input",
@@ -80,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     terminal.notes(mmdeploy.translate(args))
     with terminal.working(), options.spelling_out_the_model(args):
-        config = options.config_from(args, terminal)
+        config = options.config_from(args, terminal).with_state(args.stateful)
         if reason := get_backend(config.backend).why_unavailable():
             raise ConfigError(reason)
         asked = read_task_config(config, args.task, args.labels)

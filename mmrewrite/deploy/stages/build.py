@@ -10,6 +10,7 @@ from mmrewrite.backends.base import Artifact
 from mmrewrite.backends.onnx_files import leave_weights_on_disk
 from mmrewrite.capture.refusals import explaining
 from mmrewrite.deploy.records import BuiltFunction, CapturedFunction
+from mmrewrite.deploy.state import save_initial_state
 
 
 def build(functions: Sequence[CapturedFunction], folder: Path) -> list[BuiltFunction]:
@@ -26,6 +27,7 @@ def build(functions: Sequence[CapturedFunction], folder: Path) -> list[BuiltFunc
         with explaining(failure, first.request.model):
             artifacts |= first.backend.build_all(forms, folder, first.request.config.build)
     for each in functions:
+        save_initial_state(each.function, folder)
         if each.capture.onnx:
             leave_weights_on_disk(each.capture.onnx, folder, artifacts[each.function.name].files)
     seconds = time.perf_counter() - start

@@ -10,11 +10,12 @@ import torch
 from mmrewrite.capture.flat_model import ModelCall
 from mmrewrite.capture.forms import FORMS, ONNX, RAW_PROGRAM, TORCHSCRIPT, capture_as
 from mmrewrite.capture.signature import to_file
+from mmrewrite.capture.state.layout import Unforeseen
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.rule import Definition
 from mmrewrite.deploy.records import CapturedFunction, PreparedFunction
-from mmrewrite.errors import ConfigError
+from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.onnx.exporter import DEFAULT_OPSET, LOWEST_OPSET
 from mmrewrite.rewriters.context import current_activation
 
@@ -24,6 +25,18 @@ _UNDECLARED = {
     "program": (RAW_PROGRAM, [ONNX]),
     "torchscript": (None, [RAW_PROGRAM, ONNX, TORCHSCRIPT]),
 }
+_UNFORESEEN = (
+    "On some inputs, {} takes a structure or a type that no call has shown, and the file has no "
+    "place for that.{}\nGive such an input in check_inputs, or keep the state in tensors."
+)
+
+
+class FurtherState(ExportError):
+    """The capture found that the model changes or reads `names`, which it wasn't given as state."""
+
+    def __init__(self, message: str, names: frozenset[str] = frozenset()):
+        super().__init__(message)
+        self.names = names
 
 
 def capture(
@@ -57,12 +70,17 @@ def capture(
                     tensors,
                     options.output_names,
                     options.optimize,
+                    function.state and function.state.layout,
                 )
                 result = capture_as(call, wanted, extras)
+    except Unforeseen as error:
+        state.restore()
+        assert function.state is not None
+        raise FurtherState(function.state.refusal(error.names, _UNFORESEEN), error.names) from None
     finally:
         state.restore()
     if form is None:
-        _require_outputs_of_task(function, len(result.captured.signature.outputs))
+        _require_outputs_of_task(function, len(result.captured.signature.given_outputs))
     return CapturedFunction(function, result, time.perf_counter() - start)
 
 

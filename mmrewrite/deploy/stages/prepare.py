@@ -17,6 +17,7 @@ from mmrewrite.core.registry import result_preserving_rules
 from mmrewrite.deploy.precision import apply_precision
 from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
 from mmrewrite.deploy.records import PreparedFunction, Request
+from mmrewrite.deploy.state import require_supported, split_axes, with_state, without_state
 from mmrewrite.graph.frozen import report_frozen_globals
 from mmrewrite.runtime.binding import check_shapes
 from mmrewrite.runtime.manifest import Part
@@ -27,6 +28,8 @@ from mmrewrite.runtime.structure import rebuild
 def prepare(request: Request, staging: Path) -> list[PreparedFunction]:
     """Quantize and cut the model as the config says, and prepare each function that results."""
     report_frozen_globals(request.model)
+    if request.config.ir.stateful:
+        require_supported(request)
     folder = None if request.is_piece or request.config.partition else staging
     model, tolerance = apply_precision(request.model, request.example, request.config, folder)
     requests = [replace(request, model=model, tolerance=tolerance)]
@@ -47,32 +50,37 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
     fixed, tensors = describe_inputs(model, example, names=config.ir.input_names)
     plan_for(config.raw, config.backend)  # a rule's error is not the model's
     off = result_preserving_rules()
-    reference = Reference(model, example, lambda: request.context(off))
+    is_stateful = bool(stored.signature.state) if stored else config.ir.stateful
+    axes = config.ir.dynamic_axes if request.dynamic_axes is None else request.dynamic_axes
+    axes, state_axes = split_axes(axes, is_stateful)
+    reference = Reference(model, example, lambda: request.context(off), is_stateful)
     first = reference.first_run(tensors)
     initialize_lazy_layers(reference, tensors)
     if stored:
-        signature, probed = stored.signature, enumerate(stored.probed_sizes, 1)
+        signature, probed = without_state(stored.signature), enumerate(stored.probed_sizes, 1)
         asked = {f"sizes of the export's probe {number}": sizes for number, sizes in probed}
         check_shapes(signature, tensors)
     else:
-        signature, asked = _declared(request, fixed, tensors, first)
+        signature, asked = _declared(request, axes, fixed, tensors, first)
     backend = get_backend(config.backend)
     signature = apply_value_ranges(signature, tensors, config.ir.value_ranges, backend.integer_bits)
     inputs = bind_check_inputs(signature, request.check_inputs, backend.integer_bits)
-    grown = _grown(signature, tensors, reference)
-    return PreparedFunction(
-        request, backend, signature, tensors, grown, reference, first, inputs, asked
+    function = PreparedFunction(
+        request, backend, signature, tensors, tensors, reference, first, inputs, asked
     )
+    if is_stateful:
+        function = with_state(function, state_axes, stored and stored.signature)
+    grown = _grown(function.signature, function.tensors, function.reference)
+    return replace(function, capture_tensors=grown)
 
 
 def _declared(
-    request: Request, fixed: Signature, tensors: Tensors, first: Outcome
+    request: Request, axes: object, fixed: Signature, tensors: Tensors, first: Outcome
 ) -> tuple[Signature, dict[str, Sizes]]:
     """Return the signature with its axes and PyTorch's outputs, and the sizes to probe."""
     ir = request.config.ir
     result = rebuild(first.layout, list(map(from_file, first.outputs, first.dtypes)))
     fixed = describe_outputs(fixed, result, ir.output_names)
-    axes = ir.dynamic_axes if request.dynamic_axes is None else request.dynamic_axes
     outputs = [spec.name for spec in fixed.outputs]
     signature, _ = describe_inputs(request.model, request.example, axes, ir.input_names, outputs)
     signature = replace(

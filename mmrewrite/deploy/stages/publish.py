@@ -18,6 +18,7 @@ from mmrewrite.deploy.records import VerifiedFunction
 from mmrewrite.deploy.report import REPORT_FILES, Report
 from mmrewrite.deploy.reporting import announce_gaps
 from mmrewrite.deploy.repro_bundle import keep_repro_bundle
+from mmrewrite.deploy.state import initial_state_file
 from mmrewrite.runtime.manifest import MANIFEST, RECIPE, Manifest, Part, sha256_of, write_manifest
 
 
@@ -90,7 +91,8 @@ def _part(verdict: VerifiedFunction) -> Part:
         [sizes for index, sizes in enumerate(probed) if sizes and sizes not in probed[:index]],
         function.request.tolerance,
         function.request.is_piece,
-        variant=function.request.variant,
+        initial_state_file(function),
+        function.request.variant,
     )
 
 

@@ -7,7 +7,7 @@ import functools
 import math
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,7 +31,8 @@ from mmrewrite.checking.results import CheckResult
 from mmrewrite.checking.rule_pieces import wrong_rules
 from mmrewrite.checking.runtime_process import Runtime, RuntimeFailed
 from mmrewrite.checking.sizes import describe
-from mmrewrite.checking.statefulness import check_state
+from mmrewrite.checking.state.probes import StreamProbes
+from mmrewrite.checking.statefulness import blame_state, check_state
 from mmrewrite.comparison import compare_roughly, tolerance_for
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport
@@ -92,11 +93,16 @@ class _Verifier:
             check.isolate = self._suspects
         with reusing_freed_memory():
             check.run()
+        differs = check.failure or any(verdict.excused for verdict in check.prober.verdicts)
+        if differs and not self.function.state:  # a result that drifts looks like rounding
+            blame_state(self.function.reference, self.function.tensors)
         narrowing, may_narrow = None, self.function.request.config.ir.narrow
         if may_narrow and check.failure and (within := narrowed(check)):
             narrowing, check = self._narrowing(within.prober.signature, check), within
             self.result.notes.append(narrowing)
         signature = replace(check.conclude(), updates=updates)
+        if self.function.state and self.result.latency_ms:  # without the packing of the state
+            self.result.latency_ms["pytorch"] = 1000 * self.function.state.seconds
         if failure := check.failure:
             return self.refusing(self._inquiry(check, failure).error(), failure.tensors)
         return VerifiedFunction(self.built, self.result, signature, narrowing=narrowing)
@@ -188,6 +194,8 @@ class _Verifier:
         else:
             sizes = signature.sizes_of(function.capture_tensors)
             assumptions = self.trials.assumptions_at(sizes) if sizes else []
+        branches = Branches.of(program, function.reference) if program else None
+        streams = self._streams(prober, bool(branches))
         follows = not program or has_data_dependent_sizes(program) or _has_control_flow(program)
         return Check(
             prober,
@@ -195,10 +203,20 @@ class _Verifier:
             function.check_inputs,
             function.asked_sizes,
             self.trials.assumptions_at,
-            branches=Branches.of(program, function.reference) if program else None,
+            streams=streams,
+            branches=branches,
             follows_data=follows,
             result=self.result,
         )
+
+    def _streams(self, prober: Prober, has_branches: bool) -> Callable[[Prober], None]:
+        """Have the probes keep to real state, and return what probes with streams of calls."""
+        if (state := self.function.state) is None:
+            return lambda prober: None
+        probes = StreamProbes(state, prober, has_branches)
+        prober.plausible = probes.plausible
+        prober.watchers += [probes.start_with] if state.starts_apart else []
+        return probes.run
 
     def _updates(self, prober: Prober) -> dict[str, str]:
         function, signature = self.function, self.built.signature
