@@ -44,7 +44,11 @@ def show_export(
     terminal.print(f"Exported {report.model} to {report.backend} in {report.precision}.", "bold")
     files = first_few([f"{folder / name} ({decimal(size)})" for name, size in sizes.items()])
     lines = _lines(report, report.parts[:1] if task else report.parts)
-    if task:
+    if whole := next((each for each in report.sections if each.title == "Pipeline"), None):
+        parts = [f"{row['part']} ({row['variants']})" for row in whole.rows[:-1]]
+        shown = {key: lines[key] for key in ("rules", "check")}
+        lines = {"variants": ", ".join(parts), **shown, "scenario": whole.text[0]}
+    elif task:
         answers = [section.panels[-1].lines for section in report.sections if section.panels]
         lines["answer"] = first_few([line for each in answers for line in each[:1]])
         lines["task"] = f"{task}; try: mmrewrite run {shlex.quote(str(folder))} INPUT"

@@ -61,7 +61,7 @@ class PartRunner(Runner):
             return end(variant)
         except RewriteError:
             raise
-        except (LookupError, TypeError, AttributeError) as error:
+        except Exception as error:
             raise ExportError(
                 f"The part {self._name} changes or returns its arguments, and these don't allow it "
                 f"({summarize(error)}). Pass them as the application does, or export again."

@@ -18,13 +18,15 @@ from mmrewrite.checking.judge import ORDINARY
 from mmrewrite.checking.rounding import MARGIN
 from mmrewrite.comparison import compare_roughly, is_exact, scale_of, tolerance_for
 from mmrewrite.deploy.pipeline.parts import Interceptor, Site, call_unchanged
-from mmrewrite.deploy.pipeline.recording import Run
+from mmrewrite.deploy.pipeline.recording import AS_BEFORE_THE_SCENARIO, Run
 from mmrewrite.errors import MismatchError, summarize
 from mmrewrite.runtime.structure import NUMBERS, constant
 
 NOISY_RUNS = 3
 SWAMPED = 0.1  # a result that noise moves by this share of its scale can't show a fault
+_GAP = "The scenario's result on the deployed parts can't be held to PyTorch's"
 
+Rerun = Callable[[Mapping[Site, Interceptor]], Run]  # runs the scenario with these intercepted
 Leaves = dict[str, Any]  # tensors and the layouts of constants, by path
 Problems = dict[str, tuple[float, str]]  # an error and its description, by path
 
@@ -40,12 +42,12 @@ class Comparison:
 
 @dataclass(frozen=True)
 class EndToEnd:
-    """`rerun` runs the scenario with some sites intercepted, and `expected` is its first run.
+    """`expected` is the scenario's first run, in PyTorch.
 
     `reduced` are the parts below float32, and `random` those that draw random numbers.
     """
 
-    rerun: Callable[[Mapping[Site, Interceptor]], Run]
+    rerun: Rerun
     expected: Run
     runners: Mapping[Site, Interceptor]
     reduced: frozenset[Site]
@@ -58,7 +60,7 @@ class EndToEnd:
         except Exception as error:
             problem = f"the scenario fails ({summarize(error, 800)})"
             raise self._refusal(problem, {}) from error
-        worst, problems = self._differences(run)
+        worst, problems = differences(self.expected, run)
         if not problems:
             values = "results" if _leaves(self.expected.result) else "last results of the parts"
             text = f"The {values} agree with PyTorch's. The largest error is {worst:.1e} of scale."
@@ -77,22 +79,10 @@ class EndToEnd:
         gap = f"{_GAP}, as {cause} alone changes the result: {found}."
         return Comparison(run, text, gap if worst > SWAMPED else None)
 
-    def _differences(self, run: Run) -> tuple[float, Problems]:
-        """Return the largest error, and what is beyond the tolerance."""
-        expected, actual = _leaves(self.expected.result), _leaves(run.result)
-        if not expected:
-            expected, actual = (_leaves(each.last_results) for each in (self.expected, run))
-        found = {
-            path: _difference(path, expected.get(path), actual.get(path))
-            for path in {**expected, **actual}
-        }
-        worst = max((error for error, _ in found.values()), default=0.0)
-        return worst, {path: (error, text) for path, (error, text) in found.items() if text}
-
     def _why_incomparable(self) -> str | None:
         if self.random:
             return f"the part {min(site.path for site in self.random)} draws its own random numbers"
-        if self._differences(self.rerun(dict.fromkeys(self.runners, call_unchanged)))[1]:
+        if differences(self.expected, self.rerun(dict.fromkeys(self.runners, call_unchanged)))[1]:
             return "the scenario doesn't repeat itself in PyTorch, even from the same seed"
         return None
 
@@ -102,7 +92,7 @@ class EndToEnd:
         for seed in range(NOISY_RUNS):
             noisy = {site: self._noisy(site, seed) for site in self.runners}
             with contextlib.suppress(Exception):
-                for path, (error, _) in self._differences(self.rerun(noisy))[1].items():
+                for path, (error, _) in differences(self.expected, self.rerun(noisy))[1].items():
                     limits[path] = max(limits.get(path, 0.0), MARGIN * error)
             if all(error <= limits[path] for path, (error, _) in problems.items()):
                 break
@@ -115,26 +105,14 @@ class EndToEnd:
         def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             theirs = []
             if site in self.reduced:
-                theirs = tensors_in(
-                    self.runners[site](function, *map_tensors((args, kwargs), torch.clone))
-                )
+                copies = map_tensors((args, kwargs), torch.clone)
+                theirs = tensors_in(self.runners[site](function, *copies))
             given = set(map(id, tensors_in((args, kwargs))))
             result = function(*args, **kwargs)
             for index, tensor in enumerate(tensors_in(result)):
-                if tensor.is_floating_point() and id(tensor) not in given:
-                    size = ORDINARY * scale_of(tensor.detach())
-                    if index < len(theirs) and theirs[index].shape == tensor.shape:
-                        size = max(
-                            size,
-                            float(
-                                (theirs[index] - tensor)
-                                .detach()
-                                .nan_to_num(0, 0, 0)
-                                .square()
-                                .mean()
-                                .sqrt()
-                            ),
-                        )
+                is_new = id(tensor) not in given and not isinstance(tensor, torch.nn.Parameter)
+                if tensor.is_floating_point() and is_new:
+                    size = _noise_size(tensor.detach(), theirs[index : index + 1])
                     noise = size * torch.randn(tensor.shape, generator=generator)
                     tensor.data = tensor.detach() + noise.to(tensor)
             return result
@@ -149,9 +127,7 @@ class EndToEnd:
         blame = f"{blame} causes this." if guilty else f"It takes several of {names} to cause this."
         return MismatchError(
             f"Each file passed its own check, but on the deployed parts {problem}. {blame}\n"
-            "A file holds a part as it is before the scenario. Look for an attribute or a weight "
-            "that the application sets between calls, and pass it as an argument; or leave that "
-            "part out of parts=."
+            + AS_BEFORE_THE_SCENARIO
         )
 
     def _is_wrong_alone(self, site: Site, limits: Mapping[str, float]) -> bool:
@@ -161,10 +137,35 @@ class EndToEnd:
             )
         except Exception:
             return True
-        return any(error > limits.get(p, 0) for p, (error, _) in self._differences(run)[1].items())
+        return any(
+            error > limits.get(p, 0) for p, (error, _) in differences(self.expected, run)[1].items()
+        )
 
 
-_GAP = "The scenario's result on the deployed parts can't be held to PyTorch's"
+def differences(first: Run, run: Run) -> tuple[float, Problems]:
+    """Return the largest error of `run`, and what is beyond the tolerance.
+
+    Of a scenario that returns nothing, the last result of each part is compared.
+    """
+    expected, actual = _leaves(first.result), _leaves(run.result)
+    if not expected:
+        expected, actual = _leaves(first.last_results), _leaves(run.last_results)
+    found = {
+        path: _difference(path, expected.get(path), actual.get(path))
+        for path in {**expected, **actual}
+    }
+    worst = max((error for error, _ in found.values()), default=0.0)
+    return worst, {path: (error, text) for path, (error, text) in found.items() if text}
+
+
+def _noise_size(output: torch.Tensor, deployed: list[torch.Tensor]) -> float:
+    """Rounding's, or the root mean square error of the `deployed` output, if there is one."""
+    errors = [
+        (each.detach() - output).nan_to_num(0, 0, 0)
+        for each in deployed
+        if each.shape == output.shape
+    ]
+    return max([ORDINARY * scale_of(output), *(float(e.square().mean().sqrt()) for e in errors)])
 
 
 def _leaves(result: Any) -> Leaves:

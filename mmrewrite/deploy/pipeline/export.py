@@ -23,8 +23,10 @@ from mmrewrite.deploy.pipeline.end_to_end import EndToEnd
 from mmrewrite.deploy.pipeline.function import outermost
 from mmrewrite.deploy.pipeline.parts import Interceptor, Site, is_intercepted, modules_in, sites_of
 from mmrewrite.deploy.pipeline.recording import NeverCalled, Recorder, Run, Scenario, run_scenario
+from mmrewrite.deploy.pipeline.replay import FURTHER_IN
 from mmrewrite.deploy.pipeline.sections import add_sections
-from mmrewrite.deploy.pipeline.variants import FURTHER_IN, RecordedVariant, variants_of
+from mmrewrite.deploy.pipeline.side_effects import Writes, refuse_side_outputs
+from mmrewrite.deploy.pipeline.variants import RecordedVariant, variants_of
 from mmrewrite.deploy.ranges import inputs_named
 from mmrewrite.deploy.stages.publish import ExportResult
 from mmrewrite.errors import ConfigError, MismatchError, did_you_mean
@@ -77,9 +79,11 @@ class _Application:
         self.app, self.scenario, self.config, self.options = app, scenario, config, options
         modules = modules_in(app)
         self.candidates = [Site(path, module, "forward") for path, module in modules.items()]
-        self.sites = sites_of(app, options.parts) or self.candidates
+        named = sites_of(app, options.parts)
+        self.sites = named or self.candidates
         owners = [site.owner for site in self.sites if isinstance(site.owner, nn.Module)]
         self.modules = nn.ModuleList(outermost({**modules, **{str(id(m)): m for m in owners}}))
+        vars(self.modules)["owners"] = [site.owner for site in named]  # to be restored with them
         if any(map(is_intercepted, self.sites)):
             raise ConfigError(
                 "The application is deployed. Export it outside the deployed() block."
@@ -106,6 +110,10 @@ class _Application:
                 _require_inputs(axes, own, f"dynamic_axes of {site.path}")
         _require_inputs(self.config.ir.value_ranges, self.variants, "value_ranges")
         _require_inputs(self.config.ranges, self.variants, "backend_config.model_inputs")
+        writes: dict[Site, Writes] = {}
+        for variant in self.variants:
+            writes[variant.site] = writes.get(variant.site, Writes()) + variant.writes
+        refuse_side_outputs(writes, self._rerun, self.expected)
         return self.variants
 
     def compare(self, folder: Path) -> list[str]:

@@ -55,7 +55,8 @@ def modules_in(app: object) -> dict[str, nn.Module]:
 def _members(value: Any, is_root: bool = False) -> dict[str, Any]:
     table: Mapping[Any, Any]
     if isinstance(value, nn.Module):
-        table = {**value._modules, **{k: v for k, v in vars(value).items() if k != "_modules"}}
+        own = {key: item for key, item in vars(value).items() if key != "_modules"}
+        table = {**dict(value._modules.items()), **own}
     elif isinstance(value, (dict, list, tuple)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         table = dict(items) if len(value) <= _LARGEST else {}

@@ -23,6 +23,11 @@ from mmrewrite.torch_compat.gpus import wait_for_gpu
 
 Scenario = Callable[[], Any]
 
+AS_BEFORE_THE_SCENARIO = (
+    "A file holds a part as it is before the scenario. Look for an attribute or a weight that the "
+    "application sets, and set it beforehand or pass it as an argument; or leave the part out."
+)
+
 
 @dataclass
 class Run:
@@ -98,13 +103,16 @@ class Recorder:
         with self._lock, torch.no_grad():
             if site not in self.calls:
                 self.calls[site] = Calls(site.path, function, self._sample_size(site.path))
-            self.calls[site].add(Inputs(args, kwargs))
+            kept = self.calls[site].add(Inputs(args, kwargs))
             self._run.total -= time.perf_counter() - start
         self._thread.path = site.path
         try:
-            return self._run.timed(site.path, call_unchanged, function, args, kwargs)
+            result = self._run.timed(site.path, call_unchanged, function, args, kwargs)
         finally:
             self._thread.path = None
+        if kept:
+            kept.outputs.extend(tensor.detach().clone() for tensor in tensors_in(result))
+        return result
 
     def _require_calls(self) -> None:
         if self._candidates and not self.calls:

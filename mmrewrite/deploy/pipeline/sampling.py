@@ -29,6 +29,7 @@ class Call:
     sizes: tuple[float, ...]
     numbers: Mapping[str, float]  # the ints and floats among the arguments, by path
     elements: int
+    outputs: list[torch.Tensor] = field(default_factory=list)  # the tensors of its result
 
 
 @dataclass
@@ -97,8 +98,8 @@ class Calls:
         }
         self.groups: dict[str, Group] = {}
 
-    def add(self, inputs: Inputs) -> None:
-        """Take note of a call that is about to be made."""
+    def add(self, inputs: Inputs) -> Call | None:
+        """Take note of a call that is about to be made, and return its copy if one is kept."""
         flattener, arguments = Flattener(results=False), named_arguments(self._function, inputs)
         described: dict[str, str] = {}
         numbers: dict[str, float] = {}
@@ -118,6 +119,7 @@ class Calls:
         if group.by_numbers is not None:
             group.by_numbers.setdefault(values, Sample(self._size)).offer(sizes, elements, copy)
             group.by_numbers = group.by_numbers if len(group.by_numbers) <= MOST_VALUES else None
+        return copy() if copy.cache_info().currsize else None
 
     def refuse_too_many(self, variants: int) -> None:
         if variants > MOST_VARIANTS:

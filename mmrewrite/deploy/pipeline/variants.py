@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
 from mmrewrite.capture.binding import as_tensor as as_input
-from mmrewrite.capture.inputs import Inputs, replace_tensors
-from mmrewrite.capture.locations import at, line_of_error
-from mmrewrite.capture.model_state import ModelState
+from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import describe_inputs
 from mmrewrite.capture.structure import tensors_in
 from mmrewrite.checking.reference import generator_states
-from mmrewrite.comparison import identical
 from mmrewrite.config import DeployConfig
 from mmrewrite.deploy.pipeline.axes import Tensors, find_axes, varying
-from mmrewrite.deploy.pipeline.effects import Effects, Unstorable, further_attributes
+from mmrewrite.deploy.pipeline.effects import Unstorable, further_attributes
 from mmrewrite.deploy.pipeline.function import (
     Expected,
     PartFunction,
     as_size,
     as_tensor,
     convert,
-    how_they_differ,
 )
 from mmrewrite.deploy.pipeline.parts import Site
+from mmrewrite.deploy.pipeline.replay import (
+    FURTHER_IN,
+    attempt,
+    effects_of,
+    expected_of,
+    leaving_no_mark,
+    require_same_results,
+)
 from mmrewrite.deploy.pipeline.sampling import Calls, Group, Sample, copy_of, named_arguments
+from mmrewrite.deploy.pipeline.side_effects import Writes, writes_of
 from mmrewrite.deploy.ranges import inputs_named
 from mmrewrite.deploy.records import Request
-from mmrewrite.errors import ExportError, summarize
+from mmrewrite.errors import ExportError
 from mmrewrite.runtime.binding import flat_inputs
 from mmrewrite.runtime.variants import Variant, named_values
 
-FURTHER_IN = "Name in parts= the modules that it calls, and this code stays in Python."
 _CHECKED = 8  # of a variant's recorded calls; a larger sample is for calibration
 
 
@@ -55,6 +55,7 @@ class RecordedVariant:
     reasons: Mapping[str, str]  # why each axis is dynamic
     inputs: Sequence[str]
     is_random: bool
+    writes: Writes
 
     @property
     def name(self) -> str:
@@ -95,7 +96,7 @@ def _split(site: Site, group: Group) -> Iterator[tuple[Sample, list[str], list[s
     calls = group.sample.calls
     _require_plain_arguments(site, calls[0].inputs)
     numbers = [p for p in calls[0].numbers if len({call.numbers[p] for call in calls}) > 1]
-    changed = _effects(PartFunction(site), site, calls[0].inputs).changed
+    changed = effects_of(PartFunction(site), site, calls[0].inputs).changed
     updated = [path for path in calls[0].numbers if path in changed]
     if group.by_numbers is None or updated:
         whole = [path for path in updated if type(calls[0].numbers[path]) is int]
@@ -133,14 +134,18 @@ def _variant(
     recorded = [convert(model.forward, call, counts, as_size) for call in recorded]
     example, *others = _best_first(model, recorded)
     generators = generator_states()
-    expected = _expected(model, site, [example, *others])
+    expected = expected_of(model, site, [example, *others])
     is_random = generator_states() != generators
+    with leaving_no_mark(model):
+        writes = writes_of(model, lambda: model.observe(copy_of(example)))
+    if not is_random:
+        require_same_results(model, site, sample.calls, recorded)
     model.expected = lambda: expected
     names = [spec.name for spec in describe_inputs(model, example)[0].inputs]
     known = [*names, *named_arguments(model.forward, example)]
     declared, _ = describe_inputs(model, example, _those_of(axes, known))
     flat = _flat(model, [example, *others])
-    found = find_axes(declared, flat, lambda tensors: _attempt(model, example, tensors))
+    found = find_axes(declared, flat, lambda tensors: attempt(model, example, tensors))
     # Nobody asked for the range of an axis that merely varied, so it may be less than all sizes.
     narrow = not declared.axes if config.ir.narrow is None else config.ir.narrow
     calib = {**(config.calib or {}), "data": recorded, "preprocess": None}
@@ -158,7 +163,7 @@ def _variant(
     fixed = {p: repr(n) for p, n in sample.calls[0].numbers.items() if p not in numbers}
     described = {**group.described, **fixed}
     return RecordedVariant(
-        site, request, expected, sample.count, described, found.reasons, known, is_random
+        site, request, expected, sample.count, described, found.reasons, known, is_random, writes
     )
 
 
@@ -188,60 +193,3 @@ def _best_first(model: PartFunction, calls: Sequence[Inputs]) -> list[Inputs]:
 
     best = min(range(len(calls)), key=flaws)
     return [calls[best], *calls[:best], *calls[best + 1 :]]
-
-
-def _expected(model: PartFunction, site: Site, calls: Sequence[Inputs]) -> Expected:
-    """What any of the calls changed counts as changed by all."""
-    seen = [_effects(model, site, call) for call in calls]
-    changed = {path for effects in seen for path in effects.changed}
-    usual, *others = (
-        effects if effects.changed == changed else _effects(model, site, call, changed)
-        for effects, call in zip(seen, calls, strict=True)
-    )
-    for effects in others:
-        if effects != usual:
-            raise Unstorable(how_they_differ(usual, effects))
-    if not usual.sources:
-        raise Unstorable("it returns no tensor, and changes none of its arguments")
-    return Expected(usual, changed)
-
-
-def _effects(
-    model: PartFunction, site: Site, call: Inputs, changed: Collection[str] = ()
-) -> Effects:
-    copy = copy_of(call)
-    try:
-        with _leaving_no_mark(model):
-            _, arguments, effects = model.observe(copy, changed)
-    except Unstorable:
-        raise
-    except Exception as error:
-        raise ExportError(
-            f"The part {site.path} fails when a recorded call is repeated alone: {summarize(error)}"
-            f"{at(line_of_error(error, model))}\nIt needs something that the scenario sets up "
-            f"outside its arguments. {FURTHER_IN}"
-        ) from error
-    before = named_values(named_arguments(model.forward, call))
-    for path, value in arguments.values.items():  # a write through `.data` shows only in values
-        is_unwritten = torch.is_tensor(value) and f"{path}[]" not in effects.changed
-        if is_unwritten and not identical(value.to_dense(), before[path].to_dense()):
-            return _effects(model, site, call, {*changed, f"{path}[]"})
-    return effects
-
-
-def _attempt(model: PartFunction, example: Inputs, tensors: Tensors) -> Tensors | None:
-    call = replace_tensors(example, [tensor.clone() for tensor in tensors])
-    strict = sdpa_kernel(SDPBackend.MATH)  # the others take more keys than there are values
-    with contextlib.suppress(Exception), _leaving_no_mark(model), strict:
-        return list(model(*call.args, **call.kwargs).values()) or None
-    return None
-
-
-@contextlib.contextmanager
-def _leaving_no_mark(model: PartFunction) -> Iterator[None]:
-    state = ModelState(model)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        state.restore()

@@ -21,19 +21,60 @@ class Gain(nn.Module):
         return x * self.gain
 
 
-@pytest.mark.parametrize("returns", [True, False])
-def test_a_part_that_is_wrong_only_in_the_application_is_named(tmp_path, returns):
+def test_an_attribute_that_the_application_sets_is_found_though_the_result_hides_it(tmp_path):
     app = nn.ModuleDict({"first": nn.Tanh(), "second": Gain()})
 
     def scenario():
         app.second.gain = 3.0
-        y = app.second(app.first(torch.randn(3)))
+        return app.second(app.first(torch.randn(3))).argmax()
+
+    with pytest.raises(MismatchError, match="The part second alone gives another result"):
+        mmrewrite.export_pipeline(app, scenario, work_dir=tmp_path)
+    assert app.second.gain == 1.0
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_part_that_is_wrong_on_one_call_of_many_is_named(tmp_path, returns):
+    app = nn.ModuleDict({"first": nn.Tanh(), "second": Gain()})
+
+    def scenario():
+        for step in range(200):
+            app.second.gain = 3.0 if step == 199 else 1.0
+            y = app.second(app.first(torch.randn(3)))
         return {"scores": y.tolist()} if returns else None
 
-    with pytest.raises(MismatchError, match="The part second alone") as caught:
+    with pytest.raises(MismatchError, match="The part second alone causes") as caught:
         mmrewrite.export_pipeline(app, scenario, work_dir=tmp_path / "out")
     assert caught.value.report.status == "failed" and not (tmp_path / "out").exists()
-    assert app.second.gain == 1.0
+
+
+class Predictor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def encode(self, image):
+        self.features = image.tanh()
+        self.total.copy_(image.sum())
+        return image.mean()
+
+    def decode(self, x):
+        return x * self.features
+
+
+def test_a_value_that_a_part_leaves_in_an_attribute_may_not_be_read_outside_it(tmp_path):
+    app, x = Predictor(), torch.randn(3)
+    app.encode(x)
+    for parts, scenario in [
+        (["encode", "decode"], lambda: (app.encode(x), app.decode(x))),
+        (["encode"], lambda: app.encode(x) + app.total),
+    ]:
+        with pytest.raises(ExportError, match="part encode sets its attribute features, total"):
+            mmrewrite.export_pipeline(app, scenario, work_dir=tmp_path, parts=parts)
+    result = mmrewrite.export_pipeline(
+        app, lambda: app.encode(x), work_dir=tmp_path, parts=["encode"]
+    )
+    assert result.report.status == "passed" and app.total == x.sum()
 
 
 def test_a_result_that_cannot_be_compared_is_not_called_passed(tmp_path):
