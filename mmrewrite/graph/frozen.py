@@ -50,7 +50,7 @@ def _global_reads(model: nn.Module) -> Iterator[tuple[Source, Any, str]]:
     for module in model.modules():
         pending += [
             (item, type(module))
-            for item in (type(module).forward, *vars(module).values())
+            for item in (inspect.getattr_static(type(module), "forward"), *vars(module).values())
             if callable(item)
         ]
         yield from _traced_constants(module)

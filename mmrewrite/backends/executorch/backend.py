@@ -27,6 +27,7 @@ class ExecuTorch(Backend):
     requires = ("executorch",)
     extra = "executorch"
     setting_names = ("xnnpack",)
+    bounded_axes = True
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)

@@ -28,6 +28,7 @@ class TensorRt(Backend):
     precisions = ("fp32", "fp16", "int8")
     setting_names = ("max_workspace_size", "model_inputs", "build_engine", custom_ops.LIBRARY)
     symmetric_int8 = True
+    bounded_axes = True
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)

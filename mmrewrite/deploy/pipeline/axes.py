@@ -15,6 +15,8 @@ from mmrewrite.comparison import identical
 from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.signature import Signature
 
+HEADROOM = 4
+
 Tensors = Sequence[torch.Tensor]
 Place = tuple[int, int]  # an input's number, and one of its axes
 # Runs the part in PyTorch on flat inputs. Returns its outputs, or None if it rejects them.
@@ -39,10 +41,13 @@ def varying(calls: Sequence[Tensors]) -> dict[tuple[int, ...], list[Place]]:
     return found
 
 
-def find_axes(declared: Signature, calls: Sequence[Tensors], attempt: Attempt) -> FoundAxes:
+def find_axes(
+    declared: Signature, calls: Sequence[Tensors], attempt: Attempt, bounded: bool
+) -> FoundAxes:
     """`declared` has the user's axes, and `calls` the flat inputs, those of the example first.
 
-    Sizes that were always equal are one axis, unless the model shows them to be independent.
+    Sizes that were always equal are one axis, unless the model shows them to be independent. If the
+    backend needs `bounded` axes, one that the user didn't name may grow `HEADROOM` times.
     """
     specs = declared.inputs
     axes: dict[Place, Axis] = {
@@ -56,7 +61,8 @@ def find_axes(declared: Signature, calls: Sequence[Tensors], attempt: Attempt) -
         for places in _independent(equal, seen, [spec.name for spec in specs], calls[0], attempt):
             number, dim = places[0]
             axis = next((axes[place] for place in places if place in axes), None)
-            axis = axis or Axis(_name(specs[number].name, dim, reasons), 0 if 0 in seen else None)
+            bounds = 0 if 0 in seen else None, HEADROOM * max(seen) if bounded else None
+            axis = axis or Axis(_name(specs[number].name, dim, reasons), *bounds)
             axes = {**dict.fromkeys(places, axis), **axes}
             sizes = ", ".join(map(str, sorted(set(seen))[:6]))
             reasons[axis.name] = f"recorded at {sizes}{', ...' if len(set(seen)) > 6 else ''}"

@@ -94,6 +94,9 @@ class _Application:
         options, stems = self.options, set[str]()
         self._require_parts([site.path for site in self.sites])
         report_progress("Recording the scenario")
+        if any(map(nn.parameter.is_lazy, [*self.modules.parameters(), *self.modules.buffers()])):
+            with exporting(nn.Module()):  # lazy layers take their weights, which can't be undone
+                Run().make(self.scenario, {})
         recorder = Recorder(self.sites, not options.parts, self._sample_size)
         try:
             with self._as_it_was():

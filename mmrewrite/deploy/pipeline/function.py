@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from mmrewrite.capture.inputs import Inputs
+from mmrewrite.capture.sizes.traced_arrays import TracedArray
 from mmrewrite.capture.structure import children, with_items
 from mmrewrite.core.annotations import signature_of
 from mmrewrite.deploy.pipeline.effects import RESULT, Arguments, Effects, Source, Unstorable, follow
@@ -134,6 +135,8 @@ def as_tensor(value: Any) -> torch.Tensor:
     """Return a tensor, an array or a number as a tensor, with none of a float's digits lost."""
     if torch.is_tensor(value):
         return value
+    if isinstance(value, TracedArray):
+        return value.tensor
     if isinstance(value, (np.ndarray, np.generic, complex)):
         return torch.as_tensor(value)
     if isinstance(value, (bool, torch.SymBool)):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mmrewrite.backends.base import get_backend
 from mmrewrite.capture.binding import as_tensor as as_input
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import describe_inputs
@@ -145,7 +146,8 @@ def _variant(
     known = [*names, *named_arguments(model.forward, example)]
     declared, _ = describe_inputs(model, example, _those_of(axes, known))
     flat = _flat(model, [example, *others])
-    found = find_axes(declared, flat, lambda tensors: attempt(model, example, tensors))
+    bounded = get_backend(config.backend).bounded_axes
+    found = find_axes(declared, flat, lambda tensors: attempt(model, example, tensors), bounded)
     # Nobody asked for the range of an axis that merely varied, so it may be less than all sizes.
     narrow = not declared.axes if config.ir.narrow is None else config.ir.narrow
     calib = {**(config.calib or {}), "data": recorded, "preprocess": None}

@@ -172,6 +172,28 @@ def test_each_part_has_its_own_precision_and_is_calibrated_on_its_calls(tmp_path
         assert 1e-4 < (run(app, 3) - expected).norm() / expected.norm() < 0.05
 
 
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.LazyLinear(2)
+
+    def forward(self, x):
+        return self.linear(x).detach().numpy(), "scores"
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "executorch"])
+def test_a_lazy_part_that_returns_an_array_runs_where_axes_need_bounds_too(tmp_path, backend):
+    pytest.importorskip(backend)
+    app, x = Head(), torch.randn(12, 4)
+    mmrewrite.export_pipeline(
+        app, lambda: (app(x[:2]), app(x[:3])), work_dir=tmp_path, backend=backend
+    )
+    with mmrewrite.deployed(app, tmp_path):
+        scores, name = app(x)
+    assert type(scores) is type(app(x)[0]) and name == "scores"
+    assert_close(scores, app(x)[0])
+
+
 def test_the_command_takes_the_application_and_its_scenario_from_a_factory(tmp_path, capsys):
     (tmp_path / "two_steps.py").write_text(
         "import torch, types\n"
