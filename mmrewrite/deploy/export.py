@@ -35,7 +35,7 @@ from mmrewrite.deploy.stages.publish import ExportResult, make_loadable, publish
 from mmrewrite.deploy.stages.verify import unverified, verify
 from mmrewrite.deploy.trials import Trials
 from mmrewrite.deploy.workdir import staging_for
-from mmrewrite.errors import ExportError, MismatchError
+from mmrewrite.errors import ConfigError, ExportError, MismatchError
 
 
 @explaining_moved_names()
@@ -91,16 +91,19 @@ def export_together(
     `finish` gets a folder that `load` can open, once every function has passed. It may add sections
     to the report, refuse the whole with an error, and write further files, whose names it returns.
     """
-    target, folder = (
-        usable_backend([each.config for each in requests]),
-        Path(work_dir).expanduser().resolve(),
-    )
+    target = usable_backend([each.config for each in requests])
+    folder = Path(work_dir).expanduser().resolve()
     with staging_for(folder) as staging, collecting_sections() as sections:
         with Runtime(target, start=check) as runtime, contextlib.ExitStack() as models:
             for model in dict.fromkeys(request.model for request in requests):
                 models.enter_context(exporting(model))
-            functions = [each for request in requests for each in prepare(request, staging)]
-            captures = [_capture(function) for function in functions]
+            functions, captures = list[PreparedFunction](), []
+            for request in requests:
+                with _naming(request):
+                    functions += prepare(request, staging)
+            for function in functions:
+                with _naming(function.request):
+                    captures.append(_capture(function))
             built = build(captures, staging)
             verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
         further: Sequence[str] = ()
@@ -112,6 +115,21 @@ def export_together(
                 error.report.error = str(error)
                 raise
         return publish(verdicts, report_on(subject, verdicts, sections), folder, check, further)
+
+
+@contextlib.contextmanager
+def _naming(request: Request) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, ExportError) as error:
+        _name_part(request, error)
+        raise
+
+
+def _name_part(request: Request, error: Exception) -> None:
+    """Say which of several functions an error is about."""
+    if request.is_piece:
+        error.args = (f"In the part {request.config.build.stem}: {error}",)
 
 
 def _capture(function: PreparedFunction) -> CapturedFunction:
@@ -133,8 +151,11 @@ def _capture(function: PreparedFunction) -> CapturedFunction:
 def _verify_each(built: Sequence[BuiltFunction], runtime: Runtime) -> Iterator[VerifiedFunction]:
     """Stop at the first function that is wrong."""
     for each in built:
-        yield (verdict := verify(each, runtime, Trials(each.function, runtime)))
+        with _naming(each.function.request):
+            verdict = verify(each, runtime, Trials(each.function, runtime))
+        yield verdict
         if verdict.error:
+            _name_part(each.function.request, verdict.error)
             return
 
 
