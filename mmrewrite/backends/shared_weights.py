@@ -83,7 +83,7 @@ def _behind_transpose(value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
 
     graph, name = value.graph, f"{value.name}.T"
     assert isinstance(graph, ir.Graph) and value.name
-    weight = ir.val(name, tensor.dtype, tensor.shape, const_value=ir.Tensor(tensor.numpy()))
+    weight = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=ir.Tensor(tensor.numpy()))
     del graph.initializers[value.name]
     graph.initializers.add(weight)
     value.const_value = None

@@ -15,6 +15,10 @@ from mmrewrite.comparison import identical
 from mmrewrite.errors import MismatchError
 from mmrewrite.runtime.signature import Signature
 
+USE_STATEFUL = (
+    "Export it with stateful=True, or --stateful, and the runner carries that state from call to "
+    "call."
+)
 CALLS = 12
 
 
@@ -87,9 +91,7 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
         line = line or line_of_change(reference, calls, list(places))
         raise MismatchError(
             f"The model keeps state between calls in {', '.join(names[:6])}, so a file would be "
-            f"right on the first call only.{at(line)}\n"
-            "Export it with stateful=True, or --stateful, and the runner carries that state from "
-            "call to call.",
+            f"right on the first call only.{at(line)}\n{USE_STATEFUL}",
             stage="capture",
         )
 

@@ -78,7 +78,7 @@ def _inputs(
             raise ExportError(f"It needs the argument {name!r}.")
     given = flat_inputs(signature, args, kwargs, same_types=True)
     for index, spec in enumerate(specs if variant.numbers else ()):
-        kind = float if spec.dtype_name == "float64" else int
+        kind: type = float if spec.dtype_name == "float64" else int
         if spec.name in variant.numbers and type(number := given[index]) is kind:
             if spec.shape and number < 0:
                 raise ExportError(f"{spec.name} is a count, and can't be {number}.")

@@ -42,7 +42,7 @@ class OwnClasses:
         if kind is torch.device:
             return kind(layout["repr"])
         if issubclass(kind, enum.Enum):
-            return kind[layout["repr"]]
+            return kind.__members__[layout["repr"]]
         if reason := why_not_constructible(kind):
             raise ExportError(
                 f"The manifest names the class {kind.__name__}{reason}. Export again."
@@ -92,6 +92,7 @@ def _find(name: str) -> type:
 
 
 def _subclasses(root: type) -> Iterator[type]:
+    kind: type
     for kind in type.__subclasses__(root):
         yield kind
         yield from _subclasses(kind)

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from mmrewrite.capture.model_state import ModelState, exporting
+from mmrewrite.checking.statefulness import USE_STATEFUL
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.config.pipeline import PipelineConfig, parse_pipeline
 from mmrewrite.core.moved_names import explaining_moved_names
@@ -67,7 +68,7 @@ def export_pipeline(
     with one_at_a_time():
         application = _Application(app, scenario, config, options)
         variants = application.record()
-    with _explaining_deviations(variants):
+    with _in_terms_of_parts(variants):
         requests = [variant.request for variant in variants]
         return export_together(app, requests, work_dir, finish=application.compare)
 
@@ -176,11 +177,14 @@ def _require_inputs(by_input: Any, variants: Sequence[RecordedVariant], where: s
 
 
 @contextlib.contextmanager
-def _explaining_deviations(variants: Sequence[RecordedVariant]) -> Iterator[None]:
-    """The check sees a call that has other effects than the recorded ones only as wrong outputs."""
+def _in_terms_of_parts(variants: Sequence[RecordedVariant]) -> Iterator[None]:
+    """Reword refusals. The check sees a call with unusual effects only as wrong outputs."""
     try:
         yield
     except MismatchError as error:
+        # An application may reset the state, and a runner that held it would not know.
+        advice = f"A part can't be stateful. Pass the state as an argument. {FURTHER_IN}"
+        error.args = (str(error).replace(USE_STATEFUL, advice),)
         for variant in variants:
             if (deviation := variant.expected.deviation) and "outputs, not 0" in str(error):
                 error.args = (

@@ -42,7 +42,12 @@ class PartFunction(nn.Module):
 
     def __init__(self, site: Site, numbers: Sequence[str] = ()):
         super().__init__()
-        self.owner, self.attribute, self.numbers = site.owner, site.attribute, numbers
+        self._attribute, self._numbers = site.attribute, numbers
+        *steps, last = site.path.split(".")
+        # Messages and the names of weights start with the owner's name.
+        name = last if last != site.attribute else steps[-1] if steps else "app"
+        self._name = f"{name}_" if hasattr(self, name) or name in ("held", "expected") else name
+        setattr(self, self._name, site.owner)
         if not isinstance(site.owner, nn.Module):  # so that rules and quantizers find its modules
             self.held = nn.ModuleList(outermost(modules_in(site.owner)))
         self.forward = functools.partial(self._forward)
@@ -59,11 +64,11 @@ class PartFunction(nn.Module):
         return result, arguments, arguments.effects(result, changed)
 
     def _function(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(self.owner, self.attribute)
+        function: Callable[..., Any] = getattr(getattr(self, self._name), self._attribute)
         return function
 
     def _with_numbers(self, inputs: Inputs) -> Inputs:
-        return convert(self._function(), inputs, self.numbers, _as_number)
+        return convert(self._function(), inputs, self._numbers, _as_number)
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         expected, inputs = self.expected(), Inputs(args, kwargs)

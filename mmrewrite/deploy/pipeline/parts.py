@@ -9,7 +9,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import MethodType, ModuleType
+from types import MethodType, ModuleType, new_class
 from typing import Any
 
 from torch import nn
@@ -171,7 +171,8 @@ def _install(site: Site, interceptor: Interceptor) -> _Swap:
     own: Any = stand_in if is_method else staticmethod(method)
     try:
         members = {"__slots__": (), "__module__": kind.__module__, name: own}
-        object.__setattr__(owner, "__class__", type(kind)(kind.__name__, (kind,), members))
+        subclass = new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
+        object.__setattr__(owner, "__class__", subclass)
     except TypeError as error:
         raise ConfigError(
             f"The part {site.path} can't be replaced, as a {kind.__name__} takes no other "

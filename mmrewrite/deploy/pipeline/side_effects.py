@@ -45,7 +45,7 @@ def writes_of(model: nn.Module, call: Callable[[], object]) -> Writes:
     filled = [tensor for tensor, version in versions.items() if tensor._version != version]
     return Writes(
         [
-            name.removeprefix("owner.")
+            name.partition(".")[2]
             for name in (*snapshot.changed_names(), *map(names.get, filled))
             if name
         ],

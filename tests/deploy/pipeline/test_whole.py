@@ -77,6 +77,20 @@ def test_a_value_that_a_part_leaves_in_an_attribute_may_not_be_read_outside_it(t
     assert result.report.status == "passed" and app.total == x.sum()
 
 
+def test_a_part_with_state_is_refused_under_its_own_name(tmp_path):
+    class Total(nn.Module):
+        total = 0
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    app = nn.ModuleDict({"summer": Total()})
+    message = r"(?s)In the part summer: .*in summer\.total.*Pass the state as an argument"
+    with pytest.raises(MismatchError, match=message):
+        mmrewrite.export_pipeline(app, lambda: app.summer(torch.ones(2)), work_dir=tmp_path)
+
+
 def test_a_result_that_cannot_be_compared_is_not_called_passed(tmp_path):
     app, generator = nn.Tanh(), torch.Generator()
 
