@@ -34,14 +34,20 @@ def classifier():
     model = network(1000)
     return SourcedModel(model, tasks=[ImageClassifier(model, TRANSFORM)])
 
+class Named(nn.Sequential):
+    def forward(self, x):
+        return {"rows": super().forward(x)}
+
 class Boxes(ObjectDetector):
+    outputs = ("rows",)
+
     def decode(self, outputs, size):
-        rows = outputs["output"].reshape(100, 5).sigmoid()
+        rows = outputs["rows"].reshape(100, 5).sigmoid()
         boxes = 32 * torch.cat([rows[:, :2], rows[:, :2] + rows[:, 2:4]], 1)
         return {"boxes": boxes, "scores": rows[:, 4], "labels": torch.arange(100) % 10}
 
 def detector():
-    model = network(500)
+    model = Named(network(500))
     return SourcedModel(model, tasks=[Boxes(model, TRANSFORM, list("abcdefghij"))])
 """
 OURS = """

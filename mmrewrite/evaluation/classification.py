@@ -12,7 +12,7 @@ from pathlib import Path
 from mmrewrite.errors import ConfigError
 from mmrewrite.evaluation import datasets
 from mmrewrite.evaluation.files import Files
-from mmrewrite.evaluation.labels import distinct, match_labels
+from mmrewrite.evaluation.labels import NoLabelFits, distinct, match_labels
 from mmrewrite.evaluation.samples import Dataset, DataSpec, Metric, Sample, Scores, known, library
 from mmrewrite.runtime.tasks import Task
 from mmrewrite.runtime.tasks.classification import Scored
@@ -44,7 +44,11 @@ def open_data(task: Task, data: DataSpec) -> Dataset:
     if not files or not any(_folder_of(path, data) for path in files):
         expected = f"a folder with a folder for each class, or a CSV of {','.join(single)}"
         return datasets.unlabelled(task, data, expected)
-    classes, notes = _classes(task, filter(None, (_folder_of(x, data) for x in files)), data.path)
+    folders = filter(None, (_folder_of(path, data) for path in files))
+    try:
+        classes, notes = _classes(task, folders, data.path)
+    except NoLabelFits as error:  # such as photos by year, which still serve for agreement
+        return replace(datasets.unlabelled(task, data), unlabelled=str(error))
 
     def sample(path: Path) -> Sample:
         if folder := _folder_of(path, data):

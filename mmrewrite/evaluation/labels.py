@@ -17,6 +17,10 @@ _IMAGENET_CLASSES = 1000
 _ALIASES = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 
 
+class NoLabelFits(ConfigError):
+    """Not one of the data's labels is a class of the model, so they may be no labels at all."""
+
+
 def distinct(labels: Sequence[str]) -> list[str]:
     """Add its index to a label that several classes have, as ImageNet's two "crane"s do."""
     counts = Counter(labels)
@@ -43,7 +47,9 @@ def match_labels(
     if all(map(_WORDNET_ID.match, found)) and not all(fitting.values()):
         fitting = _by_wordnet_id(found, labels, names)
         notes = ["The model's classes are taken to be ImageNet's."] * are_numbered(labels)
-    elif len(indices) == len(found) and not any(map(_INDEX.fullmatch, labels)):
+    elif len(indices) == len(found) and (
+        are_numbered(labels) or not any(map(_INDEX.fullmatch, labels))
+    ):
         fitting = {x: [index] if index < len(labels) else [] for x, index in indices.items()}
         first = sorted({index for index in indices.values() if index < len(labels)})[:3]
         read = ", ".join(f"{index} is {labels[index]!r}" for index in first)
@@ -51,7 +57,8 @@ def match_labels(
     elif len(indices) == len(found):
         fitting = {x: fitting[x] or names.find(str(index)) for x, index in indices.items()}
     if unmatched := [label for label, classes in fitting.items() if len(classes) != 1]:
-        raise ConfigError(_refusal(unmatched, fitting[unmatched[0]], labels, where))
+        kind = ConfigError if any(fitting.values()) else NoLabelFits
+        raise kind(_refusal(unmatched, fitting[unmatched[0]], labels, where))
     return {label: classes[0] for label, classes in fitting.items()}, notes
 
 

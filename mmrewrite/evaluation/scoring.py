@@ -122,7 +122,8 @@ def evaluate(
             comparison.update(sample.name, results["pytorch"], results["deployment"])
     if not scored:
         first = f" {skipped[0].input}: {skipped[0].reason}" if skipped else ""
-        raise ConfigError(f"None of the {len(skipped)} samples could be scored.{first}")
+        hint = " --data-root names the folder of the files." * ("There is no" in first)
+        raise ConfigError(f"None of the {len(skipped)} samples could be scored.{first}{hint}")
     scores = {side: {k: float(x) for k, x in m.compute().items()} for side, m in metrics.items()}
     notes = [*dataset.notes, *filter(None, [dataset.unlabelled])]
     if scores and not scores["deployment"]:

@@ -56,6 +56,18 @@ def test_a_folder_of_classes_counts_all_that_it_cannot_score(scripted, score, sa
     assert "photo.heic" in found.notes[0]
 
 
+def test_folders_are_no_labels_only_if_none_is_a_class(scripted, score, save):
+    task = scripted("image-classification", by_brightness, ["cat", "dog"])
+    save("data/march/1.png", [[1]])
+    found = score(task, "data", as_reference(task))
+    assert (found.scores, found.agreement.value) == ({}, 1) and "'march'" in found.notes[0]
+    with pytest.raises(ConfigError, match="'march'"):
+        score(task, "data")
+    save("data/cat/1.png", [[1]])
+    with pytest.raises(ConfigError, match="'march'"):
+        score(task, "data", as_reference(task))
+
+
 def test_classes_of_one_name_are_told_apart(scripted, score, save):
     save("images/a.png", [[1]])
     save("images/b.png", [[2]])

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -111,9 +112,13 @@ def _show_agreement(agreement: Agreement, terminal: Terminal) -> None:
         terminal.print("They differ most on:")
     for each in agreement.most_different:
         terminal.print(f"  {one_line(each.input)}, by {each.difference:.2g}")
-        sides = {"PyTorch:": each.pytorch, "deployment:": each.deployment}
-        for side, lines in sides.items() if each.pytorch != each.deployment else ():
-            shown = "; ".join([*lines[:_LINES_SHOWN], *["..."] * (len(lines) > _LINES_SHOWN)])
+        pairs = enumerate(itertools.zip_longest(each.pytorch, each.deployment))
+        start = next((n for n, (theirs, ours) in pairs if theirs != ours), None)
+        if start is None:
+            continue
+        for side, lines in (("PyTorch:", each.pytorch), ("deployment:", each.deployment)):
+            end = start + _LINES_SHOWN
+            shown = "; ".join(["..."][:start] + [*lines[start:end]] + ["..."] * (len(lines) > end))
             terminal.print(f"    {side:12}{one_line(shown)}", "dim")
 
 
