@@ -190,3 +190,14 @@ def test_pretrained_detr(deploy_task, without_torch, photos):
     assert any(answers)
     for actual, path in zip(answers, photos, strict=True):
         assert_same_boxes(actual, name, path)
+
+
+@pytest.mark.slow
+def test_a_deployed_yolos(deploy_task, without_torch, photos, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.YolosConfig(image_size=[64, 96], num_detection_tokens=20, **TINY, **NAMES)
+    processor = transformers.YolosImageProcessor(size={"shortest_edge": 64, "longest_edge": 133})
+    saved(tmp_path, transformers.YolosForObjectDetection(config), processor)
+    (actual,) = without_torch(deploy_task(tmp_path), photos[1:2])
+    assert actual
+    assert_same_boxes(actual, tmp_path, photos[1])

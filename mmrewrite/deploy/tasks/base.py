@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from mmrewrite.config.task import AUTO
 from mmrewrite.deploy.sources.base import Example, SourcedModel
-from mmrewrite.errors import ConfigError
+from mmrewrite.errors import ConfigError, RewriteError, summarize
 from mmrewrite.runtime.signature import ValueRange
 from mmrewrite.runtime.tasks.base import task_class
 
@@ -104,8 +105,23 @@ def find_task(
         raise ConfigError(f"This {kind} doesn't fit {name}. Use --task {' or '.join(fitting)}.")
     task = model.tasks[0 if name == AUTO else fitting.index(name)]
     if labels:
-        task.labels = require_one_each(labels, len(task.labels))
+        with explaining_failures(task):
+            task.labels = require_one_each(labels, len(task.labels))
     return task
+
+
+@contextlib.contextmanager
+def explaining_failures(task: SourcedTask) -> Iterator[None]:
+    """Raise what goes wrong in the model or its library as a `ConfigError`."""
+    try:
+        yield
+    except RewriteError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"Running the model for {task.name} failed in PyTorch ({summarize(error)}). Check that "
+            "it takes what its library's preprocessing gives, or deploy it without --task."
+        ) from error
 
 
 def require_one_each(labels: Sequence[str], count: int) -> list[str]:

@@ -12,8 +12,8 @@ import torch
 
 from mmrewrite.backends import DEFAULT_BACKEND
 from mmrewrite.backends.base import BuildOptions
-from mmrewrite.capture.inputs import Inputs, as_module, positional_names
-from mmrewrite.capture.refusals import explaining
+from mmrewrite.capture.inputs import Inputs, as_module
+from mmrewrite.capture.signature import describe_inputs
 from mmrewrite.config import DeployConfig, IrConfig, parse_config
 from mmrewrite.config.documents import read_text
 from mmrewrite.core.progress import report_progress
@@ -22,7 +22,7 @@ from mmrewrite.deploy.export import export_together
 from mmrewrite.deploy.records import Request
 from mmrewrite.deploy.sources.shapes import parse_shape
 from mmrewrite.deploy.stages.publish import ExportResult
-from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart
+from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart, explaining_failures
 from mmrewrite.deploy.tasks.checking import check_task
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.tasks.base import task_class
@@ -51,7 +51,7 @@ def export_task(
             "A task sizes its inputs as the model's library does. Remove input_shape, or --task."
         )
     report_progress(f"Preparing the steps of {task.name}")
-    with explaining(f"The steps of {task.name} could not be prepared", model), torch.no_grad():
+    with explaining_failures(task), torch.no_grad():
         samples = [_read(task, each) for each in inputs] or [task.read(task.examples()[0])]
         samples += map(task.read, task.check_inputs(samples[0]))
         parts = task.parts(samples[0])
@@ -65,8 +65,8 @@ def export_task(
             f"{task.name} has several networks ({', '.join(networks)}), and calib_config.data can "
             "calibrate only one. Use fp16, or export the model as a pipeline for INT8."
         )
-    here = [each for each in requests.values() if each.config.backend == config.backend]
-    apart = [each for each in requests.values() if each not in here]
+    apart = [] if _holds_steps(config) else [requests[x] for x in ordered if x not in networks]
+    here = [each for each in requests.values() if each not in apart]
     stems = {
         name: (f"{STEPS}/" if requests[name] in apart else "") + requests[name].config.build.stem
         for name in parts
@@ -82,7 +82,9 @@ def export_task(
         if apart:
             steps = export_together(model, apart, folder / STEPS, check=check)
             written += [f"{STEPS}/{file.name}" for file in steps.files]
-            text = f"The steps run in ONNX Runtime. Their report is {STEPS}/report.html."
+            text = (
+                f"The steps run in ONNX Runtime, on the CPU. Their report is {STEPS}/report.html."
+            )
             add_section(Section("Steps", [text], not_run=steps.report.not_run))
         if check:
             check_task(task, networks, folder, samples)
@@ -114,7 +116,7 @@ def _request(
         config = replace(config, ir=ir, build=build, ranges={}, task=None)
     if part.role == "step":
         config = _for_step(config)
-    own = [*positional_names(module, len(example.args))[: len(example.args)], *example.kwargs]
+    own = [spec.name for spec in describe_inputs(module, example)[0].inputs]
     renamed = dict(zip(own, config.ir.input_names, strict=False))
     axes = {renamed.get(key, key): dict(each) for key, each in part.example.dynamic_axes.items()}
     for key, each in (config.ir.dynamic_axes or {}).items():
@@ -136,9 +138,13 @@ def _request(
     )
 
 
+def _holds_steps(config: DeployConfig) -> bool:
+    """Steps need integers, float64 and unbounded sizes, which ONNX Runtime has on the CPU."""
+    return config.backend == DEFAULT_BACKEND and "providers" not in config.build.settings
+
+
 def _for_step(config: DeployConfig) -> DeployConfig:
-    """Few other backends have the integers, the float64 and the unbounded sizes that steps need."""
-    if config.backend == DEFAULT_BACKEND:
+    if _holds_steps(config):
         return replace(config, build=replace(config.build, precision="fp32"), calib=None)
     plain = parse_config({"rewrite_config": config.raw.get("rewrite_config")}, DEFAULT_BACKEND)
     return replace(plain, ir=IrConfig(stem=config.ir.stem), build=BuildOptions(config.ir.stem))

@@ -47,7 +47,7 @@ class _Detector(ObjectDetector):
         from torchvision.transforms.functional import to_tensor
 
         super().__init__(model, to_tensor)
-        self.weights = weights
+        self.weights, self.value_ranges = weights, {"images.0": (0, 1)}
         self.threshold = getattr(getattr(model, "roi_heads", model), "score_thresh", 0.0)
 
     def arguments(self, pixels: Tensor, inside: Tensor) -> dict[str, Any]:

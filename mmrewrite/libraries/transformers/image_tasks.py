@@ -108,7 +108,9 @@ class _Detector(_WithProcessor, ObjectDetector):
         found = self.processor.post_process_object_detection(
             SimpleNamespace(**outputs), threshold=-1.0, target_sizes=size[None]
         )
-        return {name: found[0][name] for name in ("boxes", "scores", "labels")}
+        boxes, scores, labels = (found[0][name] for name in ("boxes", "scores", "labels"))
+        # Where all of a query's scores underflow, its best class is up to the softmax kernel.
+        return {"boxes": boxes, "scores": scores, "labels": labels.where(scores > 1e-30, 0)}
 
 
 _HEADS: Mapping[str, type[_Classifier | _Segmenter | _Detector]] = {

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torchvision.transforms import ToTensor
+from torchvision.transforms import CenterCrop, Compose, Resize, ToTensor
 
 import mmrewrite
 from mmrewrite import ConfigError, ExportError
@@ -19,6 +19,7 @@ from mmrewrite.plugins import (
     Example,
     ImageClassifier,
     ImageSegmenter,
+    ObjectDetector,
     SourcedModel,
     SourcedTask,
     Task,
@@ -230,6 +231,15 @@ def test_a_map_has_the_images_size(tmp_path):
     assert load_task(tmp_path)(PHOTO) == {"labels": list("abcdefghijk"), "map": classes.tolist()}
 
 
+@pytest.mark.parametrize(
+    ("kind", "step", "said"),
+    [(ImageSegmenter, CenterCrop(8), "misplaced"), (ObjectDetector, Resize((8, 8)), "resizes")],
+)
+def test_a_transform_that_would_misplace_results_is_refused(kind, step, said):
+    with pytest.raises(ConfigError, match=said):
+        kind(nn.Conv2d(3, 2, 1), Compose([step, ToTensor()])).parts(PHOTO)
+
+
 def test_a_plugins_task_with_a_network_in_reduced_precision(tmp_path):
     options = "--task=loudness", "--cfg-options", "backend_config.precision=fp16"
     assert deploy("loudness", tmp_path, *options) == 0
@@ -244,6 +254,14 @@ def test_steps_stay_in_onnx_runtime_beside_another_backend(tmp_path):
     assert (tmp_path / "steps/average.onnx").is_file() and (tmp_path / "end2end.pt").is_file()
     task = load_task(tmp_path, trust_code=True)
     assert task("Hello") == pytest.approx(loudness().tasks[0]("Hello"))
+
+
+def test_a_network_that_cant_run_here_leaves_the_check_incomplete(tmp_path):
+    options = "--task=auto", "--cfg-options", "backend_config.providers=MIGraphXExecutionProvider"
+    assert deploy("loudness", tmp_path, *options) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["status"] == "not run"
+    assert any("ran on PyTorch's network alone" in text for text in report["not_run"])
 
 
 def test_steps_that_dont_give_the_librarys_answer_are_refused(tmp_path, capsys):

@@ -60,7 +60,7 @@ BOX = {"height": 48, "width": 64}
         ("MobileViT", {"size": {"shortest_edge": 40}, "crop_size": BOX}),  # BGR, and padded
         ("Detr", {"size": BOUNDED}),
         ("Detr", {"size": {"max_height": 48, "max_width": 64}, "pad_size": BOX}),
-        ("Yolos", {"size": {"shortest_edge": 128, "longest_edge": 333}}),
+        ("Yolos", {"size": {"shortest_edge": 96, "longest_edge": 213}}),
     ],
 )
 def test_transformers(name, options):

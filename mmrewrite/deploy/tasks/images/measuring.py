@@ -57,14 +57,15 @@ def measure(transform: Transform, longest: int | None = None) -> Preprocessing:
 
     `longest` is the limit on the longer side, where the library states one.
     """
-    trials = {sides: _watch(transform, sides) for sides in _SIZES}
+    tried = {sides: _watch(transform, sides) for sides in _SIZES}
+    trials = {sides: trial for sides, trial in tried.items() if trial}
     shapes = {trial.shape[1:] for trial in trials.values()}
     canvas = (min(shapes)[0], min(shapes)[1]) if len(shapes) == 1 else None
     if canvas is None and any(trial.shape[1:] != trial.resized for trial in trials.values()):
         raise _unknown("crops or pads to a size that varies")
     rule = _size_rule(transform, trials, longest)
     steps = Preprocessing(rule, trials[sizing.SQUARE].resample, canvas, *_colours(transform))
-    images = [_noise(sides) for sides in (*_SIZES[:4], *_placements(rule, canvas))]
+    images = [_noise(sides) for sides in (*list(trials)[:4], *_placements(rule, canvas))]
     pairs = [(torch.tensor(image), transform(Image.fromarray(image))) for image in images]
     for anchor in ANCHORS if canvas else [steps.anchor]:
         if found := _confirmed(replace(steps, anchor=anchor), pairs):
@@ -96,8 +97,11 @@ class _Interpolations(TorchFunctionMode):
         return result
 
 
-def _watch(transform: Transform, sides: Sides) -> _Trial:
-    """Run the transform on a blank image, and see how it has Pillow or torch resize that."""
+def _watch(transform: Transform, sides: Sides) -> _Trial | None:
+    """Run the transform on a blank image, and see how it has Pillow or torch resize that.
+
+    Return None if it refuses an image of this shape, as when a side would round to 0.
+    """
     resizes: list[Any] = []
     original, reorders = Image.Image.resize, pillow_reorders()
 
@@ -108,8 +112,13 @@ def _watch(transform: Transform, sides: Sides) -> _Trial:
         resizes.append(((size[1], size[0]), FixedPoint(name, False, reorders)))
         return original(image, size, resample, *a, **k)
 
-    with mock.patch.object(Image.Image, "resize", resize), _Interpolations(resizes):
-        shape = transform(Image.new("RGB", sides[::-1])).shape
+    try:
+        with mock.patch.object(Image.Image, "resize", resize), _Interpolations(resizes):
+            shape = transform(Image.new("RGB", sides[::-1])).shape
+    except ValueError:
+        if sides == sizing.SQUARE:
+            raise
+        return None
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise _unknown(f"gives the shape {list(shape)}, and not that of one RGB or grey image")
     if len(resizes) > 1:
@@ -124,12 +133,13 @@ def _size_rule(
     transform: Transform, trials: Mapping[Sides, _Trial], longest: int | None
 ) -> SizeRule:
     """Return a rule that gives the trials' sizes. Where two such rules differ, ask again."""
-    square, wide, tall = (trials[x].resized for x in (sizing.SQUARE, sizing.WIDE, sizing.TALL))
+    square = trials[sizing.SQUARE].resized
+    wide, tall = (trials[x].resized if x in trials else square for x in (sizing.WIDE, sizing.TALL))
     rules = list(sizing.candidates(square, wide, tall, longest))
     for sides in (*trials, *_RANDOM):
-        if sides in trials or (rules[1:] and len({_sized(rule, sides) for rule in rules}) > 1):
-            seen = (trials.get(sides) or _watch(transform, sides)).resized
-            rules = [rule for rule in rules if _sized(rule, sides) == seen]
+        is_telling = rules[1:] and len({_sized(rule, sides) for rule in rules}) > 1
+        if trial := trials.get(sides) or (_watch(transform, sides) if is_telling else None):
+            rules = [rule for rule in rules if _sized(rule, sides) == trial.resized]
     if not rules:
         raise _unknown("chooses the image's size by a rule of its own")
     return rules[0]

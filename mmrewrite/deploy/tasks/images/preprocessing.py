@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmrewrite.capture.sizes.derived_sizes import derived_size
 from mmrewrite.deploy.tasks.images.resampling import FixedPoint
-from mmrewrite.deploy.tasks.images.sizing import Sides, SizeRule
+from mmrewrite.deploy.tasks.images.sizing import TALL, WIDE, Sides, SizeRule
 
 _MOST_ASPECT = 20
 
@@ -58,6 +58,11 @@ class Preprocessing:
         black, white = _by_channel(self.black), _by_channel(self.white)
         values = pixels.float() / 255 * (white - black) + black
         return torch.where(inside, values, _by_channel(self.fill)) if self.fill else values, inside
+
+    def reframes(self) -> bool:
+        """Say whether the result is cropped or padded, and not just the whole image."""
+        sizes = (self.size_rule(torch.tensor(sides).double()) for sides in (WIDE, TALL))
+        return any(self.canvas not in (None, tuple(size.tolist())) for size in sizes)
 
     def limits(self) -> list[str]:
         """Return conditions on `height` and `width`, if a thin image would grow without bound."""

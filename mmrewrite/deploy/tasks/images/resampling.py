@@ -38,7 +38,7 @@ FILTERS: Mapping[str, tuple[int, Callable[[Tensor], Tensor]]] = {
 class _Taps(NamedTuple):
     """The inputs of each output and their weights, as outputs x groups x taps."""
 
-    index: Tensor
+    inputs: Tensor
     weights: Tensor
     one: Tensor  # the weight that stands for 1
 
@@ -98,9 +98,9 @@ def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
 
 def _all_or_one(taps: _Taps, is_used: Tensor) -> tuple[_Taps, Tensor]:
     """Keep only the first output unless `is_used`. Also return the index that makes up for that."""
-    index = torch.arange(taps.index.shape[0]) * is_used
+    index = torch.arange(taps.inputs.shape[0]) * is_used
     kept = torch.arange(derived_size(index.max() + 1, None))
-    some = _Taps(taps.index.index_select(0, kept), taps.weights.index_select(0, kept), taps.one)
+    some = _Taps(taps.inputs.index_select(0, kept), taps.weights.index_select(0, kept), taps.one)
     return some, index
 
 
@@ -108,7 +108,9 @@ def _down(image: Tensor, taps: _Taps) -> Tensor:
     """Resize along the first axis. One group of taps takes about as much memory as the image."""
     total = _quotient(taps.one, torch.tensor(2, dtype=torch.int32))
     lines = image.flatten(1)
-    for index, weights in zip(taps.index.unbind(1), taps.weights[..., None].unbind(1), strict=True):
+    for index, weights in zip(
+        taps.inputs.unbind(1), taps.weights[..., None].unbind(1), strict=True
+    ):
         products = F.embedding(index, lines).int() * weights
         total = total + products.sum(1, dtype=torch.int32)
     return _quotient(total, taps.one).clamp(0, 255).to(torch.uint8).unflatten(1, image.shape[1:])

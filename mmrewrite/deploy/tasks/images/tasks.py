@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -18,6 +19,7 @@ from mmrewrite.capture.inputs import positional_names
 from mmrewrite.deploy.sources.base import Example
 from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart, require_one_each
 from mmrewrite.deploy.tasks.images.measuring import measure
+from mmrewrite.deploy.tasks.images.preprocessing import Preprocessing
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.tasks.classification import Scored, ranked
 from mmrewrite.runtime.tasks.detection import Detection, detections
@@ -32,6 +34,7 @@ class _ImageTask(SourcedTask):
     """The parts are `preprocess`, `network` and `postprocess`. A library overrides what differs."""
 
     outputs: Sequence[str] = ()  # those that are used, if the model returns a dict
+    value_ranges: Mapping[str, tuple[float, float]] = {}  # of the model's inputs
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class _ImageTask(SourcedTask):
         return {"outputs": list(self.outputs)}
 
     def examples(self) -> Sequence[np.ndarray]:
-        return [_test_picture(*sides) for sides in ((480, 640), (333, 251), (97, 403))]
+        return [_test_picture(*sides) for sides in ((480, 640), (333, 251), (150, 403))]
 
     def check_inputs(self, example: np.ndarray) -> Sequence[np.ndarray]:
         """Add a part of the example, as a detector finds nothing in a test picture."""
@@ -103,10 +106,10 @@ class _ImageTask(SourcedTask):
         axes = {} if steps.canvas else _axes(arguments)
         network = Example((arguments[first],), {name: arguments[name] for name in rest}, axes)
         outputs = self._used(self.model(*network.args, **network.kwargs))
-        last = self._postprocess(image, outputs, varies=not steps.canvas)
+        last = self._postprocess(image, outputs, steps)
         return {
             "preprocess": TaskPart(preprocess, raw, conditions=limits),
-            "network": TaskPart(self.model, network, "model"),
+            "network": TaskPart(self.model, network, "model", value_ranges=self.value_ranges),
             **({"postprocess": last} if last else {}),
         }
 
@@ -122,9 +125,25 @@ class _ImageTask(SourcedTask):
             )
         return scores
 
+    def _require_whole_image(self, steps: Preprocessing) -> None:
+        """Places are scaled back as if the network had seen the whole image, and nothing else."""
+        if steps.reframes() and self._transform:
+            raise ConfigError(
+                f"The transform crops or pads, so the results of {self.name} would be misplaced. "
+                "Use one that only resizes."
+            )
+        if steps.reframes():
+            warnings.warn(
+                "The library crops or pads an image, and then stretches its result over the whole "
+                "of it. The deployment does the same.",
+                stacklevel=1,
+            )
+
     @abstractmethod
-    def _postprocess(self, image: Tensor, outputs: dict[str, Any], varies: bool) -> TaskPart | None:
-        """Return the last step, given an example and whether the network's input size varies."""
+    def _postprocess(
+        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
+    ) -> TaskPart | None:
+        """Return the last step, given an example and the first step."""
 
 
 class ImageClassifier(_ImageTask):
@@ -144,7 +163,9 @@ class ImageClassifier(_ImageTask):
         logits = self._scores(**self._used(self.call(decoded)))
         return ranked(self.labels, self.activation(logits[0]).numpy(), top_k)
 
-    def _postprocess(self, image: Tensor, outputs: dict[str, Any], varies: bool) -> TaskPart | None:
+    def _postprocess(
+        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
+    ) -> TaskPart | None:
         def postprocess(**outputs: Tensor) -> dict[str, Tensor]:
             return {"scores": self.activation(self._scores(**outputs)[0])}
 
@@ -168,11 +189,14 @@ class ImageSegmenter(_ImageTask):
     def answer(self, decoded: np.ndarray) -> Segments:
         return segments(self.labels, self.class_map(self.call(decoded), *decoded.shape[:2]).numpy())
 
-    def _postprocess(self, image: Tensor, outputs: dict[str, Any], varies: bool) -> TaskPart | None:
+    def _postprocess(
+        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
+    ) -> TaskPart | None:
         def postprocess(image: Tensor, **outputs: Tensor) -> dict[str, Tensor]:
             return {"map": _best_class(self._scores(**outputs), image.shape[:2])}
 
-        axes = _axes(outputs, "rows", "columns") if varies else {}
+        self._require_whole_image(steps)
+        axes = {} if steps.canvas else _axes(outputs, "rows", "columns")
         return TaskPart(postprocess, Example((image,), outputs, _IMAGE_AXES | axes))
 
 
@@ -208,14 +232,22 @@ class ObjectDetector(_ImageTask):
         arrays = tree_map_only(Tensor, Tensor.numpy, dict(found))
         return detections(self.labels, arrays, self.threshold if threshold is None else threshold)
 
-    def _postprocess(self, image: Tensor, outputs: dict[str, Any], varies: bool) -> TaskPart | None:
+    def _postprocess(
+        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
+    ) -> TaskPart | None:
         def postprocess(image: Tensor, **outputs: Any) -> dict[str, Tensor]:
             sides = [torch.scalar_tensor(side, dtype=torch.int64) for side in image.shape[:2]]
             return dict(self.decode(outputs, torch.stack(sides)))
 
-        return (
-            TaskPart(postprocess, Example((image,), outputs, _IMAGE_AXES)) if self.outputs else None
-        )
+        self._require_whole_image(steps)
+        if self.outputs:
+            return TaskPart(postprocess, Example((image,), outputs, _IMAGE_AXES))
+        if steps.resample:
+            raise ConfigError(
+                "The transform resizes, so the model's boxes are not in the image's pixels. Leave "
+                "the resizing to the model, or scale the boxes back in `decode`."
+            )
+        return None
 
 
 def _axes(
