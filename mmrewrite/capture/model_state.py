@@ -30,6 +30,8 @@ class ModelState:
         self.parameters |= {tensor: name for name, tensor in model.named_parameters()}
         self.names = held | self.parameters
         self._values: dict[torch.Tensor, torch.Tensor] = {}
+        arrays = self._snapshot.arrays() if everything else {}
+        self._arrays = {name: (array, array.copy()) for name, array in arrays.items()}
         for tensor in self.names:
             if tensor not in self.parameters and not nn.parameter.is_lazy(tensor):
                 self.keep(tensor)
@@ -43,10 +45,16 @@ class ModelState:
         return {now: before for now, before in self._values.items() if not identical(now, before)}
 
     def reassigned(self) -> list[str]:
-        return self._snapshot.changed_names()
+        return self._snapshot.changed_names() + list(self.written_arrays())
+
+    def written_arrays(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Return each NumPy array that holds other values now, by name, with those that it had."""
+        return {n: (a, was) for n, (a, was) in self._arrays.items() if a.tobytes() != was.tobytes()}
 
     def restore(self) -> None:
         self._snapshot.restore()
+        for array, values in self.written_arrays().values():
+            array[...] = values
         for tensor, before in self.written().items():
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 if tensor.shape == before.shape and tensor.dtype == before.dtype:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmrewrite.capture.forms import ONNX, TORCHSCRIPT
 from mmrewrite.capture.signature import to_array, to_file
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.sizes import describe
@@ -21,13 +22,19 @@ from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.sections import Section
 from mmrewrite.deploy.ranges import inputs_named
 from mmrewrite.deploy.records import PreparedFunction, Request
-from mmrewrite.errors import ConfigError, MismatchError, did_you_mean
+from mmrewrite.errors import ConfigError, ExportError, MismatchError, did_you_mean
+from mmrewrite.onnx.exporter import LOWEST_OPSET
 from mmrewrite.quantization.calibration import quantizers_in
 from mmrewrite.runtime.axes import read_axes
 from mmrewrite.runtime.binding import check_shapes
 from mmrewrite.runtime.manifest import Part
 from mmrewrite.runtime.opening import initial_state
 from mmrewrite.runtime.signature import Signature, TensorSpec
+
+_TRACED_NUMBERS = (
+    "The model keeps a Python number in {}, which TorchScript's tracer would fix at one value.{}\n"
+    f"Export to ONNX from opset {LOWEST_OPSET} or to a program, or keep the number in a tensor."
+)
 
 
 def split_axes(axes: Any, is_stateful: bool) -> tuple[Any, dict[str, Any]]:
@@ -95,6 +102,7 @@ def with_state(
     reference = state.reference(tensors)
     first = reference.first_run(tensors)
     signature = stored or _add_state(given, state, tensors, declared)
+    _require_no_traced_numbers(function, signature, state)
     sizes = signature.sizes_of(tensors)
     if not signature.allows(sizes):
         raise ConfigError(
@@ -111,6 +119,16 @@ def with_state(
         asked_sizes={name: {**sizes, **asked} for name, asked in function.asked_sizes.items()},
         state=state,
     )
+
+
+def _require_no_traced_numbers(
+    function: PreparedFunction, signature: Signature, state: ModelWithState
+) -> None:
+    form, layout = function.backend.form(signature), state.layout
+    is_old = (function.request.config.ir.opset_version or LOWEST_OPSET) < LOWEST_OPSET
+    numbers = [s.name for n, s in enumerate(layout.slots) if s.kind and n != layout.selector]
+    if numbers and (form == TORCHSCRIPT or (form == ONNX and is_old)):
+        raise ExportError(state.refusal(numbers, _TRACED_NUMBERS))
 
 
 def _require_same_inputs(stored: Signature, state: ModelWithState, tensors: Tensors) -> None:

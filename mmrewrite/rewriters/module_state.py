@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -31,7 +32,7 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module, everything: bool = False):
-        self.containers = [
+        self.containers: list[tuple[str, Any, Any]] = [
             (path, item, item if isinstance(item, tuple) else item.copy())
             for path, item in _containers(model, everything)
         ]
@@ -43,6 +44,15 @@ class Snapshot:
             for path, _, before in self.containers
             for key, value in _items(before)
             if isinstance(value, torch.Tensor)
+        }
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the NumPy arrays that the tree held, by path, bar those as large as a data set."""
+        return {
+            join(path, key): value
+            for path, _, before in self.containers
+            for key, value in _items(before)
+            if type(value) is np.ndarray and value.size <= 50 * _LARGEST
         }
 
     def changed(self) -> list[tuple[str, Any]]:

@@ -20,10 +20,14 @@ Session = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 class Buffer(NamedTuple):
-    """A tensor that stays in a runtime's own memory, as state does between calls."""
+    """A tensor that stays in a runtime's own memory, as state does between calls.
+
+    `read()` returns its values.
+    """
 
     handle: Any
     shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
 
 
 class BufferSession(ABC):

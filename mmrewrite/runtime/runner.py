@@ -15,7 +15,7 @@ from mmrewrite.runtime.binding import check_values, flat_inputs, has_limits
 from mmrewrite.runtime.loader import BufferSession
 from mmrewrite.runtime.opening import Opened, open_parts
 from mmrewrite.runtime.signature import TensorSpec
-from mmrewrite.runtime.state import check_stream, starting_state
+from mmrewrite.runtime.state import check_counter, check_stream, counters_of, starting_state
 from mmrewrite.runtime.structure import rebuild
 
 _WIDER = {"bfloat16": "float32", "complex32": "complex64"}  # for the dtypes that NumPy lacks
@@ -50,6 +50,7 @@ class Runner:
         self._flat_arguments = len(flat) if layouts[: len(flat)] == flat else None
         self._allowed: set[tuple[Any, ...]] = set()  # shapes that have passed their check
         self._initial = self._state = opened.initial_state
+        self._counters = counters_of(self._signature, self._bits)
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +90,8 @@ class Runner:
             state = self._state
             if state is self._initial:
                 state = starting_state(self._signature, state, inputs)
+            for index in self._counters:
+                check_counter(self._signature.state_inputs[index], state[index], self._bits)
             outputs, self._state = self._run(inputs, state)
         return outputs
 

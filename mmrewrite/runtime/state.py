@@ -10,7 +10,8 @@ import numpy as np
 
 from mmrewrite.errors import ExportError
 from mmrewrite.runtime.binding import check_shapes
-from mmrewrite.runtime.signature import Signature
+from mmrewrite.runtime.loader import Buffer
+from mmrewrite.runtime.signature import Signature, TensorSpec
 
 
 def starting_state(
@@ -49,6 +50,26 @@ def check_stream(signature: Signature, values: Sequence[Any]) -> None:
                     f"{signature.axes[axis]}. Call reset(), or export again with a wider range."
                 )
     check_shapes(signature, [*values[:count], *shapes])
+
+
+def counters_of(signature: Signature, integer_bits: int) -> list[int]:
+    """Return the places in the state of single integers that are wider than the backend's."""
+    return [
+        index
+        for index, spec in enumerate(signature.state_inputs)
+        if signature.bounds(spec, integer_bits) != signature.bounds(spec)
+        and all(size == 1 for size in spec.shape)
+    ]
+
+
+def check_counter(spec: TensorSpec, value: np.ndarray | Buffer, integer_bits: int) -> None:
+    """Raise `ExportError` once a counter is half way to where the backend would wrap it unseen."""
+    array = value.read() if isinstance(value, Buffer) else value
+    if abs(array.item()) >= 2 ** (integer_bits - 2):
+        raise ExportError(
+            f"{spec.name} has reached {array.item()}, and this backend computes with integers of "
+            f"{integer_bits} bits. Call reset(), or use another backend."
+        )
 
 
 def _sizes_in(signature: Signature, inputs: Sequence[Any]) -> dict[object, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,13 @@ def compile_package(program: Any, path: str, options: Mapping[str, Any]) -> None
     """Compile an exported program into a package at `path`."""
     from torch._inductor import aoti_compile_and_package
 
-    aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
+    from mmrewrite.torch_compat.export_program import gru_as_loop, has_gru_of_any_length
+
+    with contextlib.ExitStack() as stack:
+        if has_gru_of_any_length(program):
+            stack.enter_context(gru_as_loop())
+            stack.enter_context(torch.no_grad())  # a loop has no derivative
+        aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
 
 
 def load_package(path: str, device_index: int) -> Callable[[list[torch.Tensor]], Any]:

@@ -22,9 +22,22 @@ def size_oblivious() -> contextlib.AbstractContextManager[None]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
-def looping_over_time(is_dynamic: bool = True) -> contextlib.AbstractContextManager[None]:
+def looping_over_time(is_dynamic: bool) -> contextlib.AbstractContextManager[None]:
     """Have an LSTM or GRU find its shapes by a loop. Unrolling it would fix the length."""
     return _capture_strategies._patch_dynamic_shape_rnn_decompositions(is_dynamic)  # type: ignore[no-any-return]
+
+
+def gru_as_loop() -> contextlib.AbstractContextManager[None]:
+    """The same for a GRU alone. Inductor can't compile the loop that torch has for an LSTM."""
+    from torch.export._patches import register_gru_while_loop_decomposition
+
+    return register_gru_while_loop_decomposition()
+
+
+def has_gru_of_any_length(program: ExportedProgram) -> bool:
+    """Whether a program has a GRU whose sequences vary in length."""
+    calls = (node.args for node in program.graph.nodes if node.target is torch.ops.aten.gru.input)
+    return any(not isinstance(x.meta["val"].shape[int(rest[-1])], int) for x, *rest in calls)
 
 
 def export_program(

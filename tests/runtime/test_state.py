@@ -70,6 +70,22 @@ def test_a_refused_call_changes_nothing_and_the_states_own_range_holds(folder):
         runner(x)
 
 
+def test_a_counter_is_stopped_before_a_32_bit_backend_wraps_it(deploy):
+    pytest.importorskip("openvino")
+    samples = 0
+
+    def count(x):
+        nonlocal samples
+        samples += 2**28
+        return x + samples // 2**28
+
+    folder = deploy(count, torch.rand(1), backend="openvino", stateful=True, check=False).work_dir
+    runner, x = runtime.load(folder), np.zeros(1, "f")
+    assert [runner(x).item() for _ in range(4)] == [1, 2, 3, 4]
+    with pytest.raises(ExportError, match=r"state\.samples has reached .* 32 bits"):
+        runner(x)
+
+
 def test_a_missing_or_damaged_initial_state_is_named(folder, tmp_path):
     path = shutil.copytree(folder, tmp_path / "copy") / "end2end.state.npz"
     path.write_bytes(path.read_bytes()[:40])

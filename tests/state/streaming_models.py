@@ -26,6 +26,16 @@ class Buffers(nn.Module):
         return self.conv(joined).transpose(1, 2) + self.total
 
 
+class Gru(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.h = nn.GRU(4, 4, 2, batch_first=True), None
+
+    def forward(self, x):
+        x, self.h = self.gru(x, self.h)
+        return x
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -85,6 +95,22 @@ class Table(nn.Module):
         self.cache[:, self.offset : end] = x + self.table[self.offset : end]
         self.offset = end
         return x + self.cache[:, :end].mean(1, keepdim=True)
+
+
+class Ring(nn.Module):
+    """Writes at an index that wraps, and through `.data`."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.offset = torch.randn(80, 4), 0
+        self.register_buffer("ring", torch.zeros(5, 4))
+        self.register_buffer("average", torch.zeros(4))
+
+    def forward(self, x):
+        self.ring.data[self.offset] = x.mean((0, 1))
+        self.average.data = 0.5 * self.average + self.ring.sum(0)
+        self.offset = (self.offset + 1) % 5
+        return x + self.table[self.offset : self.offset + x.shape[1]] + self.average
 
 
 class Peak(nn.Module):

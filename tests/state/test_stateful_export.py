@@ -16,6 +16,7 @@ from streaming_models import (
     Containers,
     FirstCall,
     Frames,
+    Gru,
     Helper,
     Latches,
     Layers,
@@ -25,6 +26,7 @@ from streaming_models import (
     Previous,
     Recurrent,
     Restarts,
+    Ring,
     Table,
     Window,
 )
@@ -33,7 +35,9 @@ from torch.utils._pytree import tree_map
 
 import mmrewrite
 from mmrewrite import Axis, ConfigError, ExportError, MismatchError
+from mmrewrite.capture.state.indexing import StateMode
 from mmrewrite.cli.main import main
+from mmrewrite.torch_compat.export_program import export_program, runnable
 
 TIME, BOTH = {1: Axis("time", max=64)}, {0: Axis("batch", max=16), 1: Axis("time", max=64)}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -63,13 +67,14 @@ def state_of(result):
     [
         (Buffers, TIME, "tail total"),
         (Masked, BOTH, "cache length"),
-        (Table, TIME, "cache offset"),
+        slow(Table, TIME, "cache offset"),
         (Peak, BOTH, "peak phase"),
         (FirstCall, TIME, "mean first"),
         (Numbers, TIME, "step gain level sum"),
         (Window, TIME, "frames.0 frames.1 frames.2 phase"),
         (Frames, TIME, "rest"),
-        (Restarts, BOTH, "h"),
+        slow(Restarts, BOTH, "h"),
+        (Ring, TIME, "ring offset average"),
         slow(Previous, BOTH, "chunk phase"),
         slow(Recurrent, BOTH, "h pair.0 pair.1"),
         slow(Attention, BOTH, "keys values position"),
@@ -88,13 +93,14 @@ def test_each_kind_of_state(tmp_path, make, axes, state):
 @pytest.mark.parametrize(
     "backend, make",
     [
-        ("openvino", Peak),
+        slow("openvino", Peak),
         slow("openvino", Layers),
         slow("tensorrt", Peak),
+        slow("aotinductor", Gru),
         *(
             slow(backend, make)
             for backend in ("executorch", "aotinductor")
-            for make in (functools.partial(Attention, 6), Window, Numbers, Restarts)
+            for make in (functools.partial(Attention, 6), Window, Numbers, Restarts, Ring)
         ),
     ],
 )
@@ -223,6 +229,16 @@ class Waits(Peak):
         return x if previous is None else (x, previous)
 
 
+class InNumPy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = np.zeros(1)
+
+    def forward(self, x):
+        self.count[0] += 1
+        return x * float(self.count[0])
+
+
 class SharesMemory(nn.Module):
     def __init__(self):
         super().__init__()
@@ -238,6 +254,7 @@ class SharesMemory(nn.Module):
     "make, words",
     [
         (Grows, r"chunks.* structures(?s:.*)self\.chunks\[len"),
+        (InNumPy, r"neither a tensor nor a number(?s:.*)self\.count\[0\] \+= 1"),
         (Waits, r"structure of the model's result(?s:.*)previous, self\.peak ="),
         (SharesMemory, r"of call 1 differs(?s:.*)self\.whole \+="),
     ],
@@ -246,6 +263,30 @@ def test_what_no_file_can_follow_is_refused_with_its_line(tmp_path, make, words)
     with pytest.raises(ExportError, match=words):
         export(make(), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_traced_file_takes_phases_and_refuses_numbers(tmp_path):
+    old = {"onnx_config": {"opset_version": 17}}
+    export(model := Peak(), tmp_path, cfg=old, check=False)
+    assert_follows(tmp_path, model)
+    with pytest.raises(ExportError, match=r"Python number in offset(?s:.*)self\.offset = end"):
+        export(Table(), tmp_path, cfg=old)
+
+
+def test_offsets_as_positions_give_what_slices_do():
+    class Indexes(nn.Module):
+        def forward(self, *tensors):
+            x, n = tensors[0].clone(), tensors[1].item()
+            with StateMode(gathers=True):
+                x[None, ..., n : n + 2] = x[:, -3:].sum(1, keepdim=True)
+                x[n] += 1
+                return x[..., n], x[1:, n + 1 : n + 3], x[:, -3:], x[:, -9:]
+
+    program = export_program(Indexes(), (torch.rand(3, 5), torch.tensor(1)), [[1], []], False)
+    assert "index_select" in str(program.graph)
+    for width, offset in ((5, 0), (7, 2), (12, 1)):
+        args = torch.rand(3, width), torch.tensor(offset)
+        torch.testing.assert_close(runnable(program)(*args), Indexes()(*args))
 
 
 def test_a_rule_that_is_wrong_only_late_in_a_stream_is_blamed(tmp_path, no_rules):

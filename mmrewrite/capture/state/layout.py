@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from mmrewrite.capture.control_flow.runtime.sequences import DTYPES
 from mmrewrite.capture.flat_model import call_model
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import flatten_result
@@ -104,6 +103,11 @@ class Slot:
     kind: type | None = None
     counts: tuple[int, int] | None = None
 
+    def leaf_in(self, leaves: Mapping[str, Any]) -> Any:
+        """Return what this slot carries of a state, or None if that state doesn't use it."""
+        leaf = leaves.get(self.paths[0])
+        return leaf if self.takes(leaf) else None
+
     def takes(self, leaf: object) -> bool:
         """Whether this slot can carry the value."""
         if kind := kind_of(leaf):
@@ -189,8 +193,8 @@ class StateLayout:
             return [*(tensor for _, tensor in leaves), *following]
 
         sides = {phase.tag: functools.partial(side, phase) for phase in self.phases}
-        outputs, following = self._split(select(state[self.selector], sides))
-        return rebuild(layouts[0], outputs), following
+        outputs, chosen = self._split(select(state[self.selector], sides))
+        return rebuild(layouts[0], outputs), chosen
 
     def pack(self, values: Values, others: Tensors) -> list[torch.Tensor]:
         """Return a state as the slots' tensors. One that the state lacks is taken from `others`."""
@@ -201,7 +205,7 @@ class StateLayout:
             raise Unforeseen(paths)
         packed = []
         for number, (slot, other) in enumerate(zip(self.slots, others, strict=True)):
-            leaf = phase.tag if number == self.selector else leaves.get(slot.paths[0])
+            leaf: Any = phase.tag if number == self.selector else leaves.get(slot.paths[0])
             if any(leaves.get(path) is not leaf for path in slot.paths[1:]):
                 raise Unforeseen(slot.paths)  # they are no longer one tensor
             if number != self.selector and not slot.takes(leaf):
@@ -211,7 +215,7 @@ class StateLayout:
             elif isinstance(leaf, torch.Tensor):
                 packed.append(leaf.to(slot.dtype).clone(memory_format=torch.contiguous_format))
             else:
-                packed.append(torch.scalar_tensor(leaf, dtype=DTYPES[slot.kind]))
+                packed.append(torch.scalar_tensor(leaf, dtype=slot.dtype))
         return packed
 
     def _split(self, tensors: Tensors) -> tuple[Tensors, Tensors]:

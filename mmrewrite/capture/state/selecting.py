@@ -34,10 +34,11 @@ def _where(test: torch.Tensor, one: torch.Tensor, other: torch.Tensor) -> torch.
     """Tensors that differ in size are padded to one size, and the result is cut back."""
     sizes = {}
     for axis, (ours, theirs) in enumerate(zip(one.shape, other.shape, strict=True)):
-        if not statically_known_true(ours == theirs):
+        if not (
+            ours == theirs if torch.jit.is_tracing() else statically_known_true(ours == theirs)
+        ):
             one, other = _padded(one, axis, theirs), _padded(other, axis, ours)
-            chosen = torch.where(test, *(torch.full((), n) for n in (ours, theirs)))
-            sizes[axis] = chosen.item()
+            sizes[axis] = torch.where(test, torch.full((), ours), torch.full((), theirs)).item()
     result = torch.where(test, one, other)
     for axis, size in sizes.items():
         assume(size >= 0)

@@ -122,7 +122,8 @@ _OTHER_RESULTS = (
 )
 _TOO_MANY = (
     f"The state in {{}} takes more than {MOST_PHASES} structures, as a list does that keeps "
-    "growing, and a file has one set of inputs.{}\nKeep it in one tensor, which torch.cat may grow."
+    "growing, or is neither a tensor nor a number. A file has one set of inputs.{}\nKeep it in one "
+    "tensor, which torch.cat may grow."
 )
 
 
@@ -174,7 +175,7 @@ def _starts_alike(
     try:
         blank = _blanks(layout, sizes, call)
         state = [
-            tensor.expand([sizes.get(n, -1) for n in slot.shape])  # type: ignore[call-overload]
+            tensor.expand([sizes.get(str(n), -1) for n in slot.shape])
             for slot, tensor in zip(layout.slots, layout.pack(start.values, blank), strict=True)
         ]
         expected = [to_file(tensor).cpu() for tensor in layout.pack(seen[0].values, state)]
@@ -202,10 +203,10 @@ def _sizes_seen(found: Inference, held: Collection[str]) -> dict[str, set[int]]:
     """Return the sizes that each of the state's own axes had."""
     sizes: dict[str, set[int]] = {}
     for slot in found.slots:
-        leaves = [each.leaves.get(slot.paths[0]) for each in (found.initial, *found.later)]
+        leaves = [slot.leaf_in(each.leaves) for each in (found.initial, *found.later)]
         for dim, axis in enumerate(slot.shape):
             if isinstance(axis, str) and axis not in held:
-                sizes.setdefault(axis, set()).update(t.shape[dim] for t in leaves if slot.takes(t))
+                sizes.setdefault(axis, set()).update(t.shape[dim] for t in leaves if t is not None)
     return sizes
 
 

@@ -49,8 +49,8 @@ class Inference:
         """Return the slots of integers that only go up, and that no size depends on."""
 
         def goes_up(slot: Slot) -> bool:
-            pairs = [[each.leaves.get(slot.paths[0]) for each in step] for step in self._steps]
-            steps = [int(b) - int(a) for a, b in pairs if slot.takes(a) and slot.takes(b)]
+            pairs = [[slot.leaf_in(each.leaves) for each in step] for step in self._steps]
+            steps = [b - a for a, b in pairs if a is not None and b is not None]
             return bool(steps) and min(steps) >= 0 and steps.count(0) < len(steps) / 2
 
         numbers = [n for n, slot in enumerate(self.slots) if slot.kind is int and not slot.counts]
@@ -145,11 +145,9 @@ class Inference:
         ]
 
         def equals(slot: Slot, number: int, dim: int) -> bool:
-            cache = slots[number]
-            pairs = [
-                (o.leaves.get(slot.paths[0]), o.leaves.get(cache.paths[0])) for o in self.later
-            ]
-            return all(n == t.shape[dim] for n, t in pairs if slot.takes(n) and cache.takes(t))
+            pairs = [(slot.leaf_in(o.leaves), slots[number].leaf_in(o.leaves)) for o in self.later]
+            known = [n == t.shape[dim] for n, t in pairs if n is not None and t is not None]
+            return bool(known) and all(known)
 
         return [
             replace(slot, counts=next((at for at in lengths if equals(slot, *at)), None))

@@ -54,13 +54,14 @@ def find_places(
 
     `known` are paths that a capture has shown to be state, though no stream may change them.
     """
-    changed = dict.fromkeys(p for calls in streams for p in _changed_by(reference, calls))
+    changed: dict[Place, None] = {}
+    runs = [_noting_changes(reference, calls, changed) for calls in streams]
     memory = Memory(reference.model)
     unseen = [memory.place_of(n) for n in known if not any(is_within(n, p.name) for p in changed)]
     found = {place.name: place for place in (*changed, *unseen)}
     places = [p for n, p in found.items() if not any(o != n and is_within(n, o) for o in found)]
     unknown = [p for p in places if not any(is_within(name, p.name) for name in known)]
-    scratch = _unread(reference, unknown, [Stream(reference, c) for c in list(streams)[:1]])
+    scratch = _unread(reference, unknown, runs)
     scratch += [p for p in unseen if not any(map(_is_data, leaves_of(memory.read([p])).values()))]
     return sorted(set(places) - set(scratch), key=memory.order), scratch
 
@@ -86,18 +87,17 @@ def _is_data(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor) or kind_of(leaf) is not None
 
 
-def _changed_by(reference: Reference, calls: Calls) -> list[Place]:
-    memories: list[Memory] = []
-    places: dict[Place, None] = {}
+def _noting_changes(reference: Reference, calls: Calls, places: dict[Place, None]) -> Stream:
+    memories, state = list[Memory](), reference.state
 
     def look(model: nn.Module, done: int) -> None:
         if done:
-            places.update(dict.fromkeys(memories[0].changed(reference.state.written())))
+            arrays = map(memories[0].place_of, state.written_arrays())
+            places.update(dict.fromkeys([*memories[0].changed(state.written()), *arrays]))
         else:
             memories.append(Memory(model))
 
-    Stream(reference, calls, look)
-    return list(places)
+    return Stream(reference, calls, look)
 
 
 def _unread(reference: Reference, places: list[Place], streams: Sequence[Stream]) -> list[Place]:

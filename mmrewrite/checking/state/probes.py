@@ -20,7 +20,7 @@ from mmrewrite.checking.state.discovery import ModelWithState
 from mmrewrite.checking.state.streams import EXAMPLE, Calls, Stream
 from mmrewrite.errors import MismatchError
 from mmrewrite.runtime.signature import Signature
-from mmrewrite.runtime.state import starting_state
+from mmrewrite.runtime.state import counters_of, starting_state
 
 STEPS = 4  # the first calls of a stream are probes of their own too, as is its last
 FARTHEST = 2**14  # that a probe moves a counter to
@@ -97,9 +97,9 @@ class StreamProbes:
         head = replace(signature, inputs=signature.given_inputs, conditions=())
         calls = [call for call in calls if head.allows(head.sizes_of(call))]
         stream = Stream(self._state.model, calls)
-        fed, actual = self._play(stream.calls)
+        fed, actual = self._play(stream.calls[: self._finite_calls(stream)])
         count = len(actual)
-        if stream.calls and not fed and stream.outcome and name == EXAMPLE:
+        if name == EXAMPLE and not fed and self._finite_calls(stream):
             unusable = "its ranges leave out the initial state"
             self._prober.failures.append(
                 Failure(
@@ -126,6 +126,15 @@ class StreamProbes:
             sizes = signature.sizes_of(fed[count - 1])
             prober.results.append(ProbeResult(name, sizes, PASSED, errors, f"{count} calls"))
 
+    def _finite_calls(self, stream: Stream) -> int:
+        """Count the calls before the model overflows or gives NaN, unless the example does too."""
+
+        def is_finite(outputs: Tensors) -> bool:
+            return all(bool(output.isfinite().all()) for output in outputs)
+
+        numbers = range(len(stream.calls) if is_finite(self._prober.judge.first.outputs) else 0)
+        return next((n for n in numbers if not is_finite(stream.outputs_of(n))), len(stream.calls))
+
     def _play(self, calls: Calls) -> tuple[list[Tensors], list[Tensors]]:
         """Return the inputs and the outputs of each call. One that failed has no outputs."""
         prober, signature = self._prober, self._prober.signature
@@ -133,12 +142,15 @@ class StreamProbes:
         fed: list[Tensors] = []
         actual: list[Tensors] = []
         first = starting_state(signature, self._initial, calls[0]) if calls else ()
+        counters = counters_of(signature, prober.integer_bits)
         state: Tensors = [torch.tensor(array) for array in first]
         for call in calls:
             triples = zip(state, specs, self._state.example, strict=False)
             tensors = [*call, *(from_file(t, s.dtype).to(like.device) for t, s, like in triples)]
             if len(state) != len(specs) or not signature.allows(signature.sizes_of(tensors)):
                 break
+            if any(abs(int(state[n])) >= 2 ** (prober.integer_bits - 2) for n in counters):
+                break  # as a runner does
             fed.append(tensors)
             try:
                 outputs = prober.run(tensors, prober.judge.first.seconds)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from mmrewrite.capture.signature import flatten_result
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking import sizes as choose
 from mmrewrite.checking.edge_values import STYLES
+from mmrewrite.checking.hazards import Runaway
 from mmrewrite.checking.probing import within_ranges
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.checking.value_probes import styled
@@ -67,21 +69,20 @@ class Stream:
 
     def _player(self, model: nn.Module) -> Callable[..., list[torch.Tensor]]:
         def play(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            rest, outputs = iter(tensors), list[torch.Tensor]()
-            self.layouts, self.seconds = [], []
+            rest, made = iter(tensors), list[tuple[Layout, float, Tensors]]()
             self._between(model, 0)
-            for call in self._calls:
-                start = time.perf_counter()
-                try:
-                    result = call_model(model, self._example, [next(rest) for _ in call])
-                except Exception:
-                    break
-                self.seconds.append(time.perf_counter() - start)
-                layout, leaves = flatten_result(result)
-                outputs += [tensor.clone() for _, tensor in leaves]  # it may be a buffer
-                self.layouts.append(layout)
-                self._between(model, len(self.layouts))
-            return outputs
+            with contextlib.suppress(Runaway):  # a cache has grown until calls take too long
+                for call in self._calls:
+                    start = time.perf_counter()
+                    try:
+                        result = call_model(model, self._example, [next(rest) for _ in call])
+                    except Exception:
+                        break
+                    seconds, (layout, leaves) = time.perf_counter() - start, flatten_result(result)
+                    made.append((layout, seconds, [t.clone() for _, t in leaves]))  # of a buffer
+                    self._between(model, len(made))
+            self.layouts, self.seconds = [each[0] for each in made], [each[1] for each in made]
+            return [tensor for *_, outputs in made for tensor in outputs]
 
         return play
 

@@ -70,7 +70,7 @@ def capture(
                     tensors,
                     options.output_names,
                     options.optimize,
-                    function.state and function.state.layout,
+                    function.state.layout if function.state else None,
                 )
                 result = capture_as(call, wanted, extras)
     except Unforeseen as error:

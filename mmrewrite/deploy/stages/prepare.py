@@ -69,7 +69,7 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
         request, backend, signature, tensors, tensors, reference, first, inputs, asked
     )
     if is_stateful:
-        function = with_state(function, state_axes, stored and stored.signature)
+        function = with_state(function, state_axes, stored.signature if stored else None)
     grown = _grown(function.signature, function.tensors, function.reference)
     return replace(function, capture_tensors=grown)
 

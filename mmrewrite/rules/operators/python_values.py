@@ -53,6 +53,14 @@ def deep_copy_as_clone(origin: Any, x: torch.Tensor, memo: Any) -> Any:
     return x.clone() if is_traced(x) and get_proxy_mode() else NotImplemented
 
 
+@capture("torch.Tensor.data")
+def data_as_detach(origin: Any, x: torch.Tensor) -> Any:
+    """The tracer doesn't see `.data` being read, and takes the result for a constant."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return x.detach() if is_traced(x) and get_proxy_mode() else NotImplemented
+
+
 @capture("torch.unravel_index")
 def unravel_any_shape(origin: Any, indices: torch.Tensor, shape: Any) -> Any:
     sizes = list(shape) if isinstance(shape, (list, tuple)) else [shape]

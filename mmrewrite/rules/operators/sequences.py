@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,9 @@ import torch
 from mmrewrite.onnx.builder import Builder, Value, arange, cat, loop, stack
 from mmrewrite.onnx.builder.value import emit
 from mmrewrite.rewriters.operator_call import OperatorCall
+from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture, decomposition, static, translation
+from mmrewrite.torch_compat.export_program import gru_as_loop, has_gru_of_any_length
 from mmrewrite.torch_compat.fake_kernels import is_traced, new_size
 
 # ONNX's operator, the order in which it wants PyTorch's gates, and its further attributes.
@@ -153,6 +156,16 @@ def recur_any_length(g: Builder, x: Value, hidden: Value, weights: Any, *_: Any)
     time = int(g.call.batch_first)
     y, state = _recur(g, x.movedim(time, 0), None, hidden, weights)
     return y.movedim(0, time), state
+
+
+@capture(EXPORT, backend="aotinductor")
+def gru_in_a_loop(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
+    """A GRU would be unrolled over the example's length. AOTInductor compiles a loop."""
+    with gru_as_loop() if kwargs.get("dynamic_shapes") else contextlib.nullcontext():
+        program = export(*args, **kwargs)
+    if has_gru_of_any_length(program):
+        record.fire()
+    return program
 
 
 def _projected_pass(x: Value, h: Value, c: Value, weights: Sequence[Value]) -> list[Value]:

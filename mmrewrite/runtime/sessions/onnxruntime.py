@@ -70,7 +70,7 @@ class OnnxSession(BufferSession):
             binding.bind_output(name)
         self._session.run_with_iobinding(binding)
         values = binding.get_outputs()
-        kept = [Buffer(value, tuple(value.shape())) for value in values[returned:]]
+        kept = [Buffer(value, tuple(value.shape()), value.numpy) for value in values[returned:]]
         return [*(value.numpy().copy() for value in values[:returned]), *kept]
 
 

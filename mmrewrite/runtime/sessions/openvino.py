@@ -27,6 +27,10 @@ def import_openvino() -> Any:
             sys.modules[_TELEMETRY] = before  # type: ignore[assignment]
 
 
+def _buffer(tensor: Any) -> Buffer:
+    return Buffer(tensor, tuple(tensor.shape), lambda: tensor.data)
+
+
 class OpenVinoSession(BufferSession):
     """`files` are the graph and its weights. With `half`, a GPU or NPU computes in 16 bits."""
 
@@ -57,7 +61,7 @@ class OpenVinoSession(BufferSession):
             given = [x.handle if isinstance(x, Buffer) else self._tensor_of(x) for x in inputs]
             results = request.infer(given, share_outputs=True).to_tuple()
             arrays = [array.copy() for array in results[:returned]]
-            return [*arrays, *(Buffer(tensor, tuple(tensor.shape)) for tensor in kept)]
+            return [*arrays, *map(_buffer, kept)]
 
     def _tensor_of(self, array: Any) -> Any:
         """Given an array, a request would copy it into the tensor that it last had: a stream's."""
