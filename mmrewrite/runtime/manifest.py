@@ -127,13 +127,7 @@ def read_manifest(folder: Path) -> Manifest:
         if path.stat().st_size > LARGEST_BYTES:
             raise ValueError(f"it is larger than {LARGEST_BYTES // 2**20} MiB")
         fields = json.loads(path.read_bytes())
-        version = fields["format_version"]
-        if type(version) is int and version > FORMAT_VERSION:
-            raise _TooNew(
-                f"{path} has format {version}, and this mmrewrite reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade mmrewrite."
-            )
-        _expect(version == FORMAT_VERSION, "format_version")
+        require_format(path, fields["format_version"], FORMAT_VERSION)
         return _manifest(fields)
     except _TooNew:
         raise
@@ -154,6 +148,16 @@ def read_manifest(folder: Path) -> Manifest:
 
 class _TooNew(ExportError):
     pass
+
+
+def require_format(path: Path, version: object, known: int) -> None:
+    """Raise `ExportError` for a later format than `known`, and `ValueError` for any other."""
+    if type(version) is int and version > known:
+        raise _TooNew(
+            f"{path} has format {version}, and this mmrewrite reads formats up to {known}. "
+            "Upgrade mmrewrite."
+        )
+    _expect(version == known, "format_version")
 
 
 def _expect(condition: bool, what: str) -> None:

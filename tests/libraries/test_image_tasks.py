@@ -67,7 +67,7 @@ def test_another_head_never_gets_the_published_labels():
     replaced = timm.create_model("test_resnet").eval()
     replaced.fc = torch.nn.Linear(replaced.fc.in_features, 10)
     specs = ["timm:test_resnet", "torchvision:squeezenet1_1"]
-    for model in [describe(replaced), *(load_model(x, options={"num_classes": 10}) for x in specs)]:
+    for model in [*(load_model(x, options={"num_classes": 10}) for x in specs), describe(replaced)]:
         assert find_task(model).labels == list("0123456789")
     assert not load_model(specs[0], options={"num_classes": 0}).tasks
 

@@ -65,3 +65,16 @@ def test_what_needs_torch_says_what_to_install(deploy, tmp_path):
     ):
         last = run(script, tmp_path).stderr.splitlines()[-1]
         assert "torch" in last and "pip install" in last
+
+
+def test_tasks_and_their_decoders_are_imported_only_on_use(tmp_path):
+    script = """
+import sys
+import mmrewrite.runtime
+assert "mmrewrite.runtime.tasks" not in sys.modules
+sys.modules["PIL"] = None
+from mmrewrite.runtime.tasks.images import read_image
+open("photo.jpg", "w").close()
+read_image("photo.jpg")
+"""
+    assert "pip install 'mmrewrite-runtime[image]'" in run(script, tmp_path).stderr

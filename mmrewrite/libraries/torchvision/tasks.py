@@ -13,48 +13,46 @@ from mmrewrite.plugins import ImageClassifier, ImageSegmenter, ObjectDetector, S
 
 def tasks_of(module: nn.Module, family: str, weights: Any) -> list[SourcedTask]:
     """`weights` are the published ones, which say what the transform and the classes are."""
+    task: _Classifier | _Segmenter | _Detector
     if family == "detection":
-        return [_Detector(module, weights)]
-    if weights is None or family in ("video", "optical_flow"):
+        task = _Detector(module)
+    elif weights is None or family in ("video", "optical_flow"):
         return []
-    return [(_Segmenter if family == "segmentation" else _Classifier)(module, weights)]
+    else:
+        task = (_Segmenter if family == "segmentation" else _Classifier)(
+            module, weights.transforms()
+        )
+    task.weights = weights
+    return [task]
 
 
-class _Classifier(ImageClassifier):
-    def __init__(self, model: nn.Module, weights: Any):
-        super().__init__(model, weights.transforms())
-        self.weights = weights
+class _Categories:
+    weights: Any
 
     def published_labels(self) -> Sequence[str]:
-        return list(self.weights.meta["categories"])
+        return list(self.weights.meta["categories"]) if self.weights else ()
 
 
-class _Segmenter(ImageSegmenter):
+class _Classifier(_Categories, ImageClassifier):
+    pass
+
+
+class _Segmenter(_Categories, ImageSegmenter):
     outputs = ("out",)
 
-    def __init__(self, model: nn.Module, weights: Any):
-        super().__init__(model, weights.transforms())
-        self.weights = weights
 
-    def published_labels(self) -> Sequence[str]:
-        return list(self.weights.meta["categories"])
-
-
-class _Detector(ObjectDetector):
+class _Detector(_Categories, ObjectDetector):
     """The model resizes, decodes and suppresses by itself."""
 
-    def __init__(self, model: Any, weights: Any):
+    def __init__(self, model: Any):
         from torchvision.transforms.functional import to_tensor
 
         super().__init__(model, to_tensor)
-        self.weights, self.value_ranges = weights, {"images.0": (0, 1)}
+        self.value_ranges = {"images.0": (0, 1)}
         self.threshold = getattr(getattr(model, "roi_heads", model), "score_thresh", 0.0)
 
     def arguments(self, pixels: Tensor, inside: Tensor) -> dict[str, Any]:
         return {"images": [pixels]}
-
-    def published_labels(self) -> Sequence[str]:
-        return list(self.weights.meta["categories"]) if self.weights else ()
 
     @cached_property
     def class_count(self) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrewrite.errors import ExportError, summarize
-from mmrewrite.runtime.manifest import deployment_in, read_manifest
+from mmrewrite.runtime.manifest import deployment_in, read_manifest, require_format
 from mmrewrite.runtime.runner import load
 from mmrewrite.runtime.tasks.base import Task, TaskFiles, task_class
 
@@ -60,14 +60,9 @@ def read_task(folder: Path) -> StoredTask:
         )
     try:
         fields = json.loads(path.read_bytes())
-        version = fields["format_version"]
-        if type(version) is int and version > FORMAT_VERSION:
-            raise ExportError(
-                f"{path} has format {version}, and this mmrewrite reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade mmrewrite."
-            )
+        require_format(path, fields["format_version"], FORMAT_VERSION)
         task, parts, settings = fields["task"], fields["parts"], fields["settings"]
-        is_whole = version == FORMAT_VERSION and fields["labels"] in (None, LABELS_FILE)
+        is_whole = fields["labels"] in (None, LABELS_FILE)
         if not (is_whole and isinstance(settings, dict) and _are_names([task, *parts.values()])):
             raise ValueError("a field has a wrong value")
         labels = json.loads((path := folder / LABELS_FILE).read_bytes()) if fields["labels"] else []
