@@ -12,7 +12,6 @@ from torch import nn
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.signature import describe_outputs, flatten_result, from_file, to_file
 from mmrewrite.capture.speedups.fast_sizes import declare_ranges
-from mmrewrite.capture.state.indexing import StateMode
 from mmrewrite.core.activation import Lowering
 from mmrewrite.errors import ExportError
 from mmrewrite.runtime.signature import Signature
@@ -74,8 +73,8 @@ class FlatModel(nn.Module):
         _declare_ranges(call.signature, sizes)
         given = [from_file(tensor, spec.dtype) for spec, tensor in pairs]
         if call.state:
-            with StateMode(gathers=call.lowering.exporter == "program"):
-                result = call.state.trace(self.model, call.example, given)
+            is_program = call.lowering.exporter == "program" and not torch.jit.is_tracing()
+            result = call.state.trace(self.model, call.example, given, is_program)
         else:
             result = call_model(self.model, call.example, given)
         signature = describe_outputs(call.signature, result, call.output_names, sizes)

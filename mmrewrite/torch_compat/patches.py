@@ -124,6 +124,10 @@ class TorchPatch(enum.Enum):
         Kind.ADDS,
     )
     PAD_SEQUENCE = "torch.nn.utils.rnn.pad_sequence", "pad a list of dynamic length"
+    BOTH_SIDES = (
+        "torch.{SymBool,Tensor}.__bool__",
+        "run both sides of a stateful model's branch, for a backend without If",
+    )
     SUBGRAPH_PROMOTION = (
         "torch.onnx._internal.fx.passes.InsertTypePromotion._run",
         "keep a branch's condition in force while its types are promoted",

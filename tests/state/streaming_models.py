@@ -254,6 +254,28 @@ class Latches(nn.Module):
         return (-x if self.alarm else x) * self.gain + self.count
 
 
+class Branches(nn.Module):
+    """Branches on a counter, on a running maximum and on a flag in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.best = 0, float("-inf")
+        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("started", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.started:
+            self.total.copy_(x.mean((0, 1)))
+            self.started.fill_(True)
+        self.calls += 1
+        if self.calls % 3 == 0:
+            self.total.zero_()
+        self.total += x.sum((0, 1))
+        if (mean := x.mean().item()) > self.best:
+            self.best = mean
+        return x * self.best + (self.total if self.calls % 3 == 0 else -self.total)
+
+
 class Layers(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.util
+import itertools
 import json
 import random
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from streaming_models import (
     Attention,
+    Branches,
     Buffers,
     Containers,
     FirstCall,
@@ -36,6 +38,7 @@ from torch.utils._pytree import tree_map
 import mmrewrite
 from mmrewrite import Axis, ConfigError, ExportError, MismatchError
 from mmrewrite.capture.state.indexing import StateMode
+from mmrewrite.capture.state.selecting import every_path
 from mmrewrite.cli.main import main
 from mmrewrite.torch_compat.export_program import export_program, runnable
 
@@ -75,6 +78,7 @@ def state_of(result):
         (Frames, TIME, "rest"),
         slow(Restarts, BOTH, "h"),
         (Ring, TIME, "ring offset average"),
+        slow(Branches, TIME, "calls best total started"),
         slow(Previous, BOTH, "chunk phase"),
         slow(Recurrent, BOTH, "h pair.0 pair.1"),
         slow(Attention, BOTH, "keys values position"),
@@ -100,7 +104,7 @@ def test_each_kind_of_state(tmp_path, make, axes, state):
         *(
             slow(backend, make)
             for backend in ("executorch", "aotinductor")
-            for make in (functools.partial(Attention, 6), Window, Numbers, Restarts, Ring)
+            for make in (functools.partial(Attention, 6), Window, Numbers, Restarts, Ring, Branches)
         ),
     ],
 )
@@ -287,6 +291,23 @@ def test_offsets_as_positions_give_what_slices_do():
     for width, offset in ((5, 0), (7, 2), (12, 1)):
         args = torch.rand(3, width), torch.tensor(offset)
         torch.testing.assert_close(runnable(program)(*args), Indexes()(*args))
+
+
+def test_a_program_takes_every_path_and_selects():
+    class Paths(nn.Module):
+        def forward(self, *tensors):
+            def step():
+                x, n = tensors[0], tensors[1].item()
+                if n % 2 == 0:
+                    x = x[:1] * 3 if x.sum() > 0 else x + 1
+                return [x - n if n % 2 == 0 or n > 4 else x]
+
+            return every_path(step)[0] if torch.compiler.is_exporting() else step()[0]
+
+    program = runnable(export_program(Paths(), (torch.rand(3), torch.tensor(1)), [[], []], False))
+    for sign, number in itertools.product((-1, 1), range(7)):
+        args = sign * torch.rand(3), torch.tensor(number)
+        torch.testing.assert_close(program(*args), Paths()(*args))
 
 
 def test_a_rule_that_is_wrong_only_late_in_a_stream_is_blamed(tmp_path, no_rules):

@@ -13,6 +13,7 @@ from torch import nn
 from mmrewrite.capture.flat_model import call_model
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.capture.signature import flatten_result
+from mmrewrite.capture.state.indexing import StateMode
 from mmrewrite.capture.state.places import (
     Memory,
     Place,
@@ -23,7 +24,7 @@ from mmrewrite.capture.state.places import (
     leaves_of,
     map_values,
 )
-from mmrewrite.capture.state.selecting import select
+from mmrewrite.capture.state.selecting import every_path, select
 from mmrewrite.capture.structure import map_tensors
 from mmrewrite.rewriters.module_state import WHOLE
 from mmrewrite.runtime.structure import Layout, rebuild
@@ -178,23 +179,31 @@ class StateLayout:
             raise ValueError(f"the file has no place for this value of {error}") from None
         return (result, following) if self.slots else result
 
-    def trace(self, model: nn.Module, example: Inputs, tensors: Tensors) -> Any:
-        """The same in a capture, where the phase is unknown. Raises `Unforeseen`."""
+    def trace(self, model: nn.Module, example: Inputs, tensors: Tensors, is_program: bool) -> Any:
+        """The same in a capture, where the phase is unknown. Raises `Unforeseen`.
+
+        `is_program` says that the backend takes the program, and so has no control flow.
+        """
         given, state = self._split(tensors)
-        if self.selector is None:
-            result, following = self._step(model, example, given, state, self.phases[0], True)
-            return (result, following) if self.slots else result
         layouts: list[Layout] = []
 
-        def side(phase: Phase) -> list[torch.Tensor]:
-            result, following = self._step(model, example, given, state, phase, True)
+        def step(phase: Phase) -> Tensors:
+            with StateMode(gathers=is_program):
+                result, following = self._step(model, example, given, state, phase, True)
             layout, leaves = flatten_result(result)
             layouts.append(layout)
             return [*(tensor for _, tensor in leaves), *following]
 
+        def side(phase: Phase) -> Tensors:
+            return every_path(lambda: step(phase)) if is_program else step(phase)
+
         sides = {phase.tag: functools.partial(side, phase) for phase in self.phases}
-        outputs, chosen = self._split(select(state[self.selector], sides))
-        return rebuild(layouts[0], outputs), chosen
+        flat = sides[0]() if self.selector is None else select(state[self.selector], sides)
+        if any(layout != layouts[0] for layout in layouts):
+            raise TypeError("the structure of the result depends on a branch")
+        outputs, following = self._split(flat)
+        result = rebuild(layouts[0], outputs)
+        return (result, following) if self.slots else result
 
     def pack(self, values: Values, others: Tensors) -> list[torch.Tensor]:
         """Return a state as the slots' tensors. One that the state lacks is taken from `others`."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -76,7 +77,7 @@ class Inference:
                 if kind_of(leaf) and path in self._numbers
                 if path in paths
                 or len(self._numbers[path]) == 1
-                or (number not in lasting and all(m.leaves[path] == leaf for m in members))
+                or (number not in lasting and _is_constant(m.leaves[path] for m in members))
             }
             phases.append(Phase(members[0].values, fixed, number))
         return phases, numbers
@@ -170,6 +171,12 @@ class Inference:
         name = _unused(SELECTOR, [other.name for other in self.slots])
         self.slots.append(slot or Slot(name, (name,), torch.int64, kind=int))
         return len(self.slots) - 1
+
+
+def _is_constant(numbers: Iterable[float]) -> bool:
+    """An infinity, as where a maximum starts, is better left an input: sympy can't work with it."""
+    seen = set(numbers)
+    return len(seen) == 1 and math.isfinite(seen.pop())
 
 
 def _number(leaf: object) -> object:
