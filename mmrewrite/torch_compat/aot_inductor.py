@@ -20,12 +20,12 @@ def compile_package(program: Any, path: str, options: Mapping[str, Any]) -> None
     """Compile an exported program into a package at `path`."""
     from torch._inductor import aoti_compile_and_package
 
-    from mmrewrite.torch_compat.export_program import gru_as_loop, has_gru_of_any_length
+    from mmrewrite.torch_compat.export_program import (
+        compiling_loops_over_time,
+        recurs_at_any_length,
+    )
 
-    with contextlib.ExitStack() as stack:
-        if has_gru_of_any_length(program):
-            stack.enter_context(gru_as_loop())
-            stack.enter_context(torch.no_grad())  # a loop has no derivative
+    with compiling_loops_over_time() if recurs_at_any_length(program) else contextlib.nullcontext():
         aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
 
 

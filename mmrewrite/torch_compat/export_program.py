@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,16 +27,20 @@ def looping_over_time(is_dynamic: bool) -> contextlib.AbstractContextManager[Non
     return _capture_strategies._patch_dynamic_shape_rnn_decompositions(is_dynamic)  # type: ignore[no-any-return]
 
 
-def gru_as_loop() -> contextlib.AbstractContextManager[None]:
-    """The same for a GRU alone. Inductor can't compile the loop that torch has for an LSTM."""
-    from torch.export._patches import register_gru_while_loop_decomposition
+@contextlib.contextmanager
+def compiling_loops_over_time() -> Iterator[None]:
+    """The same for Inductor, which fails on sizes that Dynamo makes dynamic in a second loop."""
+    from torch._dynamo import config, pgo
 
-    return register_gru_while_loop_decomposition()
+    pgo.reset_code_state()
+    with looping_over_time(True), config.patch(automatic_dynamic_shapes=False), torch.no_grad():
+        yield
 
 
-def has_gru_of_any_length(program: ExportedProgram) -> bool:
-    """Whether a program has a GRU whose sequences vary in length."""
-    calls = (node.args for node in program.graph.nodes if node.target is torch.ops.aten.gru.input)
+def recurs_at_any_length(program: ExportedProgram) -> bool:
+    """Whether a program has an LSTM or GRU whose sequences vary in length."""
+    layers = (torch.ops.aten.lstm.input, torch.ops.aten.gru.input)
+    calls = (node.args for node in program.graph.nodes if node.target in layers)
     return any(not isinstance(x.meta["val"].shape[int(rest[-1])], int) for x, *rest in calls)
 
 

@@ -26,16 +26,6 @@ class Buffers(nn.Module):
         return self.conv(joined).transpose(1, 2) + self.total
 
 
-class Gru(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gru, self.h = nn.GRU(4, 4, 2, batch_first=True), None
-
-    def forward(self, x):
-        x, self.h = self.gru(x, self.h)
-        return x
-
-
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,7 +18,6 @@ from streaming_models import (
     Containers,
     FirstCall,
     Frames,
-    Gru,
     Helper,
     Latches,
     Layers,
@@ -100,7 +99,7 @@ def test_each_kind_of_state(tmp_path, make, axes, state):
         slow("openvino", Peak),
         slow("openvino", Layers),
         slow("tensorrt", Peak),
-        slow("aotinductor", Gru),
+        slow("aotinductor", Recurrent),
         *(
             slow(backend, make)
             for backend in ("executorch", "aotinductor")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from mmrewrite.onnx.builder.value import emit
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture, decomposition, static, translation
-from mmrewrite.torch_compat.export_program import gru_as_loop, has_gru_of_any_length
+from mmrewrite.torch_compat.export_program import looping_over_time, recurs_at_any_length
 from mmrewrite.torch_compat.fake_kernels import is_traced, new_size
 
 # ONNX's operator, the order in which it wants PyTorch's gates, and its further attributes.
@@ -159,11 +158,11 @@ def recur_any_length(g: Builder, x: Value, hidden: Value, weights: Any, *_: Any)
 
 
 @capture(EXPORT, backend="aotinductor")
-def gru_in_a_loop(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
-    """A GRU would be unrolled over the example's length. AOTInductor compiles a loop."""
-    with gru_as_loop() if kwargs.get("dynamic_shapes") else contextlib.nullcontext():
+def recur_in_a_loop(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
+    """An LSTM or GRU would be unrolled over the example's length. AOTInductor compiles a loop."""
+    with looping_over_time(bool(kwargs.get("dynamic_shapes"))):
         program = export(*args, **kwargs)
-    if has_gru_of_any_length(program):
+    if recurs_at_any_length(program):
         record.fire()
     return program
 
