@@ -29,7 +29,7 @@ from mmrewrite.onnx import optimizer
 from mmrewrite.onnx.python_floats import skip_roundings
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat import torchlib
-from mmrewrite.torch_compat.export_program import looping_over_time, size_oblivious
+from mmrewrite.torch_compat.export_program import size_oblivious
 from mmrewrite.torch_compat.fx_nodes import nodes_of
 from mmrewrite.torch_compat.operators import COMPOSITE
 from mmrewrite.torch_compat.overloads import KEEP, TRANSLATION, Translator
@@ -75,7 +75,7 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Registry) 
         only_keeps = isinstance(decomposition, Translator) and not decomposition.decomposes
         if operator not in custom and (operator in table or not only_keeps):
             table[operator] = functools.partial(_either, decomposition, table.get(operator))
-    with size_oblivious(), looping_over_time(bool(program.range_constraints)):
+    with size_oblivious():
         program = program.run_decompositions(table)
         program = run_passes(lowering.decomposed_passes, program)
         _hand_over(program, lowering, registry, lambda operator: operator not in custom)

@@ -21,11 +21,11 @@ def compile_package(program: Any, path: str, options: Mapping[str, Any]) -> None
     from torch._inductor import aoti_compile_and_package
 
     from mmrewrite.torch_compat.export_program import (
-        compiling_loops_over_time,
+        looping_over_time,
         recurs_at_any_length,
     )
 
-    with compiling_loops_over_time() if recurs_at_any_length(program) else contextlib.nullcontext():
+    with looping_over_time() if recurs_at_any_length(program) else contextlib.nullcontext():
         aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
 
 

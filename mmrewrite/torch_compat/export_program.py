@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 
+_RECURRENT = (torch.ops.aten.lstm.input, torch.ops.aten.gru.input)
+
 
 def assume(condition: Any) -> None:
     """Tell the capture that a condition on sizes holds."""
@@ -22,25 +24,35 @@ def size_oblivious() -> contextlib.AbstractContextManager[None]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
-def looping_over_time(is_dynamic: bool) -> contextlib.AbstractContextManager[None]:
-    """Have an LSTM or GRU find its shapes by a loop. Unrolling it would fix the length."""
-    return _capture_strategies._patch_dynamic_shape_rnn_decompositions(is_dynamic)  # type: ignore[no-any-return]
-
-
 @contextlib.contextmanager
-def compiling_loops_over_time() -> Iterator[None]:
-    """The same for Inductor, which fails on sizes that Dynamo makes dynamic in a second loop."""
-    from torch._dynamo import config, pgo
+def looping_over_time() -> Iterator[None]:
+    """Have an LSTM or GRU decompose into a loop, since unrolling it fixes its length.
+
+    Dynamo compiles the loop. What it remembers of an earlier one would fix or free the wrong sizes.
+    """
+    from torch._dynamo import config, pgo, reset_code_caches
+
+    def forget_kernels() -> None:
+        for layer in _RECURRENT:
+            layer._dispatch_cache.clear()
 
     pgo.reset_code_state()
-    with looping_over_time(True), config.patch(automatic_dynamic_shapes=False), torch.no_grad():
-        yield
+    reset_code_caches()
+    forget_kernels()
+    try:
+        with (
+            _capture_strategies._patch_dynamic_shape_rnn_decompositions(True),
+            config.patch(automatic_dynamic_shapes=False),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        forget_kernels()
 
 
 def recurs_at_any_length(program: ExportedProgram) -> bool:
     """Whether a program has an LSTM or GRU whose sequences vary in length."""
-    layers = (torch.ops.aten.lstm.input, torch.ops.aten.gru.input)
-    calls = (node.args for node in program.graph.nodes if node.target in layers)
+    calls = (node.args for node in program.graph.nodes if node.target in _RECURRENT)
     return any(not isinstance(x.meta["val"].shape[int(rest[-1])], int) for x, *rest in calls)
 
 
@@ -59,7 +71,7 @@ def export_program(
     with contextlib.ExitStack() as stack:
         stack.enter_context(size_oblivious())
         if for_onnx:
-            stack.enter_context(looping_over_time(bool(shapes)))
+            stack.enter_context(_capture_strategies._patch_dynamic_shape_rnn_decompositions(shapes))
         return export(module, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
 

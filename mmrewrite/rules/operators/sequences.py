@@ -146,22 +146,25 @@ def recur_packed(g: Builder, data: Value, counts: Value, hidden: Any, weights: A
 
 
 @translation(
-    "rnn_tanh.input rnn_relu.input",
+    " ".join(f"{name}.input" for name in _CELLS),
     when=lambda call: _is_plain(call) and not static(call.input.shape[int(call.batch_first)]),
     shapes=lambda x, hidden, *rest: _recurrent_shapes(x, hidden, rest[-2]),
 )
-def recur_any_length(g: Builder, x: Value, hidden: Value, weights: Any, *_: Any) -> Any:
-    """Stock unrolls a plain RNN over the example's length."""
+def recur_any_length(g: Builder, x: Value, hidden: Any, weights: Any, *_: Any) -> Any:
+    """Stock unrolls a plain RNN over the example's length, and after an `item()` the others too."""
     time = int(g.call.batch_first)
-    y, state = _recur(g, x.movedim(time, 0), None, hidden, weights)
-    return y.movedim(0, time), state
+    y, *states = _recur(g, x.movedim(time, 0), None, hidden, weights)
+    return y.movedim(0, time), *states
 
 
 @capture(EXPORT, backend="aotinductor")
-def recur_in_a_loop(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
+def recur_in_a_loop(export: Any, record: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """An LSTM or GRU would be unrolled over the example's length. AOTInductor compiles a loop."""
-    with looping_over_time(bool(kwargs.get("dynamic_shapes"))):
-        program = export(*args, **kwargs)
+    recurs = any(isinstance(layer, (torch.nn.LSTM, torch.nn.GRU)) for layer in model.modules())
+    if not (recurs and kwargs.get("dynamic_shapes")):
+        return export(model, *args, **kwargs)
+    with looping_over_time():
+        program = export(model, *args, **kwargs)
     if recurs_at_any_length(program):
         record.fire()
     return program

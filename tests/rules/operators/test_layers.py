@@ -97,6 +97,16 @@ def test_padding_to_the_longest(agrees):
     agrees(pad, *examples, fires="pad_to_longest")
 
 
+@pytest.mark.parametrize("kind, bias", [(nn.GRU, False), (nn.LSTM, True)])
+def test_gated_layers_keep_any_length_beside_an_item(agrees, kind, bias):
+    layer = kind(3, 4, 2, bias=bias, bidirectional=True)
+
+    def model(x):
+        return layer(x + x.argmax().item())
+
+    agrees(model, randn(5, 2, 3), randn(1, 2, 3), randn(9, 2, 3), fires="recur_any_length")
+
+
 def test_an_lstm_with_projections(agrees):
     layer = nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2)
     agrees(layer, randn(2, 5, 3), randn(3, 9, 3), fires="lstm_with_projection")
