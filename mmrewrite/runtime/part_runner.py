@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -25,16 +24,19 @@ class PartRunner(Runner):
         self._variants = [
             (each.part.name, each.part.variant, kind(each)) for each in opened if each.part.variant
         ]
-        self._name = self._variants[0][1].of
+        self._name, self._last = self._variants[0][1].of, self._variants[0]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         reasons = []
-        for name, variant, runner in self._variants:
+        last = self._last  # a loop calls one variant again and again
+        for entry in (last, *(each for each in self._variants if each is not last)):
+            name, variant, runner = entry
             try:
                 inputs = _inputs(variant, runner, args, kwargs)
             except ExportError as error:
                 reasons.append(f"\n  {name}: {str(error).partition('. ')[0].rstrip('.')}.")
             else:
+                self._last = entry
                 named = {**dict(zip(runner._signature.positional, args, strict=False)), **kwargs}
                 return self._complete(variant, runner, runner._advance(inputs), named)
         raise ExportError(
@@ -42,13 +44,10 @@ class PartRunner(Runner):
         )
 
     def reset(self) -> None:
-        for _, _, runner in self._variants:
-            runner.reset()
+        """Do nothing, as a part has no state."""
 
     def new_stream(self) -> Self:
-        other = copy.copy(self)
-        other._variants = [(*rest, runner.new_stream()) for *rest, runner in self._variants]  # type: ignore[misc]
-        return other
+        return self
 
     def __repr__(self) -> str:
         return " or ".join(repr(runner) for _, _, runner in self._variants)
@@ -79,11 +78,12 @@ def _inputs(
     given = flat_inputs(signature, args, kwargs, same_types=True)
     for index, spec in enumerate(specs if variant.numbers else ()):
         kind: type = float if spec.dtype_name == "float64" else int
-        if spec.name in variant.numbers and type(number := given[index]) is kind:
+        number = given[index]
+        if spec.name in variant.numbers and kind is type(given[index]):
             if spec.shape and number < 0:
                 raise ExportError(f"{spec.name} is a count, and can't be {number}.")
             dtype = spec.dtype_name
             given[index] = np.empty((number, 0), dtype) if spec.shape else np.array(number, dtype)
     inputs = list(map(runner._accept, given, specs))
-    runner._admit([*inputs, *runner._state])
+    runner._admit(inputs)
     return inputs

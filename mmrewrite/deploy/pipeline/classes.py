@@ -37,12 +37,13 @@ class OwnClasses:
         self._found: dict[str, Any] = {}
 
     def __call__(self, layout: Layout, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
-        if (kind := self._found.get(layout["class"])) is None:
-            kind = self._found[layout["class"]] = _find(layout["class"])
+        if layout["class"] not in self._found:
+            self._found[layout["class"]] = _find(layout["class"])
+        kind = self._found[layout["class"]]
         if kind is torch.device:
             return kind(layout["repr"])
         if issubclass(kind, enum.Enum):
-            return kind.__members__[layout["repr"]]
+            return kind[layout["repr"]]
         if reason := why_not_constructible(kind):
             raise ExportError(
                 f"The manifest names the class {kind.__name__}{reason}. Export again."

@@ -13,6 +13,9 @@ from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable
 
 CPU = "CPUExecutionProvider"
 
+# Each session has its own threads. Left to spin for tens of milliseconds after a call, they take
+# the cores from the next part and from the application.
+_SPIN_MICROSECONDS = 200
 _UNKNOWN_OPERATOR = re.compile(r"([\w.]+):(\w+)\(-?\d+\) is not a registered function/op")
 
 
@@ -28,6 +31,7 @@ def open_onnx(
     options.intra_op_num_threads = threads or 0
     if settings.get("optimize") is False:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     if os.environ.get("OMP_WAIT_POLICY", "").upper() == "PASSIVE":  # idle threads must not spin
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if library:
