@@ -23,7 +23,7 @@ class Section:
     """Paragraphs, a table, a bar plot and preformatted text; each is optional and plain JSON.
 
     `not_run` says which of the stage's checks could not be made, and why.
-    `panels` stand side by side, on the page alone, and move the section to its top.
+    `panels` stand side by side, on the page alone. An overview is at the top of the page.
     """
 
     title: str
@@ -33,6 +33,7 @@ class Section:
     code: str = ""
     not_run: Sequence[str] = ()
     panels: Sequence[Panel] = ()
+    is_overview: bool = False
 
 
 _sections: ContextVar[list[Section] | None] = ContextVar("mmrewrite_sections", default=None)

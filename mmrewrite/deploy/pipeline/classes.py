@@ -74,7 +74,7 @@ def _container(kind: Any, items: dict[Any, Any]) -> Any:
 
 
 def _find(name: str) -> type:
-    """Find a class where it was. A local one, or a script's, is looked for by its name alone."""
+    """Find a class where it was. A local one, or a script's, is looked for among all classes."""
     module, _, qualified = name.partition(":")
     found: Any = sys.modules.get(module)
     for step in qualified.split("."):
@@ -84,6 +84,7 @@ def _find(name: str) -> type:
     alike = [kind for kind in dict.fromkeys(_subclasses(object)) if kind.__qualname__ == qualified]
     if same := [kind for kind in alike if kind.__module__ == module]:
         return same[-1]
+    alike = [kind for kind in alike if "__main__" in (module, kind.__module__)]
     if len(alike) != 1:
         raise ExportError(
             f"A deployed part gives a {qualified} from {module}, and no such class is defined now. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from torch import nn
@@ -12,6 +13,8 @@ from mmrewrite.deploy.pipeline.parts import Site
 from mmrewrite.deploy.pipeline.recording import Run
 from mmrewrite.deploy.pipeline.sampling import differences
 from mmrewrite.deploy.pipeline.variants import RecordedVariant
+
+_Overview = functools.partial(Section, is_overview=True)
 
 
 def add_sections(variants: Sequence[RecordedVariant], before: Run, after: Comparison) -> None:
@@ -42,16 +45,16 @@ def add_sections(variants: Sequence[RecordedVariant], before: Run, after: Compar
         ),
     ]
     rows.append({"part": "the rest of the application", **rest})
-    add_section(Section("Pipeline", text, rows, not_run=[after.gap] if after.gap else []))
+    add_section(_Overview("Pipeline", text, rows, not_run=[after.gap] if after.gap else []))
     rows = [_variant(variant, own) for own in by_site.values() for variant in own]
-    add_section(Section("Variants", rows=rows))
+    add_section(_Overview("Variants", rows=rows))
     rows = [
         {"variant": variant.name, "axis": name, "of": _places(variant, name), "why": reason}
         for variant in variants
         for name, reason in variant.reasons.items()
     ]
     text = ["Every other size is fixed. Vary it in the scenario, or name it in dynamic_axes."]
-    add_section(Section("Dynamic axes", text, rows))
+    add_section(_Overview("Dynamic axes", text, rows))
 
 
 def _share(seconds: float, run: Run) -> str:

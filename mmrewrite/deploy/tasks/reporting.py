@@ -48,7 +48,7 @@ def section_on(task: Task, comparisons: Sequence[Comparison], tolerance: float) 
         f"The example, {_outline(example)}, in the model's own library and in the deployment. "
         f"Two answers are the same if they differ by at most {tolerance:g}."
     )
-    return Section(task.name, [text], rows, panels=panels)
+    return Section(task.name, [text], rows, panels=panels, is_overview=True)
 
 
 def _outline(sample: object) -> str:

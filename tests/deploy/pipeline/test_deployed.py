@@ -168,7 +168,7 @@ def test_the_report_shows_parts_variants_axes_and_the_comparison(exported):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("tempfile:_TemporaryFileCloser", "holds a resource"), ("nowhere:Nothing", "no such class")],
+    [("tempfile:_TemporaryFileCloser", "holds a resource"), ("elsewhere:Reading", "no such class")],
 )
 def test_a_manifest_can_make_only_data_of_classes_that_exist(exported, tmp_path, kind, message):
     app, _, result = exported
