@@ -48,6 +48,12 @@ def did_you_mean(name: object, known: Iterable[object]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def first_few(items: Sequence[str], shown: int = 4, separator: str = ", ") -> str:
+    """Join the first items and count the rest, as in "a, b and 7 more"."""
+    more = f" and {len(items) - shown} more" if len(items) > shown else ""
+    return separator.join(items[:shown]) + more
+
+
 def summarize(error: BaseException, limit: int = 400) -> str:
     """Return the type and first paragraph of someone else's exception, on one line."""
     text = " ".join(str(error).strip().split("\n\n")[0].split())

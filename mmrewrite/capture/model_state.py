@@ -64,6 +64,16 @@ class ModelState:
 
 
 @contextlib.contextmanager
+def restoring(model: nn.Module) -> Iterator[ModelState]:
+    """Yield the model's state, and put the model back to it on exit."""
+    state = ModelState(model)
+    try:
+        yield state
+    finally:
+        state.restore()
+
+
+@contextlib.contextmanager
 def exporting(model: nn.Module) -> Iterator[None]:
     """The conditions of an export or a check: eval mode, full precision and no library's logs."""
     with in_eval_mode(model), in_full_precision(), quiet_libraries():

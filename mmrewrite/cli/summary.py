@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from mmrewrite.cli.terminal import Terminal, first_few
+from mmrewrite.cli.terminal import Terminal
+from mmrewrite.errors import first_few
 
 if TYPE_CHECKING:
     from mmrewrite.deploy.report import PartReport, Report

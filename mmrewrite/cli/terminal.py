@@ -129,12 +129,6 @@ class _Steps:
         self._live.stop()
 
 
-def first_few(items: Sequence[str], shown: int = 4, separator: str = ", ") -> str:
-    """Join the first items and count the rest, as in "a, b and 7 more"."""
-    more = f" and {len(items) - shown} more" if len(items) > shown else ""
-    return separator.join(items[:shown]) + more
-
-
 def one_line(text: object, limit: int | None = 160) -> str:
     """Return a name or a text with its line breaks spelled out, cut in the middle if long."""
     line = str(text).replace("\n", "\\n")

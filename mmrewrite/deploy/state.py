@@ -48,7 +48,7 @@ def split_axes(axes: Any, is_stateful: bool) -> tuple[Any, dict[str, Any]]:
 def require_supported(request: Request) -> None:
     """Refuse the options that can't go with state."""
     config = request.config
-    if config.partition or request.is_piece or request.variant:
+    if config.partition or request.is_piece:
         raise ConfigError(
             "stateful is for one model in one file, not for a cut model, a task or a pipeline. "
             "Export the model that keeps the state on its own."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mmrewrite.errors import ConfigError, summarize
+from mmrewrite.core.optional import import_optional
 
 Scores = dict[str, float]
 
@@ -73,10 +72,5 @@ class Dataset:
 
 def library(module: str) -> ModuleType:
     """Import a library of the `eval` extra, or raise a `ConfigError` that names the extra."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ConfigError(
-            f"Scoring this needs {module.partition('.')[0]} ({summarize(error)}). Install it "
-            "with: pip install 'mmrewrite[eval]'"
-        ) from error
+    need = f"Scoring this needs {module.partition('.')[0]}"
+    return import_optional(module, need, "'mmrewrite[eval]'")

@@ -7,8 +7,8 @@ import fnmatch
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.cli import options
-from mmrewrite.cli.terminal import Terminal, first_few
-from mmrewrite.errors import ConfigError, ExportError, summarize
+from mmrewrite.cli.terminal import Terminal
+from mmrewrite.errors import ConfigError, ExportError, first_few, summarize
 
 if TYPE_CHECKING:
     from mmrewrite.deploy.partition.survey import Call, Survey

@@ -6,7 +6,8 @@ import argparse
 import dataclasses
 
 from mmrewrite.cli.options import add_config_options, config_from
-from mmrewrite.cli.terminal import Terminal, first_few
+from mmrewrite.cli.terminal import Terminal
+from mmrewrite.errors import first_few
 from mmrewrite.inspection.verdicts import verdicts
 
 

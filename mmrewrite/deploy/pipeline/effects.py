@@ -16,6 +16,7 @@ from mmrewrite.capture.structure import children
 from mmrewrite.deploy.pipeline.classes import name_of_class, why_not_constructible
 from mmrewrite.runtime.structure import NUMBERS, Layout, constant, kind_of, value_of
 from mmrewrite.runtime.variants import Change, named_values
+from mmrewrite.torch_compat.tracing import version_of
 
 RESULT = ""  # the root of a source that is not in an argument
 # The path of an argument, or RESULT, and then the steps from there to a tensor or a number.
@@ -193,7 +194,7 @@ def _require_key(key: Any) -> None:
 def _content(value: Any) -> Any:
     """Enough to tell later whether `value` was changed in place."""
     if torch.is_tensor(value):
-        return None if value.is_inference() else value._version
+        return version_of(value)
     if (items := children(value)) is not None:
         return items, further_attributes(value)
     return constant(value) if isinstance(value, (np.ndarray, set, bytearray)) else None

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from mmrewrite.capture.model_state import ModelState, exporting
+from mmrewrite.capture.model_state import exporting, restoring
 from mmrewrite.checking.statefulness import USE_STATEFUL
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.config.pipeline import PipelineConfig, parse_pipeline
@@ -83,7 +83,7 @@ class _Application:
         named = sites_of(app, options.parts)
         self.sites = named or self.candidates
         owners = [site.owner for site in self.sites if isinstance(site.owner, nn.Module)]
-        self.modules = nn.ModuleList(outermost({**modules, **{str(id(m)): m for m in owners}}))
+        self.modules = nn.ModuleList(outermost(dict.fromkeys([*modules.values(), *owners])))
         vars(self.modules)["owners"] = [site.owner for site in named]  # to be restored with them
         if any(map(is_intercepted, self.sites)):
             raise ConfigError(
@@ -138,12 +138,8 @@ class _Application:
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
         """Every run starts from the modules' own state, in eval mode, and leaves no mark."""
-        with exporting(self.modules):
-            state = ModelState(self.modules)
-            try:
-                yield
-            finally:
-                state.restore()
+        with exporting(self.modules), restoring(self.modules):
+            yield
 
     def _called(self) -> list[str]:
         recorder = Recorder(self.candidates, True, lambda path: 0)

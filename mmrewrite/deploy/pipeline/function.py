@@ -49,7 +49,7 @@ class PartFunction(nn.Module):
         self._name = f"{name}_" if hasattr(self, name) or name in ("held", "expected") else name
         setattr(self, self._name, site.owner)
         if not isinstance(site.owner, nn.Module):  # so that rules and quantizers find its modules
-            self.held = nn.ModuleList(outermost(modules_in(site.owner)))
+            self.held = nn.ModuleList(outermost(modules_in(site.owner).values()))
         self.forward = functools.partial(self._forward)
         with contextlib.suppress(TypeError, ValueError):
             self.forward.__signature__ = signature_of(self._function())  # type: ignore[attr-defined]
@@ -95,10 +95,10 @@ def how_they_differ(usual: Effects, other: Effects) -> str:
     return f"the structure of {where}, or a text or flag in it, depends on the input"
 
 
-def outermost(modules: Mapping[str, nn.Module]) -> list[nn.Module]:
+def outermost(modules: Collection[nn.Module]) -> list[nn.Module]:
     """Return the modules that are no submodule of another."""
-    inner = {child for module in modules.values() for child in module.children()}
-    return [module for module in modules.values() if module not in inner]
+    inner = {child for module in modules for child in module.children()}
+    return [module for module in modules if module not in inner]
 
 
 def convert(

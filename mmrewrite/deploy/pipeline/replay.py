@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.locations import at, line_of_error
-from mmrewrite.capture.model_state import ModelState
+from mmrewrite.capture.model_state import ModelState, restoring
 from mmrewrite.capture.signature import to_file
 from mmrewrite.capture.structure import tensors_in
 from mmrewrite.comparison import compare_roughly, identical, tolerance_for
@@ -100,9 +100,5 @@ def attempt(model: PartFunction, example: Inputs, tensors: Tensors) -> Tensors |
 
 @contextlib.contextmanager
 def leaving_no_mark(model: PartFunction) -> Iterator[ModelState]:
-    state = ModelState(model)
-    try:
-        with torch.no_grad():
-            yield state
-    finally:
-        state.restore()
+    with restoring(model) as state, torch.no_grad():
+        yield state

@@ -13,6 +13,7 @@ from mmrewrite.deploy.pipeline.parts import Site
 from mmrewrite.deploy.pipeline.recording import Run
 from mmrewrite.deploy.pipeline.sampling import differences
 from mmrewrite.deploy.pipeline.variants import RecordedVariant
+from mmrewrite.errors import first_few
 
 _Overview = functools.partial(Section, is_overview=True)
 
@@ -70,22 +71,18 @@ def _has_hooks(site: Site) -> bool:
 def _variant(variant: RecordedVariant, siblings: Sequence[RecordedVariant]) -> dict[str, object]:
     paths = differences([each.described for each in siblings])
     traits = [f"{p} is {variant.described[p]}" for p in paths if p in variant.described]
-    changes = variant.expected.effects.changes
+    changed = list(dict.fromkeys(c.at.partition(".")[0] for c in variant.expected.effects.changes))
     return {
         "variant": variant.name,
         "part": variant.site.path,
         "calls": variant.calls,
-        "for calls in which": _first_few(traits, "; ") or ("the others don't fit" if paths else ""),
-        "changes in place": _first_few([change.at.partition(".")[0] for change in changes], ", "),
+        "for calls in which": first_few(traits, 3, "; ")
+        or ("the others don't fit" if paths else ""),
+        "changes in place": first_few(changed, 3),
     }
 
 
 def _places(variant: RecordedVariant, axis: str) -> str:
     by_input = variant.request.dynamic_axes.items()
     places = [f"{name}[{n}]" for name, own in by_input for n, a in own.items() if a.name == axis]
-    return _first_few(places, ", ")
-
-
-def _first_few(items: Sequence[str], separator: str) -> str:
-    items = list(dict.fromkeys(items))
-    return separator.join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+    return first_few(places, 3)

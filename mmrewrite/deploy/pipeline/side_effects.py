@@ -20,6 +20,7 @@ from mmrewrite.deploy.pipeline.parts import Interceptor, Site, call_unchanged
 from mmrewrite.deploy.pipeline.recording import Run
 from mmrewrite.errors import ExportError
 from mmrewrite.rewriters.module_state import Snapshot
+from mmrewrite.torch_compat.tracing import version_of
 
 
 @dataclass
@@ -39,10 +40,10 @@ def writes_of(model: nn.Module, call: Callable[[], object]) -> Writes:
     """Return what `call` writes into the model every time, which a cache is not."""
     call()
     snapshot = Snapshot(model)
-    names = {t: name for t, name in snapshot.tensors().items() if not t.is_inference()}
-    versions = {tensor: tensor._version for tensor in names}
+    names = snapshot.tensors()
+    versions = {tensor: version_of(tensor) for tensor in names}
     call()
-    filled = [tensor for tensor, version in versions.items() if tensor._version != version]
+    filled = [tensor for tensor, version in versions.items() if version_of(tensor) != version]
     return Writes(
         [
             name.partition(".")[2]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mmrewrite.core.optional import import_optional
 from mmrewrite.core.plugins import Tier, plugin_of
-from mmrewrite.errors import ConfigError, summarize
 
 if TYPE_CHECKING:
     from torch import nn
@@ -127,10 +126,4 @@ def describe(module: Any, trust_code: bool = False) -> SourcedModel:
 
 def import_library(library: str) -> ModuleType:
     """Import an optional library, or raise a `ConfigError` that says how to install it."""
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise ConfigError(
-            f"This model needs {library} ({summarize(error)}). "
-            f"Install it with: pip install {library}"
-        ) from error
+    return import_optional(library, f"This model needs {library}", library)

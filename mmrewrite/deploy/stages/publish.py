@@ -34,7 +34,7 @@ class ExportResult:
 def make_loadable(verdicts: Sequence[VerifiedFunction], report: Report) -> Path:
     """Give the staged files a manifest, so that they can be tried together. Return their folder."""
     staging = verdicts[0].built.folder
-    write_manifest(staging, _manifest(verdicts, report, report.status))
+    write_manifest(staging, _manifest(verdicts, report, report.status, hashed=False))
     return staging
 
 
@@ -68,12 +68,16 @@ def publish(
 
 
 def _manifest(
-    verdicts: Sequence[VerifiedFunction], report: Report, status: str, further: Sequence[str] = ()
+    verdicts: Sequence[VerifiedFunction],
+    report: Report,
+    status: str,
+    further: Sequence[str] = (),
+    hashed: bool = True,
 ) -> Manifest:
     staging, parts = verdicts[0].built.folder, [_part(verdict) for verdict in verdicts]
     files = list(dict.fromkeys(name for part in parts for name in part.files))
     files += further
-    digests = {name: sha256_of(staging / name) for name in files}
+    digests = {name: sha256_of(staging / name) for name in files if hashed}
     changers = [n for n, rule in report.rules.items() if rule.calls and rule.rule.changes_results]
     files += [RECIPE] if (staging / RECIPE).is_file() else []
     files += [*REPORT_FILES, MANIFEST]

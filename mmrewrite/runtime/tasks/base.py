@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
+from mmrewrite.core.optional import import_optional
 from mmrewrite.core.plugins import load_plugins_until
 from mmrewrite.core.targets import find
-from mmrewrite.errors import ConfigError, did_you_mean, summarize
+from mmrewrite.errors import ConfigError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -123,10 +123,5 @@ def task_class(name: str) -> type[Task]:
 
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a library that only some tasks need, or raise a `ConfigError` that names the extra."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ConfigError(
-            f"This needs {module.partition('.')[0]} ({summarize(error)}). Install it with: "
-            f"pip install 'mmrewrite-runtime[{extra}]', or 'mmrewrite[{extra}]' beside PyTorch."
-        ) from error
+    install = f"'mmrewrite-runtime[{extra}]', or 'mmrewrite[{extra}]' beside PyTorch."
+    return import_optional(module, f"This needs {module.partition('.')[0]}", install)
