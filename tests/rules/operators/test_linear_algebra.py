@@ -140,3 +140,15 @@ def test_what_depends_on_weights_alone_is_folded(agrees):
 def test_an_operator_without_a_rule_is_refused_by_name(agrees):
     with pytest.raises(mmrewrite.ExportError, match="linalg_eig"):
         agrees(lambda a: linalg.eig(a).eigenvalues.abs(), randn(3, 3))
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_integer_product_is_exact_and_keeps_its_weight_in_bytes(agrees, tmp_path, backend):
+    pytest.importorskip(backend)
+    weight = torch.randint(-128, 128, (64, 512), dtype=torch.int8)
+    weight[0], weight[1] = -128, 127
+    examples = [torch.randint(-128, 128, (n, 512), dtype=torch.int8) for n in (3, 20)]
+    examples += [torch.full((1, 512), extreme, dtype=torch.int8) for extreme in (-128, 127)]
+    product = lambda x: torch._int_mm(x, weight.t())  # noqa: E731
+    agrees(product, *examples, fires="integer_matmul", backend=backend)
+    assert max(file.stat().st_size for file in tmp_path.glob("end2end.*")) < 1.5 * weight.numel()
