@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
-from mmrewrite.onnx.builder import Value, constant, maximum, minimum
+from mmrewrite.onnx.builder import Value, constant, where
 from mmrewrite.rewriters.operator_lowering import translate_by
 from mmrewrite.rules.operators.arithmetic import floor_divmod
 from mmrewrite.rules.operators.common import aten
@@ -25,8 +25,8 @@ _FUNCTIONS: dict[Any, Callable[..., Value]] = {
     operator.abs: Value.abs,
     operator.mod: lambda a, b: floor_divmod(a, b)[1],
     operator.floordiv: lambda a, b: floor_divmod(a, b)[0],
-    torch.sym_max: maximum,
-    torch.sym_min: minimum,
+    torch.sym_max: lambda a, b: where(b > a, b, a),  # Python's: NaN stays only if it comes first
+    torch.sym_min: lambda a, b: where(b < a, b, a),
     torch.sym_sqrt: Value.sqrt,
 }
 

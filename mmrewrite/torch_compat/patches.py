@@ -123,6 +123,10 @@ class TorchPatch(enum.Enum):
         "let NumPy, `divmod` and format strings take a symbolic number",
         Kind.ADDS,
     )
+    MIN_AND_MAX = (
+        "torch._export.non_strict_utils._tensor_min_max",
+        "make formulas of `min` and `max` on symbolic floats",
+    )
     PAD_SEQUENCE = "torch.nn.utils.rnn.pad_sequence", "pad a list of dynamic length"
     BOTH_SIDES = (
         "torch.{SymBool,Tensor}.__bool__",

@@ -9,19 +9,52 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from torch.types import py_sym_types
 
 from mmrewrite.torch_compat.export_program import assume
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 Function = Callable[..., Any]
 
+INTEGERS = (int, torch.SymInt)
 _ELEMENTWISE = "exp expm1 log1p sin cos tan asin acos atan sinh cosh tanh erf isnan isinf isfinite"
 
 
-def _tensor(x: Any) -> torch.Tensor:
+def as_tensor(x: Any) -> torch.Tensor:
+    """Return a number, or a tensor's one element, as a 0-d float64 tensor."""
     if isinstance(x, torch.Tensor):
         return x.reshape(()).double()
     return torch.scalar_tensor(x, dtype=torch.float64)
+
+
+def as_number(x: Any) -> Any:
+    """Return a tensor's or NumPy's scalar as a Python number, and a symbolic bool as 0 or 1."""
+    x = x.item() if isinstance(x, (torch.Tensor, np.generic)) else x
+    return torch.sym_ite(x, 1, 0) if isinstance(x, torch.SymBool) else x
+
+
+def select(condition: Any, yes: Any, no: Any) -> Any:
+    """`yes if condition else no` without a branch. It is a tensor if either of the two is one."""
+    if not is_traced(condition) and not isinstance(condition, torch.SymBool):
+        return yes if condition else no
+    if torch.is_tensor(yes) or torch.is_tensor(no):
+        dtype = torch.result_type(_sample(yes), _sample(no))
+        yes, no = _in_dtype(yes, dtype), _in_dtype(no, dtype)
+        return torch.where(_in_dtype(condition, torch.bool), yes, no)
+    yes, no = as_number(yes), as_number(no)
+    if isinstance(yes, INTEGERS) and isinstance(no, INTEGERS):
+        return no + (yes - no) * as_number(condition)
+    return torch.where(_in_dtype(condition, torch.bool), as_tensor(yes), as_tensor(no)).item()
+
+
+def _sample(x: Any) -> Any:
+    return x.node.pytype() if isinstance(x, py_sym_types) else x
+
+
+def _in_dtype(x: Any, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype) if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=dtype)
 
 
 def _float(x: Any) -> Any:
@@ -30,11 +63,11 @@ def _float(x: Any) -> Any:
 
 def _logarithm(x: Any, base: Any = None, exact: bool = False) -> Any:
     """With `exact`, a power of the base gives a whole number, which `ceil` and `int` depend on."""
-    value = _tensor(x)
-    result = value.log() if base is None else value.log() / _tensor(base).log()
+    value = as_tensor(x)
+    result = value.log() if base is None else value.log() / as_tensor(base).log()
     if exact or (type(base) in (int, float) and base == 2):
         whole = result.round()
-        result = torch.where(_tensor(base) ** whole == value, whole, result)
+        result = torch.where(as_tensor(base) ** whole == value, whole, result)
     number = result.item()
     if isinstance(x, torch.SymInt) and (base is None or (type(base) in (int, float) and base > 1)):
         return torch.sym_max(number, 0.0)  # which it is; now torch knows that too
@@ -42,7 +75,7 @@ def _logarithm(x: Any, base: Any = None, exact: bool = False) -> Any:
 
 
 def _elementwise(function: Function) -> Function:
-    return lambda x: function(_tensor(x)).item()
+    return lambda x: function(as_tensor(x)).item()
 
 
 def guarded_value(number: Any) -> Any:

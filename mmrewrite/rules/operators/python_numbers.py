@@ -13,6 +13,7 @@ from typing import Any
 
 from mmrewrite.capture.python.shadowing import IS_DRIVEN, NeedsShadow
 from mmrewrite.capture.sizes import symbolic_math
+from mmrewrite.capture.sizes.extremes import with_formulas
 from mmrewrite.capture.sizes.symbolic_builtins import shadow_of
 from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_capture import EXPORT
@@ -133,4 +134,12 @@ def methods_of_sizes(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any
     with contextlib.ExitStack() as undo:
         makers = {name: functools.partial(method, function) for name, function in _METHODS.items()}
         apply_patch(undo, TorchPatch.NUMBER_METHODS, makers)
+        return export(*args, **kwargs)
+
+
+@capture(EXPORT)
+def min_and_max_as_formulas(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
+    """`min(32 / h, 32 / w)` and `max(t.item(), 0.1)` hold on both sides, in any module."""
+    with contextlib.ExitStack() as undo:
+        apply_patch(undo, TorchPatch.MIN_AND_MAX, functools.partial(with_formulas, record.fire))
         return export(*args, **kwargs)
