@@ -31,6 +31,9 @@ _HELPERS = 4  # how many frames a node keeps of those that its innermost `forwar
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _TOOLS = re.compile(r"[/\\](onnxscript|onnx_ir|sympy|numpy|_pytest|pluggy)[/\\]")
 
+# For each text that was decompiled from TorchScript: the file and line that its lines came from.
+COMPILED_LINES: dict[str, dict[int, tuple[str, int]]] = {}
+
 
 @dataclass(frozen=True)
 class Line:
@@ -65,6 +68,7 @@ def _choose(positions: Iterable[tuple[str, int]]) -> Line | None:
     layer = None
     for position in positions:
         file, number = original_location(*position)
+        file, number = COMPILED_LINES.get(file, {}).get(number, (file, number))
         if file.startswith(os.path.join(_TORCH, "nn", "modules")):
             if layer is None and not file.endswith("module.py"):
                 layer = Line(file, number)

@@ -84,7 +84,7 @@ def exporting(model: nn.Module) -> Iterator[None]:
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode, and on exit put back its attributes and the random generators."""
     snapshot, states = Snapshot(model), (random.getstate(), np.random.get_state())
-    flags = {module: module.training for module in model.modules()}
+    flags = {m: m.training for m in model.modules() if hasattr(m, "training")}  # unless frozen
     with torch.random.fork_rng(devices=gpus_in_use()):
         try:
             if any(flags.values()):
@@ -92,7 +92,9 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
                     model.eval()
             yield
         finally:
-            if all(flags.values()):  # for a train() that undoes what its eval() did to the weights
+            if flags and all(
+                flags.values()
+            ):  # for a train() that undoes what its eval() did to the weights
                 with contextlib.suppress(NotImplementedError):
                     model.train()
             snapshot.restore()

@@ -14,8 +14,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from mmrewrite.rewriters.variables import Variables, is_installed, variables_of, variables_of_class
+from mmrewrite.rewriters.variables import (
+    ScriptAttributes,
+    Variables,
+    is_installed,
+    variables_of,
+    variables_of_class,
+)
 from mmrewrite.runtime.structure import children
+from mmrewrite.torch_compat.script_graphs import is_scripted
 
 ABSENT = object()
 WHOLE = ...  # as a key, all the items of a container
@@ -137,6 +144,8 @@ def _containers(model: nn.Module, everything: bool) -> Iterator[tuple[str, Any]]
         prefix, tree = trees.popleft()
         for path, module in tree.named_modules(prefix=prefix) if id(tree) not in seen else ():
             yield from walk(path, module, vars(module), 0)
+            if is_scripted(module):
+                yield path, ScriptAttributes(module)
             if everything and type(module) not in kinds:
                 kinds.add(type(module))
                 variables.append(variables_of_class(type(module)))

@@ -8,6 +8,10 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from torch import Tensor
+
+from mmrewrite.torch_compat.script_graphs import attribute_names, compiled
+
 Home = tuple[Any, str]  # a dict and a key, or an object and an attribute
 
 _DEEPEST = 4  # functions that call functions
@@ -53,6 +57,38 @@ class Variables(MutableMapping[str, Any]):
     def only(self, names: list[str]) -> Variables:
         """Return the table of some of the variables."""
         return Variables({name: self._homes[name] for name in names})
+
+
+class ScriptAttributes(Variables):
+    """What a scripted module keeps in C++.
+
+    Each reading makes a new list or number, so the last one stands in for as long as it is equal.
+    """
+
+    def __init__(self, module: Any):
+        super().__init__({name: (module, name) for name in attribute_names(module)})
+        self._module, self._last = compiled(module), dict[str, Any]()
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._module.getattr(self._homes[name][1])
+        if name not in self._last or not _is_equal(value, self._last[name]):
+            self._last[name] = value
+        return self._last[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._module.setattr(name, value)
+        self._last[name] = value
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    """Compare plain values, and tensors by identity."""
+    if type(a) is not type(b) or isinstance(a, Tensor):
+        return a is b
+    if isinstance(a, dict):
+        return _is_equal(list(a.items()), list(b.items()))
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(_is_equal, a, b))
+    return repr(a) == repr(b)
 
 
 def variables_of(function: object) -> Variables:

@@ -96,7 +96,8 @@ class PythonState:
             self._saved[id(vars(value))] = (vars(value), name, dict(vars(value)))
             tables = [(value._buffers, name)] if value._buffers else []
             public = {k: v for k, v in vars(value).items() if k not in _MODULE_MACHINERY}
-            inner = tables + [(v, f"{name}.{k}") for k, v in (public | value._modules).items()]
+            public.update(value._modules.items())  # a scripted module's is no dict
+            inner = tables + [(v, f"{name}.{k}") for k, v in public.items()]
             depth = 0
         elif (table := attributes(value)) is not None:
             inner = [(table, name)]

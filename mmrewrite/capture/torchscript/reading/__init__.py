@@ -1,0 +1,1 @@
+"""Turn scripted and traced code back into Python, which the capture can follow."""
