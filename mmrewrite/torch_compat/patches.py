@@ -118,11 +118,17 @@ class TorchPatch(enum.Enum):
     NUMBER_HASH = "torch.SymInt.__hash__", "make hashing a data-dependent number a graph break"
     NUMBER_CLASS = _NUMBERS + "__getattribute__", "show a symbolic number's eager class"
     NUMBER_METHODS = (
-        "torch.{SymInt,SymFloat}.{sqrt,exp,log,log2,log10,sin,cos,tanh,__divmod__,__rdivmod__,"
-        "__format__}",
+        "torch.{SymInt,SymFloat}.{__array_ufunc__,__array_function__,astype,item,__divmod__,"
+        "__rdivmod__,__format__}",
         "let NumPy, `divmod` and format strings take a symbolic number",
         Kind.ADDS,
     )
+    NUMBER_ELEMENTS = (
+        "torch.{SymInt,SymFloat}.__array_struct__",
+        "notice NumPy making an array of symbolic numbers",
+        Kind.ADDS,
+    )
+    FLAG_AS_FLOAT = "torch.SymBool.__float__", "let `float` take a symbolic bool", Kind.ADDS
     MIN_AND_MAX = (
         "torch._export.non_strict_utils._tensor_min_max",
         "make formulas of `min` and `max` on symbolic floats",

@@ -48,7 +48,7 @@ def test_an_example_that_fits_one_window_does_not_fix_the_number_of_windows(depl
 
 def test_an_axis_that_capture_fixes_is_fixed_at_the_size_of_the_example(deploy):
     with pytest.raises(mmrewrite.MismatchError, match="min=6, max=6"):
-        deploy(lambda x: x * math.gcd(len(x), 4), torch.randn(6), dynamic_axes=[{0: "length"}])
+        deploy(lambda x: x * math.factorial(len(x)), torch.randn(6), dynamic_axes=[{0: "length"}])
 
 
 def test_an_output_names_the_axes_that_it_shares_with_the_inputs(deploy, tmp_path):

@@ -167,9 +167,9 @@ def test_a_fake_kernel_serves_its_own_thread_alone(op):
 def test_an_added_attribute_exists_in_its_own_thread_alone():
     with contextlib.ExitStack() as undo:
         apply_patch(undo, TorchPatch.NUMBER_METHODS, lambda origin: lambda *args: "added")
-        assert torch.SymInt.sqrt(None) == "added"
-        assert not in_another_thread(lambda: hasattr(torch.SymInt, "sqrt"))
-    assert "sqrt" not in vars(torch.SymInt)
+        assert torch.SymInt.astype(None) == "added"
+        assert not in_another_thread(lambda: hasattr(torch.SymInt, "astype"))
+    assert "astype" not in vars(torch.SymInt)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

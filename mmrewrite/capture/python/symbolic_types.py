@@ -19,6 +19,7 @@ from mmrewrite.capture.control_flow.subgraphs.size_facts import SYMBOLIC
 from mmrewrite.capture.locations import at, current_line
 from mmrewrite.capture.python.model_code import is_model_file, model_caller, source_of
 from mmrewrite.capture.python.uses import is_tested_by_identity, only_reports
+from mmrewrite.capture.sizes.ordering import sorted_
 from mmrewrite.capture.sizes.symbolic_builtins import is_shadow_of
 from mmrewrite.capture.sizes.symbolic_math import guarded_value
 from mmrewrite.capture.sizes.traced_arrays import TracedArray
@@ -91,7 +92,7 @@ class _Type:
         return type[item]
 
 
-_SHADOWS: dict[str, Any] = {"isinstance": _isinstance, "type": _Type()}
+_SHADOWS: dict[str, Any] = {"isinstance": _isinstance, "type": _Type(), "sorted": sorted_}
 
 
 def refuse_identity_test(result: Any) -> None:
@@ -106,7 +107,7 @@ def refuse_identity_test(result: Any) -> None:
 
 
 def show_eager_types(frame: FrameType, undo: ExitStack) -> None:
-    """Have the function starting in `frame` see eager types, until `undo` unwinds."""
+    """Have the function starting in `frame` see eager types and `sorted_`, until `undo` ends."""
     code, scope = frame.f_code, frame.f_globals
     is_models = is_model_file(code.co_filename) and code.co_name != "<module>"
     for name in _SHADOWS.keys() & code.co_names if is_models else ():

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
-from types import ModuleType
+from collections.abc import Callable, Collection
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.types import py_sym_types
 
-from mmrewrite.capture.sizes import symbolic_math, traced_arrays
+from mmrewrite.capture.sizes import symbolic_math, symbolic_numpy, traced_arrays
 from mmrewrite.torch_compat.fake_kernels import is_traced
 
 Function = Callable[..., Any]
@@ -32,9 +32,8 @@ class _Conversion(type):
         number: Any = args[0] if len(args) == 1 else None
         number = number.tensor if isinstance(number, traced_arrays.TracedArray) else number
         number = number.item() if torch.is_tensor(number) and is_traced(number) else number
-        if isinstance(number, torch.SymBool):
-            number = torch.sym_ite(number, 1, 0)
         if isinstance(number, py_sym_types):
+            number = symbolic_math.as_number(number)
             return torch.sym_int(number) if cls.__base__ is int else torch.sym_float(number)
         return cls.__mro__[1](*args, **kwargs)
 
@@ -56,34 +55,65 @@ def is_shadow_of(value: Any, kind: type) -> bool:
     return isinstance(value, _Conversion) and value.__base__ is kind
 
 
-def _when_traced(plain: Function, traced: Function) -> Function:
-    @functools.wraps(plain)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        is_symbolic = is_traced(traced_arrays.unwrapped((args, kwargs)))
-        return (traced if is_symbolic else plain)(*args, **kwargs)
+class _Shadow:
+    """Stands for a function of `math` or NumPy, and runs `traced` on symbolic arguments."""
 
-    return function
+    def __init__(self, plain: Any, traced: Function):
+        self._plain, self._traced = plain, traced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(list(a) if self._plain is math.fsum else a for a in args)  # maybe a generator
+        is_symbolic = is_traced(traced_arrays.unwrapped((args, kwargs)))
+        return (self._traced if is_symbolic else self._plain)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plain, name)
+
+
+class _Grid:
+    """Stands for `np.mgrid` or `np.ogrid`."""
+
+    def __init__(self, plain: Any):
+        self._plain = plain
+
+    def __getitem__(self, index: Any) -> Any:
+        spans = index if isinstance(index, tuple) else (index,)
+        if not is_traced([(span.start, span.stop, span.step) for span in spans]):
+            return self._plain[index]
+        return traced_arrays.grid(self._plain is np.ogrid, index)
 
 
 class _Module:
-    def __init__(self, module: ModuleType, traced: Mapping[str, Function]):
+    """Stands for `math` or NumPy, with a shadow in place of each function that has one."""
+
+    def __init__(self, module: ModuleType):
         self._module = module
-        self._own = {name: _when_traced(getattr(module, name), f) for name, f in traced.items()}
 
     def __getattr__(self, name: str) -> Any:
-        return self._own.get(name) or getattr(self._module, name)
+        value = getattr(self._module, name)
+        return _shadow_of_member(value) or value
 
 
+def _shadow_of_member(value: Any) -> Any:
+    if value is np.mgrid or value is np.ogrid:
+        return _Grid(value)
+    if not isinstance(value, _FUNCTION_TYPES) or value is np.isscalar:
+        return None
+    name = value.__name__
+    if name in symbolic_math.FUNCTIONS and value is vars(math)[name]:
+        return _Shadow(value, symbolic_math.FUNCTIONS[name])
+    if value is vars(np).get(name):
+        return _Shadow(value, functools.partial(symbolic_numpy.call, value))
+    return None
+
+
+_FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum))
 _BUILTINS = {id(len): _len, **{id(t): _Conversion(t.__name__, (t,), {}) for t in (int, float)}}
-_MODULES = (_Module(math, symbolic_math.FUNCTIONS), _Module(np, traced_arrays.FACTORIES))
 
 
 def shadow_of(value: Any, used: Collection[str]) -> Any:
     """Return a shadow for a global's `value`, or None. The code uses the names in `used`."""
-    for shadow in _MODULES:
-        if value is shadow._module and not shadow._own.keys().isdisjoint(used):
-            return shadow
-        for function in shadow._own.values():
-            if value is function.__wrapped__:  # type: ignore[attr-defined]
-                return function
-    return _BUILTINS.get(id(value))
+    if value is math or value is np:
+        is_needed = any(_shadow_of_member(vars(value).get(name)) for name in used)
+        return _Module(value) if is_needed else None
+    return _BUILTINS.get(id(value)) or _shadow_of_member(value)

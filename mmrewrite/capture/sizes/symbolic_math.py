@@ -5,12 +5,15 @@ What torch has no formula for goes through a float64 tensor, and comes back by `
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import py_sym_types
 
 from mmrewrite.torch_compat.export_program import assume
@@ -19,7 +22,11 @@ from mmrewrite.torch_compat.fake_kernels import is_traced
 Function = Callable[..., Any]
 
 INTEGERS = (int, torch.SymInt)
-_ELEMENTWISE = "exp expm1 log1p sin cos tan asin acos atan sinh cosh tanh erf isnan isinf isfinite"
+NUMBERS = (int, float, *py_sym_types, np.integer, np.floating)
+_ELEMENTWISE = (
+    "exp exp2 expm1 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf "
+    "erfc lgamma copysign fmod isnan isinf isfinite"
+)
 
 
 def as_tensor(x: Any) -> torch.Tensor:
@@ -58,7 +65,7 @@ def _in_dtype(x: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _float(x: Any) -> Any:
-    return torch.sym_float(x.item() if isinstance(x, torch.Tensor) else x)
+    return torch.sym_float(as_number(x))
 
 
 def _logarithm(x: Any, base: Any = None, exact: bool = False) -> Any:
@@ -75,7 +82,7 @@ def _logarithm(x: Any, base: Any = None, exact: bool = False) -> Any:
 
 
 def _elementwise(function: Function) -> Function:
-    return lambda x: function(as_tensor(x)).item()
+    return lambda *xs: function(*map(as_tensor, xs)).item()
 
 
 def guarded_value(number: Any) -> Any:
@@ -91,6 +98,46 @@ def bit_length(n: Any) -> Any:
     return count
 
 
+def rounded(x: Any, digits: int) -> Any:
+    """`round(x, digits)` for a symbolic number. A tie goes to the even side."""
+    unit = 10 ** abs(digits)
+    if isinstance(x, torch.SymInt):
+        return x if digits >= 0 else round(x / unit) * unit
+    value = as_tensor(x)
+    if digits < 0:
+        return ((value / unit).round() * unit).item()
+    scaled, high = value * unit, value.float().double()
+    error = (high * unit - scaled) + (value - high) * unit  # what the product lost can break a tie
+    is_false_tie = (scaled - scaled.floor() == 0.5) & (error != 0)
+    return (torch.where(is_false_tie, scaled.floor() + (error > 0), scaled.round()) / unit).item()
+
+
+def _gcd(*numbers: Any) -> Any:
+    tensors = (_in_dtype(as_number(n), torch.int64) for n in numbers)
+    divisor = functools.reduce(torch.gcd, tensors).abs().item()
+    assume(divisor >= int(any(statically_known_true(as_number(n) != 0) for n in numbers)))
+    return divisor
+
+
+def _lcm(*numbers: Any) -> Any:
+    return functools.reduce(lambda a, b: abs(a * b) // torch.sym_max(_gcd(a, b), 1), numbers, 1)
+
+
+def _falling(n: Any, k: Any) -> Any:
+    """n (n - 1) ... (n - k + 1). A symbolic `k` is fixed at the example's."""
+    return math.prod(n - step for step in range(k))
+
+
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    a, b = _float(a), _float(b)
+    gap, limit = abs(a - b), torch.sym_max(torch.sym_max(abs(a), abs(b)) * rel_tol, abs_tol)
+    return (a == b) | ((gap <= limit) & (gap <= sys.float_info.max))
+
+
+def _hypot(*xs: Any) -> Any:
+    return sum(_float(x) * _float(x) for x in xs) ** 0.5
+
+
 FUNCTIONS: dict[str, Function] = {
     **{name: _elementwise(getattr(torch, name)) for name in _ELEMENTWISE.split()},
     "log": _logarithm,
@@ -99,6 +146,15 @@ FUNCTIONS: dict[str, Function] = {
     "sqrt": lambda x: _float(x) ** 0.5,
     "isqrt": lambda n: math.floor(_float(n) ** 0.5),
     "pow": lambda x, y: _float(x) ** _float(y),
-    "hypot": lambda *xs: sum(_float(x) * _float(x) for x in xs) ** 0.5,
+    "hypot": _hypot,
+    "dist": lambda p, q: _hypot(*(a - b for a, b in zip(p, q, strict=True))),
     "fabs": lambda x: abs(_float(x)),
+    "fsum": lambda xs: sum(map(_float, xs)),
+    "degrees": lambda x: _float(x) * (180 / math.pi),
+    "radians": lambda x: _float(x) * (math.pi / 180),
+    "isclose": _is_close,
+    "gcd": _gcd,
+    "lcm": _lcm,
+    "perm": lambda n, k=None: _falling(n, n if k is None else k),
+    "comb": lambda n, k: _falling(n, k) // math.factorial(k),
 }

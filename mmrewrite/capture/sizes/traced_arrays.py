@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from torch.types import py_sym_types
+from torch.utils._pytree import tree_leaves, tree_map
+
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 _OPERATORS = (
     "add sub mul truediv floordiv mod pow matmul and or xor radd rsub rmul rtruediv rfloordiv "
@@ -38,7 +43,10 @@ class TracedArray:
         return _call(_counterpart(f"numpy.{name}"), *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _call(_counterpart(f"{function.__module__}.{function.__name__}"), *args, **kwargs)
+        return call_counterpart(function, *args, **kwargs)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[place] for place in range(len(self)))  # type: ignore[index,arg-type]
 
     def __bool__(self) -> bool:
         return bool(self.tensor)
@@ -51,6 +59,25 @@ def _counterpart(name: str) -> Any:
         return functools.reduce(getattr, name.split(".")[1:], torch._numpy)
     except AttributeError:
         raise TypeError(f"{name} has no counterpart in torch.") from None
+
+
+def _name_of(function: Any) -> str:
+    return f"{getattr(function, '__module__', 'numpy')}.{function.__name__}"
+
+
+def has_counterpart(function: Callable[..., Any]) -> bool:
+    """Whether torch implements one of NumPy's functions."""
+    with contextlib.suppress(TypeError):
+        return bool(_counterpart(_name_of(function)))
+    return False
+
+
+def call_counterpart(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call torch's implementation of one of NumPy's functions, and return traced arrays."""
+    own = FACTORIES.get(function.__name__) if _name_of(function).count(".") == 1 else None
+    if own:
+        return own(*args, **kwargs)
+    return _call(_counterpart(_name_of(function)), *args, **kwargs)
 
 
 def _plain_type(value: Any) -> Any:
@@ -71,11 +98,43 @@ def _inward(value: Any) -> Any:
 
 
 def _outward(value: Any) -> Any:
-    return TracedArray(value.tensor) if isinstance(value, torch._numpy.ndarray) else value
+    """An integer scalar becomes a number, as torch takes that for a size."""
+    if not isinstance(value, torch._numpy.ndarray):
+        return value
+    is_size = not value.ndim and value.tensor.dtype in (torch.int32, torch.int64)
+    return value.tensor.item() if is_size and is_traced(value.tensor) else TracedArray(value.tensor)
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if _has_symbol((args, kwargs)):
+        args, kwargs = _with_numbers_as_arrays(function, args, kwargs)
     return tree_map(_outward, function(*tree_map(_inward, args), **tree_map(_inward, kwargs)))
+
+
+def _has_symbol(value: Any) -> bool:
+    return any(isinstance(leaf, py_sym_types) for leaf in tree_leaves(value))
+
+
+def _with_numbers_as_arrays(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """torch fixes a symbolic number where it wants an array, as its annotations tell."""
+    owner = getattr(getattr(function, "__self__", None), "tensor", None)
+    arrays = [x for x in (owner, *unwrapped(args)) if isinstance(x, (torch.Tensor, np.ndarray))]
+    dtypes = [_array(x, copy=False).dtype for x in arrays]
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, py_sym_types):  # as Python's numbers, it takes the arrays' dtype
+            return _array(value, np.result_type(*dtypes, value.node.pytype()))
+        return _array(value) if _has_symbol(value) else value
+
+    if owner is not None:  # methods have no annotations
+        name = function.__name__
+        computes = name == "clip" or (name.startswith("__") and not name.endswith("item__"))
+        return (tuple(map(convert, args)) if computes else args), kwargs
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    for name, value in bound.arguments.items():
+        if "ArrayLike" in str(bound.signature.parameters[name].annotation):
+            bound.arguments[name] = convert(value)
+    return bound.args, bound.kwargs
 
 
 def unwrapped(value: Any) -> Any:
@@ -112,7 +171,7 @@ def _arange(*bounds: Any, dtype: Any = None) -> TracedArray:
 
 def _linspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None
-) -> Any:
+) -> TracedArray:
     position, spans = torch.arange(num), num - 1 if endpoint else num
     step = (stop - start) / torch.scalar_tensor(spans, dtype=torch.float64).clamp(min=1)
     steps = (position * step + start).masked_fill((position == spans) & (position > 0), stop)
@@ -128,6 +187,43 @@ def _diagonals(relation: Callable[..., Any]) -> Callable[..., TracedArray]:
     return make
 
 
+def _tile(A: Any, reps: Any) -> TracedArray:
+    return TracedArray(_array(A).tensor.tile(reps if isinstance(reps, (list, tuple)) else [reps]))
+
+
+def _window(*weights: float) -> Callable[..., TracedArray]:
+    """A sum of cosines, which is 1 if it has a single point."""
+
+    def make(M: Any) -> TracedArray:
+        angles = _linspace(-np.pi, np.pi, M).tensor
+        total: Any = sum(weight * (k * angles).cos() for k, weight in enumerate(weights))
+        return TracedArray(torch.where(torch.zeros_like(angles) + M == 1, 1, total))
+
+    return make
+
+
+def grid(is_open: bool, index: Any) -> Any:
+    """`np.ogrid[index]` if `is_open`, and else `np.mgrid[index]`."""
+
+    def axis(span: slice) -> torch.Tensor:
+        start, step = 0 if span.start is None else span.start, span.step
+        if isinstance(step, complex):
+            return _linspace(start, span.stop, int(abs(step))).tensor
+        return _arange(start, span.stop, 1 if step is None else step).tensor
+
+    if isinstance(index, slice):
+        return TracedArray(axis(index))
+    axes = [axis(span) for span in index]
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in axes))
+    axes = [
+        x.to(dtype)[(None,) * k + (...,) + (None,) * (len(axes) - 1 - k)]
+        for k, x in enumerate(axes)
+    ]
+    if is_open:
+        return tuple(map(TracedArray, axes))
+    return TracedArray(torch.stack(torch.broadcast_tensors(*axes)))
+
+
 # NumPy's functions that make an array from sizes or a tensor, and so never ask a TracedArray.
 FACTORIES: dict[str, Callable[..., TracedArray]] = {
     "array": _array,
@@ -135,6 +231,10 @@ FACTORIES: dict[str, Callable[..., TracedArray]] = {
     "arange": _arange,
     "linspace": _linspace,
     "full": _full,
+    "tile": _tile,
+    "hanning": _window(0.5, 0.5),
+    "hamming": _window(0.54, 0.46),
+    "blackman": _window(0.42, 0.5, 0.08),
     "ones": lambda shape, dtype=float: _full(shape, 1.0, dtype),
     **dict.fromkeys(("zeros", "empty"), lambda shape, dtype=float: _full(shape, 0.0, dtype)),
     "eye": _diagonals(torch.eq),

@@ -29,11 +29,12 @@ def _windows(n: Size, count: Size) -> tuple[Value, Value]:
     Returns the positions, a row for each window, and which of them are not padding.
     """
     i = arange(count).unsqueeze(-1)
-    start, stop = i * n / count, ((i + 1) * n + (count - 1)) / count
+    divisor = maximum(count, 1)  # there may be no windows
+    start, stop = i * n / divisor, ((i + 1) * n + (count - 1)) / divisor
     if static(n, count):
-        longest = max(-(-(k + 1) * n // count) - k * n // count for k in range(count))
+        longest = max((-(-(k + 1) * n // count) - k * n // count for k in range(count)), default=1)
     else:
-        longest = (stop - start).amax()
+        longest = maximum((stop - start).amax(), 1)
     index = start + arange(longest)
     return minimum(index, stop - 1), index < stop
 

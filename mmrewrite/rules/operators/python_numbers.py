@@ -9,11 +9,15 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
+import torch
+
+from mmrewrite.capture.locations import is_asked_by_model
 from mmrewrite.capture.python.shadowing import IS_DRIVEN, NeedsShadow
-from mmrewrite.capture.sizes import symbolic_math
-from mmrewrite.capture.sizes.extremes import with_formulas
+from mmrewrite.capture.sizes import symbolic_math, symbolic_numpy
+from mmrewrite.capture.sizes.ordering import with_formulas
 from mmrewrite.capture.sizes.symbolic_builtins import shadow_of
 from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_capture import EXPORT
@@ -52,13 +56,17 @@ def _restart_without(builtin: Any) -> None:
 
 @capture(
     "torch.Tensor.__len__ torch.Tensor.__int__ torch.Tensor.__float__ torch.Tensor.__array__ "
-    "torch.SymInt.__int__ torch.SymInt.__index__ torch.SymFloat.__int__ torch.SymFloat.__float__"
+    "torch.SymInt.__int__ torch.SymInt.__index__ torch.SymFloat.__int__ torch.SymFloat.__float__ "
+    "torch.SymBool.__int__"
 )
 def notice_python_numbers(origin: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     wanted = origin.__name__.strip("_")
     if wanted == "len":
         if value.ndim and not static(value.shape[0]):
             _restart_without(len)
+    elif isinstance(value, torch.SymBool):
+        if is_asked_by_model():
+            _restart_without(int)
     elif is_traced(value):
         _restart_without(int if wanted == "int" else float)
     return NotImplemented
@@ -107,33 +115,50 @@ def symbolic_len_and_int(export: Any, record: Any, *args: Any, **kwargs: Any) ->
                 needed.apply(undo)
 
 
+def _in_numpy(_: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    _restart_without(np)  # the call may come from within another of NumPy's functions
+    return symbolic_numpy.call(function, *args, **kwargs)
+
+
+def _as_element(number: Any) -> NoReturn:
+    """NumPy asks each item of a list for this. Without it, a number is an opaque object."""
+    _restart_without(np)
+    raise AttributeError("__array_struct__")
+
+
 _METHODS = {
-    # For a type that it doesn't know, `np.log(x)` calls `x.log()`.
-    **{
-        n: symbolic_math.FUNCTIONS[n]
-        for n in ["sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh"]
-    },
+    "__array_ufunc__": symbolic_numpy.array_ufunc,
+    "__array_function__": _in_numpy,
+    "astype": symbolic_numpy.astype,
+    "item": lambda number: number,
     "__divmod__": lambda a, b: (a // b, a % b),
     "__rdivmod__": lambda b, a: (a // b, a % b),
     "__format__": lambda number, _: str(number),  # for a message, such as f"{loss:.3f}"
 }
 
 
+def _float_of_flag(flag: Any) -> float:
+    _restart_without(float)
+    return float(bool(flag))
+
+
 @capture(EXPORT)
 def methods_of_sizes(export: Any, record: Any, *args: Any, **kwargs: Any) -> Any:
-    """Give symbolic numbers what `divmod`, format strings and NumPy's functions look for."""
+    """Give symbolic numbers what `divmod`, `float`, format strings and NumPy look for."""
 
     def method(function: Any, origin: Any) -> Any:
-        def run(*operands: Any) -> Any:
+        def run(*operands: Any, **named: Any) -> Any:
             if not isinstance(operands[-1], str) or operands[-1]:  # torch's own f"{size}" aside
                 record.fire()
-            return function(*operands)
+            return function(*operands, **named)
 
         return run
 
+    makers = {name: functools.partial(method, function) for name, function in _METHODS.items()}
     with contextlib.ExitStack() as undo:
-        makers = {name: functools.partial(method, function) for name, function in _METHODS.items()}
         apply_patch(undo, TorchPatch.NUMBER_METHODS, makers)
+        apply_patch(undo, TorchPatch.NUMBER_ELEMENTS, lambda _: property(_as_element))  # type: ignore[arg-type,return-value]
+        apply_patch(undo, TorchPatch.FLAG_AS_FLOAT, lambda _: _float_of_flag)
         return export(*args, **kwargs)
 
 

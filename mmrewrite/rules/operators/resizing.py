@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
+from mmrewrite.capture.sizes.symbolic_math import INTEGERS, as_number, as_tensor
 from mmrewrite.onnx.builder import (
     Builder,
     Size,
@@ -20,7 +22,16 @@ from mmrewrite.onnx.builder import (
 )
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.arithmetic import two_product
-from mmrewrite.rules.operators.common import along, decomposition, known, static, translation
+from mmrewrite.rules.operators.common import (
+    along,
+    capture,
+    decomposition,
+    known,
+    per_axis,
+    static,
+    translation,
+)
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 Taps = tuple[Value, Value]  # for each output, a row of input positions and a row of weights
 
@@ -32,11 +43,15 @@ def _geometry(arguments: dict[str, Any], rank: int) -> tuple[Sequence[Any] | Non
     return arguments["output_size"], list(arguments.values())[-rank:]
 
 
-def _step(n: Size, count: Size, factor: float | None, corners: bool, dtype: Any) -> Value:
+def _step(n: Size, count: Size, factor: Any, corners: bool, dtype: Any) -> Value:
     """The distance between two outputs, measured in inputs."""
     if corners:
         return constant(n - 1, dtype) / constant(maximum(count - 1, 1), dtype)
-    return constant(1 / factor, dtype) if factor else constant(n, dtype) / constant(count, dtype)
+    return (
+        constant(n, dtype) / constant(count, dtype)
+        if factor is None
+        else constant(1 / factor, dtype)
+    )
 
 
 def _cubic(distance: Value, a: float) -> Value:
@@ -123,12 +138,18 @@ def resample(g: Builder, x: Value, *args: Any) -> Value:
     """Gather and weigh the inputs of each output, one axis at a time, by PyTorch's formulas."""
     name, arguments = g.call.op.name(), dict(zip(g.call.arguments, (x, *args), strict=True))
     counts, factors = _geometry(arguments, x.ndim - 2)
-    corners, shape = bool(arguments.get("align_corners")), x.shape
-    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
     counts = counts or [
         int(n * factor) if static(n) else (n * float(factor)).long()
-        for n, factor in zip(shape[2:], factors, strict=True)
+        for n, factor in zip(x.shape[2:], factors, strict=True)
     ]
+    return _resampled(g, x, name, counts, factors, bool(arguments.get("align_corners")))
+
+
+def _resampled(
+    g: Builder, x: Value, name: str, counts: Sequence[Size], factors: Sequence[Any], corners: bool
+) -> Value:
+    """`name` tells the kernel: it may hold "nearest", "exact", "cubic" and "_aa"."""
+    shape, dtype = x.shape, torch.float64 if x.dtype is torch.float64 else torch.float32
     for dim in range(2, x.ndim):
         n, count, factor = shape[dim], counts[dim - 2], factors[dim - 2]
         step = _step(n, count, factor, corners, torch.float32 if "nearest" in name else dtype)
@@ -144,6 +165,47 @@ def resample(g: Builder, x: Value, *args: Any) -> Value:
     if x.dtype.is_floating_point and not g.dtype.is_floating_point:
         return minimum(maximum(x.round(), 0), 255)
     return x
+
+
+@torch.library.custom_op("mmrewrite::resize_by", mutates_args=())
+def _resize_by(
+    input: torch.Tensor, counts: list[int], factors: torch.Tensor, mode: str, antialias: bool
+) -> torch.Tensor:
+    """aten's kernels take plain factors, which would fix those that follow a size."""
+    return F.interpolate(input, None, factors.tolist(), mode, antialias=antialias)
+
+
+_resize_by.register_fake(lambda x, counts, *_: x.new_empty(*x.shape[:2], *counts))
+
+
+@capture("torch.nn.functional.interpolate", ir="onnx")
+def scale_factor_of_size(
+    origin: Any,
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    """Points lie 1 / factor apart, unless the corners are aligned or the factor is recomputed."""
+    if size is not None or not is_traced(scale_factor) or mode == "lanczos":
+        return NotImplemented
+    factors = [as_number(factor) for factor in per_axis(scale_factor, input.ndim - 2)]
+    counts = [torch.sym_int(n * k) for n, k in zip(input.shape[2:], factors, strict=True)]
+    is_whole = all(isinstance(factor, INTEGERS) for factor in factors)
+    if align_corners or recompute_scale_factor or mode == "area" or is_whole:
+        return origin(input, counts, None, mode, align_corners, antialias=antialias)
+    return _resize_by(input, counts, torch.stack([*map(as_tensor, factors)]), mode, antialias)
+
+
+@translation("mmrewrite::resize_by")
+def resample_by_computed_factors(
+    g: Builder, x: Value, counts: Sequence[Size], factors: Value, mode: str, antialias: bool
+) -> Value:
+    each = [factors.take(0, axis) for axis in range(len(counts))]
+    return _resampled(g, x, mode + "_aa" * antialias, counts, each, corners=False)
 
 
 @translation("grid_sampler_3d grid_sampler", when=lambda call: call.input.ndim == 5)

@@ -1,4 +1,4 @@
-"""Python's `min` and `max` of symbolic numbers, as formulas.
+"""Python's `min`, `max` and `sorted` of symbolic numbers, as formulas.
 
 torch makes one only of two integers. Otherwise Python compares, which keeps the example's side.
 """
@@ -8,22 +8,21 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.types import py_sym_types
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map
 
 from mmrewrite.capture.locations import is_asked_by_model
-from mmrewrite.capture.sizes.symbolic_math import as_number, as_tensor, select
+from mmrewrite.capture.sizes.symbolic_math import NUMBERS, as_number, as_tensor, select
 from mmrewrite.torch_compat.fake_kernels import is_fake
 
 Function = Callable[..., Any]
 
 _PLAIN = (int, float, bool)
-_NUMBERS = (*_PLAIN, *py_sym_types, np.integer, np.floating)
+_MOST_SORTED = 16  # items, as each pair of them is compared
 
 
 def with_formulas(notice: Callable[[], None], stock: Function) -> Function:
@@ -36,7 +35,7 @@ def with_formulas(notice: Callable[[], None], stock: Function) -> Function:
             return args[0].amax() if largest else args[0].amin()
         items = tuple(args[0]) if len(args) == 1 else args
         scores = [key(item) for item in items] if key else None
-        is_symbolic = any(isinstance(n, py_sym_types) or is_fake(n) for n in scores or items)
+        is_symbolic = any(map(_is_symbolic, scores or items))
         if is_symbolic and is_asked_by_model():
             found = _extreme(largest, items, scores)
             if found is not NotImplemented:
@@ -61,22 +60,57 @@ def _extreme(largest: bool, items: Sequence[Any], scores: Sequence[Any] | None) 
         return NotImplemented
     if scores is None:
         return functools.reduce(functools.partial(_of_two, largest), items)
-    rows, forms = zip(*map(tree_flatten, items), strict=True)
-    is_number = (isinstance(leaf, _NUMBERS) for row in rows for leaf in row)
-    if any(form != forms[0] for form in forms) or not all(is_number):
+    if not _are_alike(items):
         return NotImplemented
-    best, top = rows[0], scores[0]
-    for row, score in zip(rows[1:], scores[1:], strict=True):
+    best, top = items[0], scores[0]
+    for item, score in zip(items[1:], scores[1:], strict=True):
         wins = score > top if largest else score < top
-        best = [select(wins, new, old) for new, old in zip(row, best, strict=True)]
-        top = _of_two(largest, top, score)
-    return tree_unflatten(best, forms[0])
+        best, top = _either(wins, item, best), _of_two(largest, top, score)
+    return best
+
+
+def sorted_(
+    iterable: Iterable[Any], /, *, key: Function | None = None, reverse: Any = False
+) -> Any:
+    """`sorted`, with a formula for each place if a few numbers are ordered by symbolic ones."""
+    if torch.compiler.is_dynamo_compiling():
+        return sorted(iterable, key=key, reverse=reverse)
+    items = list(iterable)
+    scores = [key(item) for item in items] if key else list(items)
+    is_open = any(map(_is_symbolic, scores)) and len(items) <= _MOST_SORTED
+    if not is_open or not all(map(_is_scalar, scores)) or (key and not _are_alike(items)):
+        order = sorted(range(len(items)), key=scores.__getitem__, reverse=reverse)
+        return [items[place] for place in order]
+    for last in range(len(items) - 1, 0, -1):  # a bubble sort, which is stable
+        for place in range(last):
+            pair = slice(place, place + 2)
+            (a, b), (x, y) = scores[pair], items[pair]
+            scores[pair] = _of_two(bool(reverse), a, b), _of_two(not reverse, b, a)
+            if key:
+                swap = b > a if reverse else b < a
+                items[pair] = _either(swap, y, x), _either(swap, x, y)
+    return items if key else scores
+
+
+def _is_symbolic(item: Any) -> bool:
+    return isinstance(item, py_sym_types) or is_fake(item)
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """Whether all are numbers, or containers of one form that hold only numbers."""
+    rows, forms = zip(*map(tree_flatten, items), strict=True)
+    are_numbers = all(isinstance(leaf, NUMBERS) for row in rows for leaf in row)
+    return are_numbers and all(form == forms[0] for form in forms)
+
+
+def _either(condition: Any, yes: Any, no: Any) -> Any:
+    return tree_map(functools.partial(select, condition), yes, no)
 
 
 def _is_scalar(item: Any) -> bool:
     if isinstance(item, torch.Tensor):
         return all(isinstance(size, int) and size == 1 for size in item.shape)
-    return isinstance(item, _NUMBERS)
+    return isinstance(item, NUMBERS)
 
 
 def _of_two(largest: bool, first: Any, second: Any) -> Any:

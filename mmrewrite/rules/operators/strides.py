@@ -1,0 +1,47 @@
+"""`as_strided` counts in memory, and ONNX has only a tensor's elements in their logical order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
+
+from mmrewrite.capture.locations import at, current_line
+from mmrewrite.capture.sizes.derived_sizes import example_of
+from mmrewrite.errors import ExportError
+from mmrewrite.rules.operators.common import capture, known
+from mmrewrite.torch_compat.fake_kernels import is_fake
+
+
+@capture("torch.as_strided torch.Tensor.as_strided", ir="onnx")
+def strides_in_memory_order(
+    origin: Any, input: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None
+) -> Any:
+    """Take the strides over a flat view of the tensor that owns the memory."""
+    mode = get_proxy_mode()
+    if mode is None or not is_fake(input):
+        return NotImplemented
+    if storage_offset is None and _moves_nothing(input, size, stride):
+        return input.view_as(input)
+    base = input._base
+    is_traced_view = base is not None and has_proxy_slot(base, mode.tracer)
+    owner = base if base is not None and is_traced_view and base.dtype is input.dtype else input
+    order = sorted(range(owner.ndim), key=lambda dim: -(example_of(owner.stride(dim)) or 0))
+    memory = owner if owner.is_contiguous() else owner.permute(order)
+    if not memory.is_contiguous():
+        raise ExportError(
+            "The model calls as_strided on a tensor with gaps in memory, and a file doesn't have "
+            f"what lies in them:{at(current_line())}\n"
+            "Call `.contiguous()` before reading the strides, or use `unfold` or indexing."
+        )
+    start = input.storage_offset() if storage_offset is None else storage_offset
+    flat, skipped = memory.view(-1), owner.storage_offset()
+    return origin(flat if known(skipped == 0) else flat.clone(), size, stride, start - skipped)
+
+
+def _moves_nothing(x: torch.Tensor, size: Any, stride: Any) -> bool:
+    """Libraries mark a layout as channels-last by the strides of axes of size 1."""
+    axes = zip(x.shape, size, x.stride(), stride, strict=False)
+    is_same = (known(m == n) and (known(m == 1) or known(a == b)) for m, n, a, b in axes)
+    return x.ndim == len(size) and all(is_same)

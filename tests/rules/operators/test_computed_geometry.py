@@ -1,0 +1,50 @@
+"""Scale factors and strides that the model computes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import rand
+
+import mmrewrite
+
+IMAGES = [(3, *size) for size in ((12, 17), (9, 6), (20, 3), (16, 16), (17, 16), (33, 41), (2, 5))]
+
+
+def test_a_scale_factor_from_a_size_or_a_value(agrees):
+    def model(x):
+        x, factor = x[None], 16 / max(x.shape[1:])
+        modes = "nearest", "nearest-exact", "bilinear", "bicubic", "area"
+        return [
+            *(F.interpolate(x, scale_factor=factor, mode=mode) for mode in modes),
+            F.interpolate(x, scale_factor=(factor, 1.5), mode="bilinear", antialias=True),
+            F.interpolate(x, scale_factor=factor, mode="bilinear", align_corners=True),
+            F.interpolate(x, scale_factor=x.max().item() + 1, mode="bilinear"),
+        ]
+
+    agrees(model, *map(rand, IMAGES), fires="scale_factor_of_size resample_by_computed_factors")
+
+
+def test_area_resizing_down_to_nothing(agrees):
+    agrees(lambda x: F.interpolate(x[None], scale_factor=0.25, mode="area"), *map(rand, IMAGES))
+
+
+def test_strides_count_in_memory(agrees):
+    def model(x):
+        moved, cut = (x * 2).permute(1, 2, 0), (x * 3)[1:, :, 1:]
+        (h, w, _), (down, across, deep) = moved.shape, moved.stride()
+        return (
+            moved.as_strided((h, 2, w), (down, deep, across)),
+            moved[None].as_strided((1, h, w, 3), (x.numel(), down, across, deep)),
+            torch.as_strided(cut, (2, w - 1), (cut.stride(0), 1)),
+            cut.as_strided((2,), (1,), 1),
+        )
+
+    agrees(model, *map(rand, IMAGES), fires="strides_in_memory_order")
+
+
+def test_strides_over_gaps_in_memory_are_refused(agrees):
+    def model(x):
+        return torch.empty_strided((3,), (2,)).copy_(x).as_strided((2,), (4,))
+
+    with pytest.raises(mmrewrite.ExportError, match=r"(?s)gaps in memory.*empty_strided"):
+        agrees(model, rand(3))
