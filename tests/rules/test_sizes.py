@@ -54,3 +54,32 @@ def test_an_axis_that_capture_fixes_is_fixed_at_the_size_of_the_example(deploy):
 def test_an_output_names_the_axes_that_it_shares_with_the_inputs(deploy, tmp_path):
     deploy(lambda x: (x.T, x.repeat(2, 1)), torch.randn(4, 3), dynamic_axes=[{0: "n"}], check=False)
     assert "output.0: [3, 'n'], output.1: [None, 3]" in repr(mmrewrite.load(tmp_path / "out"))
+
+
+def test_a_rounded_ratio_can_leave_a_branch(deploy, tmp_path):
+    def shorter_side(x):
+        h, w = x.shape
+        size = (int(4 * h / w), 4) if w <= h else (4, int(4 * w / h))
+        return x.new_ones(size)
+
+    deploy(shorter_side, torch.randn(6, 9), dynamic_axes=[{0: "h", 1: "w"}], check=False)
+    run = mmrewrite.load(tmp_path / "out")
+    for x in map(torch.randn, [(9, 6), (5, 5), (1, 7), (20, 3)]):
+        torch.testing.assert_close(run(x), shorter_side(x))
+
+
+def test_copying_into_a_slice_assumes_nothing_of_its_width(deploy, tmp_path):
+    def together(a, b):
+        batch = a.new_zeros(2, *map(max, a.shape, b.shape))
+        padding = torch.ones_like(batch)
+        for x, slot, mask in zip((a, b), batch, padding, strict=True):
+            slot[: x.shape[0], : x.shape[1]].copy_(x)
+            mask[: x.shape[0], : x.shape[1]] = 0
+        return batch, padding
+
+    axes = [{0: "h0", 1: "w0"}, {0: "h1", 1: "w1"}]
+    deploy(together, torch.randn(4, 6), torch.randn(5, 3), dynamic_axes=axes, check=False)
+    run = mmrewrite.load(tmp_path / "out")
+    for shapes in ([(7, 2), (3, 5)], [(1, 1), (2, 2)], [(3, 3), (3, 3)]):
+        pair = [*map(torch.randn, shapes)]
+        torch.testing.assert_close(run(*pair), together(*pair))

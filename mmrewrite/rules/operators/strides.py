@@ -1,4 +1,4 @@
-"""`as_strided` counts in memory, and ONNX has only a tensor's elements in their logical order."""
+"""Operators that look at strides. ONNX has only a tensor's elements, in their logical order."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 from mmrewrite.capture.locations import at, current_line
 from mmrewrite.capture.sizes.derived_sizes import example_of
 from mmrewrite.errors import ExportError
-from mmrewrite.rules.operators.common import capture, known
+from mmrewrite.rules.operators.common import capture, known, static
 from mmrewrite.torch_compat.fake_kernels import is_fake
 
 
@@ -38,6 +38,15 @@ def strides_in_memory_order(
     start = input.storage_offset() if storage_offset is None else storage_offset
     flat, skipped = memory.view(-1), owner.storage_offset()
     return origin(flat if known(skipped == 0) else flat.clone(), size, stride, start - skipped)
+
+
+@capture("torch._meta_registrations.meta_copy_")
+def copy_into_any_strides(origin: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch tests a slice for overlap, and assumes whatever the example says of its width."""
+    if static(*target.stride()):
+        return NotImplemented
+    origin(target.new_empty(target.shape), *args, **kwargs)
+    return target
 
 
 def _moves_nothing(x: torch.Tensor, size: Any, stride: Any) -> bool:

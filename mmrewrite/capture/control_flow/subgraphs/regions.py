@@ -15,8 +15,6 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.aliases import Aliases, written_by
@@ -28,6 +26,7 @@ from mmrewrite.capture.control_flow.subgraphs.flow_operators import (
 )
 from mmrewrite.capture.control_flow.subgraphs.size_facts import Expr, Facts, Point
 from mmrewrite.capture.sizes.derived_sizes import untraced
+from mmrewrite.torch_compat.size_formulas import compute
 from mmrewrite.torch_compat.tracing import storage_of, unobserved
 
 aten = torch.ops.aten
@@ -88,7 +87,7 @@ class Recording:
         if not self.can_compute(expr):
             raise Unsupported("a size that is needed here can't be computed from the inputs")
         values = {symbol: tracked[symbol].value for symbol in expr.free_symbols}
-        return sympy_interp(PythonReferenceAnalysis, values, expr)
+        return compute(expr, values)
 
     def assume(self, condition: Expr) -> None:
         """Leave a condition on sizes for the check to test, without drawing on it."""
