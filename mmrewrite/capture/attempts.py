@@ -19,6 +19,7 @@ from mmrewrite.capture.python.model_code import without_garbage_collection
 from mmrewrite.capture.python.python_watch import watching_export
 from mmrewrite.capture.python.shadowing import IS_DRIVEN, NeedsShadow
 from mmrewrite.capture.sizes.assumptions import Assumption, SizeSymbols
+from mmrewrite.capture.weights import without_empty_weights, write_to_copies
 from mmrewrite.core.sections import Section, collecting_sections
 from mmrewrite.rewriters.interception import redirect
 from mmrewrite.rewriters.module_state import Snapshot
@@ -60,6 +61,7 @@ def run_attempt(call: ModelCall, attempt: Attempt, watcher: Handlers) -> Exporte
     dynamic = [[i for i, n in enumerate(spec.shape) if isinstance(n, str)] for spec in specs]
     with contextlib.ExitStack() as undo, collecting_sections() as sections:
         undo.callback(Snapshot(module).restore)
+        undo.enter_context(without_empty_weights(module))
         undo.callback(IS_DRIVEN.reset, IS_DRIVEN.set(True))
         for shadow in attempt.shadows:
             shadow.apply(undo)
@@ -74,6 +76,7 @@ def run_attempt(call: ModelCall, attempt: Attempt, watcher: Handlers) -> Exporte
         ):
             for_onnx = call.lowering.exporter == "dynamo"
             program = export_program(module, attempt.tensors, dynamic, for_onnx)
+    write_to_copies(program)
     signature, sizes = observed[-1]
     symbols = SizeSymbols(sizes)
     return Exported(attempt, program, signature, symbols, list(symbols.assumptions()), sections)

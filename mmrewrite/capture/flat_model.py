@@ -12,10 +12,12 @@ from torch import nn
 from mmrewrite.capture.inputs import Inputs, replace_tensors
 from mmrewrite.capture.signature import describe_outputs, flatten_result, from_file, to_file
 from mmrewrite.capture.speedups.fast_sizes import declare_ranges
+from mmrewrite.capture.weights import knowing_weights, weights_of
 from mmrewrite.core.activation import Lowering
 from mmrewrite.errors import ExportError
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.export_program import assume
+from mmrewrite.torch_compat.fake_kernels import keep_constants_in_use
 
 if TYPE_CHECKING:
     from mmrewrite.capture.state.layout import StateLayout
@@ -59,10 +61,11 @@ class FlatModel(nn.Module):
     def __init__(self, call: ModelCall, observe: Observer):
         super().__init__()
         self.model, self.training = call.model, False
-        self._describe = lambda: (call, observe)  # a tracer searches attributes for tensors
+        real = weights_of(call.model)
+        self._describe = lambda: (call, observe, real)  # a tracer searches attributes for tensors
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call, observe = self._describe()
+        call, observe, real = self._describe()
         pairs = list(zip(call.signature.inputs, tensors, strict=True))
         sizes = [
             (axis, tensor.shape[dim])
@@ -72,11 +75,13 @@ class FlatModel(nn.Module):
         ]
         _declare_ranges(call.signature, sizes)
         given = [from_file(tensor, spec.dtype) for spec, tensor in pairs]
-        if call.state:
-            is_program = call.lowering.exporter == "program" and not torch.jit.is_tracing()
-            result = call.state.trace(self.model, call.example, given, is_program)
-        else:
-            result = call_model(self.model, call.example, given)
+        with knowing_weights(self.model, real, are_constant=not call.state):
+            if call.state:
+                is_program = call.lowering.exporter == "program" and not torch.jit.is_tracing()
+                result = call.state.trace(self.model, call.example, given, is_program)
+            else:
+                result = call_model(self.model, call.example, given)
+        keep_constants_in_use()
         signature = describe_outputs(call.signature, result, call.output_names, sizes)
         if not signature.outputs:
             raise ExportError(

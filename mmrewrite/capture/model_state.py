@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from mmrewrite.comparison import identical
-from mmrewrite.rewriters.module_state import Snapshot
+from mmrewrite.rewriters.module_state import Snapshot, refill
 from mmrewrite.torch_compat.gpus import gpus_in_use
 from mmrewrite.torch_compat.precision import in_full_precision
 from mmrewrite.torch_compat.quiet import quiet_libraries
+from mmrewrite.torch_compat.tracing import storage_of
+from mmrewrite.torch_compat.watching import dense_tensors
 
 
 class ModelState:
@@ -30,6 +32,8 @@ class ModelState:
         self.parameters |= {tensor: name for name, tensor in model.named_parameters()}
         self.names = held | self.parameters
         self._values: dict[torch.Tensor, torch.Tensor] = {}
+        self._data = {tensor: tensor.data for tensor in dense_tensors(list(self.names))}
+        self._attributes = {tensor: dict(vars(tensor)) for tensor in self._data}
         arrays = self._snapshot.arrays() if everything else {}
         self._arrays = {name: (array, array.copy()) for name, array in arrays.items()}
         for tensor in self.names:
@@ -38,11 +42,19 @@ class ModelState:
 
     def keep(self, tensor: torch.Tensor) -> None:
         if tensor not in self._values and tensor.layout is torch.strided and not tensor.is_meta:
-            self._values[tensor] = tensor.detach().clone()
+            self._values[tensor] = self._data.get(tensor, tensor).detach().clone()
 
     def written(self) -> dict[torch.Tensor, torch.Tensor]:
         """Map each tensor that holds other values now to the values that it had."""
-        return {now: before for now, before in self._values.items() if not identical(now, before)}
+        known = self._rebound() | self._values
+        return {now: before for now, before in known.items() if not identical(now, before)}
+
+    def has_changed(self) -> bool:
+        return bool(self.reassigned() or self._rebound() or self.written())
+
+    def _rebound(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Map each tensor whose `.data` has been assigned to the one that it had."""
+        return {now: data for now, data in self._data.items() if _place(now) != _place(data)}
 
     def reassigned(self) -> list[str]:
         return self._snapshot.changed_names() + list(self.written_arrays())
@@ -55,12 +67,20 @@ class ModelState:
         self._snapshot.restore()
         for array, values in self.written_arrays().values():
             array[...] = values
+        for tensor, data in self._rebound().items():
+            tensor.data = data
+        for tensor, attributes in self._attributes.items():
+            refill(vars(tensor), attributes)
         for tensor, before in self.written().items():
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 if tensor.shape == before.shape and tensor.dtype == before.dtype:
                     tensor.copy_(before)
                 else:
                     tensor.data = before.clone()
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 @contextlib.contextmanager
@@ -98,5 +118,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
                 with contextlib.suppress(NotImplementedError):
                     model.train()
             snapshot.restore()
+            for module, flag in flags.items():  # the snapshot leaves out lazy layers
+                module.training = flag
             random.setstate(states[0])
             np.random.set_state(states[1])

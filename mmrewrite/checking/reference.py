@@ -169,7 +169,7 @@ class Reference:
                     result = call_model(self._piece(model), self.example, inputs)
                 wait_for_gpu()
                 seconds = time.perf_counter() - start
-            changed_state = bool(self.state.reassigned() or self.state.written())
+            changed_state = self.state.has_changed()
             layout, leaves = flatten_result(result)
             tensors = [tensor for _, tensor in leaves]
             return Outcome(

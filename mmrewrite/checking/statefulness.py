@@ -19,6 +19,7 @@ USE_STATEFUL = (
     "Export it with stateful=True, or --stateful, and the runner carries that state from call to "
     "call."
 )
+_CALL_ONCE = "Its first call draws those values at random. Call the model once before the export."
 CALLS = 12
 
 
@@ -83,7 +84,8 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
     if not depends:
         state.restore()
         depends = _reads_what_it_writes(reference, calls[0], moved, first)
-    if depends:
+    is_drawn = not depends and _keeps_what_it_draws(reference, calls[0], first)
+    if depends or is_drawn:
         names = [*(state.names[tensor] for tensor in written), *reassigned]
         line = next(filter(None, map(reference.write_lines.get, written)), None)
         state.restore()
@@ -91,7 +93,7 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
         line = line or line_of_change(reference, calls, list(places))
         raise MismatchError(
             f"The model keeps state between calls in {', '.join(names[:6])}, so a file would be "
-            f"right on the first call only.{at(line)}\n{USE_STATEFUL}",
+            f"right on the first call only.{at(line)}\n{_CALL_ONCE if is_drawn else USE_STATEFUL}",
             stage="capture",
         )
 
@@ -109,6 +111,16 @@ def _reads_what_it_writes(
             if tensor in buffers and tensor.dtype is not torch.bool:
                 tensor.add_((tensor - before) * 10_000)
     return _differs(first, reference.attempt(tensors))
+
+
+def _keeps_what_it_draws(reference: Reference, tensors: Tensors, first: Outcome) -> bool:
+    """The calls above share a seed, so they miss a layer or mask that the first one makes."""
+    if not first.drew_numbers:
+        return False
+    reference.state.restore()
+    fresh = reference.run(tensors, seed=1)
+    reference.run(tensors, restore=False)
+    return _differs(fresh, reference.run(tensors, seed=1))
 
 
 def _differs(expected: Outcome, actual: Outcome | str) -> bool:

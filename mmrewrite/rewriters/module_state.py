@@ -23,6 +23,7 @@ from mmrewrite.rewriters.variables import (
 )
 from mmrewrite.runtime.structure import children
 from mmrewrite.torch_compat.script_graphs import is_scripted
+from mmrewrite.torch_compat.tracing import is_uninitialized
 
 ABSENT = object()
 WHOLE = ...  # as a key, all the items of a container
@@ -146,6 +147,8 @@ def _containers(model: nn.Module, everything: bool) -> Iterator[tuple[str, Any]]
             yield from walk(path, module, vars(module), 0)
             if is_scripted(module):
                 yield path, ScriptAttributes(module)
+            if not is_uninitialized(module):  # its first call can't be undone
+                yield from walk(path, module, vars(module), 0)
             if everything and type(module) not in kinds:
                 kinds.add(type(module))
                 variables.append(variables_of_class(type(module)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,9 +28,48 @@ def is_traced(*values: object) -> bool:
     )
 
 
+def _tracer() -> Any:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return getattr(get_proxy_mode(), "tracer", None)
+
+
+def is_tracing_model() -> bool:
+    """Whether the model itself is being traced, as against torch working on its program."""
+    return _tracer() is not None
+
+
+def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """Return the node that holds a tensor's present value, if it is being traced."""
+    slot = _tracer().tensor_tracker.get(tensor) if is_tracing_model() else None
+    return slot.proxy.node if slot else None
+
+
+def traced_attribute(node: torch.fx.Node) -> Any:
+    """Return what a `get_attr` node of the trace under way stands for."""
+    return operator.attrgetter(str(node.target))(_tracer().root)
+
+
+def keep_constants_in_use() -> None:
+    """torch drops an unused `detach` from the trace, and then fails on a constant with no user."""
+    aten = torch.ops.aten
+    for node in _tracer().graph.find_nodes(op="get_attr") if is_tracing_model() else ():
+        if node.users and all(user.target is aten.detach.default for user in node.users):
+            alias = node.graph.call_function(aten.alias.default, (node,))
+            alias.meta = dict(next(iter(node.users)).meta)
+
+
 def is_fake(value: object) -> bool:
     """Whether `value` is a fake tensor."""
     return isinstance(value, FakeTensor)
+
+
+def rebind(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Do `tensor.data = value` while tracing. A real tensor is only recorded as `value`."""
+    tracked = _tracer().tensor_tracker
+    tracked[tensor] = tracked[value]
+    if isinstance(tensor, FakeTensor) and isinstance(value, FakeTensor):
+        tensor.data, tensor.constant = value, value.constant
 
 
 def new_size() -> Any:

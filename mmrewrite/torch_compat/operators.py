@@ -93,3 +93,9 @@ def argument_names(operator: object) -> list[str]:
     """Return the names in an operator's schema, or `*args` if it has none."""
     schema = getattr(operator, "_schema", None)
     return [argument.name for argument in schema.arguments] if schema else ["*args"]
+
+
+def may_return_its_argument(operator: object) -> bool:
+    """Whether an operator's result may be its first argument, or a view of that."""
+    results = getattr(getattr(operator, "_schema", None), "returns", ())
+    return any(result.alias_info is not None for result in results)

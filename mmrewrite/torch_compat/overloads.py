@@ -84,3 +84,14 @@ def public_operators() -> dict[str, list[OpOverload]]:
 def writes_or_is_random(op: OpOverload) -> bool:
     """Whether an operator writes to an argument or draws random numbers."""
     return bool(op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags)
+
+
+def is_pure(target: Any) -> bool:
+    """Whether a call on constants may be replaced by its result.
+
+    Quantizers must stay in the graph, and so must whatever isn't PyTorch's own.
+    """
+    name = getattr(target, "__name__", "")
+    if getattr(target, "namespace", None) not in ("aten", "prims"):
+        return name == "getitem"
+    return not writes_or_is_random(target) and "quantize" not in name

@@ -56,6 +56,8 @@ def reaches_mode(function: object) -> bool:
         )
     if is_operator(function):
         return True
+    if isinstance(function, types.MethodWrapperType):  # a property's setter
+        return reaches_mode(function.__self__)
     name = getattr(function, "__name__", "")
     if name in _BYPASS_MODES:
         return False

@@ -66,6 +66,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_uninitialized(module: nn.Module) -> bool:
+    """Whether a module is a lazy layer that has not been called yet."""
+    return "_initialize_hook" in vars(module)
+
+
 def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Return a module's own tables of parameters, buffers and submodules."""
     return module._parameters, module._buffers, module._modules

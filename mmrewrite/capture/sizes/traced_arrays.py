@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch.types import py_sym_types
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_any, tree_leaves, tree_map, tree_map_only
 
+from mmrewrite.capture.sizes.derived_sizes import untraced
+from mmrewrite.capture.weights import fixed_value
 from mmrewrite.torch_compat.fake_kernels import is_traced
 
 _OPERATORS = (
     "add sub mul truediv floordiv mod pow matmul and or xor radd rsub rmul rtruediv rfloordiv "
     "rmod rpow rmatmul iadd isub imul itruediv neg abs invert lt le gt ge eq ne getitem setitem len"
 )
+_IN_PLACE = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
 class TracedArray:
@@ -36,20 +39,46 @@ class TracedArray:
         return functools.partial(_call, found) if callable(found) else _outward(found)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("This NumPy call needs the array's values, which tracing doesn't have.")
+        if (known := _known(self)) is self:
+            raise TypeError("This NumPy call needs the array's values, which tracing doesn't have.")
+        return np.asarray(known, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return _call(_counterpart(f"numpy.{name}"), *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return call_counterpart(function, *args, **kwargs)
+        known = tree_map(_known, (args, kwargs))
+        if tree_any(_is_unknown, known) or "out" in kwargs or function in _IN_PLACE:
+            return call_counterpart(function, *args, **kwargs)
+        return tree_map_only(np.ndarray, _as_weight, function(*known[0], **known[1]))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*unwrapped(args), **unwrapped(kwargs or {}))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[place] for place in range(len(self)))  # type: ignore[index,arg-type]
 
     def __bool__(self) -> bool:
         return bool(self.tensor)
+
+
+def _known(value: Any) -> Any:
+    """Return a real array for a `TracedArray` that follows from the weights alone."""
+    tensor = fixed_value(value.tensor) if isinstance(value, TracedArray) else None
+    with untraced():
+        return value if tensor is None else tensor.cpu().numpy()
+
+
+def _is_unknown(value: Any) -> bool:
+    return isinstance(value, (TracedArray, torch.Tensor, *py_sym_types))
+
+
+def _as_weight(array: np.ndarray) -> TracedArray:
+    with untraced():
+        tensor = torch.from_numpy(array.copy())
+    return TracedArray(tensor.detach())
 
 
 def _counterpart(name: str) -> Any:

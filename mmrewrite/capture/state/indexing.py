@@ -25,7 +25,7 @@ class StateMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name == "__set__" and func.__self__ is torch.Tensor.data:
-            return _assign(*args)
+            return overwrite(*args)
         is_indexing = self._gathers and name in ("__getitem__", "__setitem__")
         if not is_indexing or not (found := _gathered(args[0], args[1])):
             return func(*args, **(kwargs or {}))
@@ -38,7 +38,8 @@ class StateMode(TorchFunctionMode):
         return None
 
 
-def _assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+def overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Do `tensor.data = value` by a write in place, or raise `TypeError` if that can't do it."""
     if tensor.dtype != value.dtype or tensor.shape != value.shape:
         raise TypeError("assigning to .data can't change a shape or dtype; assign the attribute")
     tensor.copy_(value)

@@ -9,7 +9,7 @@ from mmrewrite.backends.base import get_backend
 from mmrewrite.capture.binding import bind_check_inputs
 from mmrewrite.capture.signature import describe_inputs, describe_outputs, from_file
 from mmrewrite.capture.sizes.resizing import resized
-from mmrewrite.checking.lazy_initialization import initialize_lazy_layers
+from mmrewrite.checking.lazy_initialization import run_initialized
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.core.activation import plan_for
 from mmrewrite.core.progress import report_progress
@@ -54,8 +54,7 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
     axes = config.ir.dynamic_axes if request.dynamic_axes is None else request.dynamic_axes
     axes, state_axes = split_axes(axes, is_stateful)
     reference = Reference(model, example, lambda: request.context(off), is_stateful)
-    first = reference.first_run(tensors)
-    initialize_lazy_layers(reference, tensors)
+    first = run_initialized(reference, tensors)
     if stored:
         signature, probed = without_state(stored.signature), enumerate(stored.probed_sizes, 1)
         asked = {f"sizes of the export's probe {number}": sizes for number, sizes in probed}

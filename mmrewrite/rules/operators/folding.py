@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx.builder import Value, constant
 from mmrewrite.rewriters.operator_lowering import translate_by
-from mmrewrite.torch_compat.overloads import writes_or_is_random
+from mmrewrite.torch_compat.overloads import is_pure
 
 # Whatever has one of these words in its name is iterative, or has no exact translation.
 _COSTLY = (
@@ -30,15 +30,6 @@ _CHEAP = ("linalg_vector_norm", "linalg_cross", "detach")
 def _is_costly(node: Node) -> bool:
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
     return any(word in name for word in _COSTLY) and not name.startswith(_CHEAP)
-
-
-def _is_pure(node: Node) -> bool:
-    """Quantizers must stay in the graph, and so must whatever isn't PyTorch's own."""
-    name = getattr(node.target, "__name__", "")
-    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
-        return name == "getitem"
-    operator: Any = node.target
-    return not writes_or_is_random(operator) and "quantize" not in name
 
 
 def _weights(program: torch.export.ExportedProgram) -> dict[str, torch.Tensor]:
@@ -58,7 +49,11 @@ def fold_weights(rewriter: GraphRewriter, program: torch.export.ExportedProgram)
     values: dict[Node, Any] = {node: weights[node.name] for node in nodes if node.name in weights}
     fixed = set(values)
     for node in nodes:
-        if node.op == "call_function" and _is_pure(node) and fixed.issuperset(node.all_input_nodes):
+        if (
+            node.op == "call_function"
+            and is_pure(node.target)
+            and fixed.issuperset(node.all_input_nodes)
+        ):
             fixed.add(node)
     wanted = [node for node in nodes if node in fixed and _is_costly(node)]
     needed = set(wanted)

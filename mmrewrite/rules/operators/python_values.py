@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mmrewrite.rules.operators.common import capture, static
-from mmrewrite.torch_compat.fake_kernels import is_traced
+from mmrewrite.torch_compat.fake_kernels import is_traced, is_tracing_model
 
 
 @capture("torch.equal torch.Tensor.equal")
@@ -48,17 +48,7 @@ def distribution_unvalidated(origin: Any, self: Any, *args: Any, **kwargs: Any) 
 @capture("torch.Tensor.__deepcopy__")
 def deep_copy_as_clone(origin: Any, x: torch.Tensor, memo: Any) -> Any:
     """Only while the model runs: torch's own copies of a program are left alone."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    return x.clone() if is_traced(x) and get_proxy_mode() else NotImplemented
-
-
-@capture("torch.Tensor.data")
-def data_as_detach(origin: Any, x: torch.Tensor) -> Any:
-    """The tracer doesn't see `.data` being read, and takes the result for a constant."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    return x.detach() if is_traced(x) and get_proxy_mode() else NotImplemented
+    return x.clone() if is_traced(x) and is_tracing_model() else NotImplemented
 
 
 @capture("torch.unravel_index")

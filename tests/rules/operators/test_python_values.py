@@ -178,15 +178,6 @@ def test_a_deep_copy_is_a_tensor_of_its_own(agrees):
     agrees(model, randn(3), randn(5), fires="deep_copy_as_clone")
 
 
-def test_data_shares_memory_with_its_tensor(agrees):
-    def model(x):
-        y = x * 2
-        y.data.clamp_(min=0)
-        return y + x.data
-
-    agrees(model, randn(3), randn(5), fires="data_as_detach")
-
-
 def test_unravel_index(agrees):
     def model(x):
         return torch.unravel_index(x.flatten(1).argsort().int(), x.shape[1:])

@@ -71,6 +71,7 @@ class Recording:
         self.retired: set[Node] = set()
         self._parameters: dict[int, Node] = {}
         self.aliases = Aliases()
+        self.depth = 0  # how many regions are open
 
     def symbols(self) -> frozenset[Any]:
         """The symbols that exist now. Those of a region that is opened next are not among them."""
@@ -184,6 +185,7 @@ class Region:
         tensors, symbols = list(tracer.tensor_tracker.items()), dict(tracer.sympy_expr_tracker)
         last = next(iter(reversed(tracer.graph.nodes)), None)
         recording.facts, recording.path, recording.guards = self.facts, self.path, self.guards
+        recording.depth += 1
         try:
             with size_facts.supposing(recording.fake_mode, self.facts) as learned:
                 yield
@@ -191,6 +193,7 @@ class Region:
             self.guards += [size_facts.conditional(guard, self.path) for guard in learned.guards]
         finally:
             recording.facts, recording.path, recording.guards = outer
+            recording.depth -= 1
             recording.env.pending_fresh_unbacked_symbols.clear()
             self._claim_nodes_after(last)
             tracer.sympy_expr_tracker.update(symbols)
