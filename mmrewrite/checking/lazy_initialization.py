@@ -28,7 +28,7 @@ def run_initialized(reference: Reference, example: Tensors) -> Outcome:
         warnings.warn(
             f"The lazy layer {first_few(filled)} had no weights. The model and the file now have "
             "the same random ones.",
-            stacklevel=6,
+            stacklevel=2,
         )
     if is_lazy:
         reference.state = ModelState(model, reference.state.everything)

@@ -101,15 +101,19 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
 def _reads_what_it_writes(
     reference: Reference, tensors: Tensors, moved: set[torch.Tensor], first: Outcome
 ) -> bool:
-    """A slow average or a counter takes many calls to show, so put it where they would."""
-    buffers = moved - reference.state.parameters.keys()
+    """A slow average or a counter takes many calls to show, so put it where they would.
+
+    The step is the second call's: what the first one clamps or normalises stays where it is.
+    """
+    buffers = [t for t in moved - reference.state.parameters.keys() if t.dtype is not torch.bool]
     if not buffers:
         return False
     reference.run(tensors, restore=False)
+    settled = [tensor.detach().clone() for tensor in buffers]
+    reference.run(tensors, restore=False)
     with torch.no_grad():
-        for tensor, before in reference.state.written().items():
-            if tensor in buffers and tensor.dtype is not torch.bool:
-                tensor.add_((tensor - before) * 10_000)
+        for tensor, before in zip(buffers, settled, strict=True):
+            tensor.add_((tensor - before) * 10_000)
     return _differs(first, reference.attempt(tensors))
 
 

@@ -144,7 +144,6 @@ def _containers(model: nn.Module, everything: bool) -> Iterator[tuple[str, Any]]
             continue
         prefix, tree = trees.popleft()
         for path, module in tree.named_modules(prefix=prefix) if id(tree) not in seen else ():
-            yield from walk(path, module, vars(module), 0)
             if is_scripted(module):
                 yield path, ScriptAttributes(module)
             if not is_uninitialized(module):  # its first call can't be undone
