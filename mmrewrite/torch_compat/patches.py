@@ -83,6 +83,10 @@ class TorchPatch(enum.Enum):
         "do the same for a composite operator, before torch decomposes it",
         Kind.KERNEL,
     )
+    BROADCASTING = (
+        "torch.{_subclasses.fake_impls.infer_size,_refs._broadcast_shapes}",
+        "broadcast a dynamic size that is 1 in the example",
+    )
     LINALG_CHECKS = (
         "torch._higher_order_ops.effects.has_effects",
         "let a decomposition drop the error checks of `torch.linalg`",
