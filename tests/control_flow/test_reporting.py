@@ -112,16 +112,55 @@ def other_dtype(x):
     return x.long() if x.sum() < 0 else x  # refused
 
 
-def pops(x):
+def removes(x):
     parts = [row * 2 for row in x[x[:, 0] > 0]]
-    return parts.pop()  # refused
+    parts.remove(parts[0])  # refused
+    return parts[0]
 
 
 def changes_a_set(x):
     seen = set()
-    if x.sum() > 0:  # refused
-        seen.add(1)
+    for row in x[x[:, 0] > 0]:  # refused
+        seen.add(len(row))
     return x + len(seen)
+
+
+def lists_strings(x):
+    names = []
+    for row in x[x[:, 0] > 0]:  # refused
+        names.append((row, "a"))
+        names.append((row, "b"))
+    return names[0][0]
+
+
+def changes_an_item(x):
+    found = [{"row": row} for row in x[x[:, 0] > 0]]
+    for item in found:  # refused
+        item["row"] = item["row"] * 2
+    return found[0]["row"]
+
+
+def changes_what_it_has_listed(x):
+    history, seen = [], [0.0]
+    for row in x[x[:, 0] > 0]:
+        seen.append(row[0].item())
+        history.append(seen)  # refused
+    return torch.tensor(history[0])
+
+
+def leaves_two_forms(x):
+    cache = {"best": None}
+    _keep_the_best(x, cache)
+    return x if cache["best"] is None else x * cache["best"]
+
+
+def _keep_the_best(x, cache):
+    if x.sum() > 0:  # refused
+        cache["best"] = x.max()
+
+
+def sorts_rows(x):
+    return sorted(x[x[:, 0] > 5])[0]  # refused
 
 
 def leaks(x):
@@ -150,8 +189,13 @@ def generates(x):
     [
         (none_or_tensor, "the result is None on one path and a float32 tensor"),
         (other_dtype, "int64 tensor of rank 2 on one path"),
-        (pops, "doesn't support pop"),
+        (removes, "doesn't support remove"),
         (changes_a_set, "seen is a set"),
+        (lists_strings, "holds 'a' and 'b'.*an index for a string"),
+        (changes_an_item, "changed in place.*Make a new item"),
+        (changes_what_it_has_listed, "changed in place.*Make a new item"),
+        (leaves_two_forms, "`best` is a float32 tensor of rank 0 or None.*local variable"),
+        (sorts_rows, "Pass a `key=`"),
         (leaks, "such as in a global"),
         (writes_to_an_alias, "on only some paths"),
         (generates, "uses yield"),

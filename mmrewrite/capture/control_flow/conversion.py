@@ -7,6 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import linecache
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -16,7 +17,9 @@ from mmrewrite.capture.control_flow import graph_breaks
 from mmrewrite.capture.control_flow.graph_breaks import GraphBreak
 from mmrewrite.capture.control_flow.runtime import api
 from mmrewrite.capture.control_flow.runtime.list_mode import ListMode, padding_rows
+from mmrewrite.capture.control_flow.runtime.read_only import ReadOnly
 from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, SIZES, Session, Unjoinable
+from mmrewrite.capture.control_flow.runtime.splitting import allowing_variants
 from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.regions import Recording
 from mmrewrite.capture.control_flow.syntax.expressions import BUILTINS
@@ -40,6 +43,10 @@ class Converted:
     request: Request
     function: FunctionType
     diff: str
+
+    def wrap(self, origin: Function) -> Function:
+        """Return what runs in place of `origin`."""
+        return allowing_variants(self.function) if self.request.splits else self.function
 
 
 @dataclass
@@ -86,7 +93,7 @@ class Conversion:
             if self.makes_subgraphs:
                 redirect(undo, site_of(self.entry), self._in_session)
             for item in self.converted.values():
-                redirect(undo, site_of(item.origin), lambda _, item=item: item.function)  # type: ignore[misc]
+                redirect(undo, site_of(item.origin), item.wrap)
             yield
         for recording in self._recordings:  # only now, as torch would try to solve them
             recording.env.guards += recording.conditional_guards()
@@ -94,7 +101,10 @@ class Conversion:
     def _in_session(self, origin: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
             self._recordings.append(recording := Recording())
-            session = Session(recording, frozenset(self.rules), self._note, self._give_up)
+            read_only = ReadOnly(recording)
+            session = Session(
+                recording, frozenset(self.rules), self._note, self._give_up, read_only
+            )
             token = SESSION.set(session)
             try:
                 with ListMode(), contextlib.ExitStack() as undo:
@@ -102,6 +112,7 @@ class Conversion:
                     outputs = origin(*args, **kwargs)
             finally:
                 SESSION.reset(token)
+            read_only.check()
             recording.finish(outputs)
             return outputs
 
@@ -137,12 +148,20 @@ class Conversion:
         """Convert more, if that may get past `error`."""
         found = graph_breaks.breaks_of_error(error)
         if isinstance(error, Unjoinable) and found:
-            return self._request(found[0], kind, unjoined=True)
+            return self._unjoin(found[0], error, kind)
+        if _wants_bool(error) and found:
+            return self._request(found[0], kind, wants_bool=found[0].location[1])
         if not size_facts.needs_data(error):
             return False
         if found and self._request(found[0], kind):
             return True
         return any(self._unjoin_before(stop, kind) for stop in found)
+
+    def _unjoin(self, stop: GraphBreak, error: Unjoinable, kind: str) -> bool:
+        """Copy what follows a branch into its sides, or else let the value have both forms."""
+        if self._request(stop, kind, unjoined=stop.location[1]):
+            return True
+        return error.is_held and self._request(stop, kind, splits=True)
 
     def _unjoin_before(self, stop: GraphBreak, kind: str) -> bool:
         """What a branch has made symbolic, such as a kernel's size, is plain within its sides."""
@@ -151,14 +170,14 @@ class Conversion:
             return False
         start = known.origin.__code__.co_firstlineno
         noted = {n for path, n, *_ in self.attempt.notes if path == file and start <= n < end}
-        return any(self._request(stop, kind, True, line) for line in sorted(noted, reverse=True))
+        return any(self._request(stop, kind, unjoined=n) for n in sorted(noted, reverse=True))
 
     def learn_from_sizes(self) -> bool:
         """Convert more, if the last capture followed the example where there is another course."""
         progress = False
         for stop, error in self.attempt.given_up:
             if isinstance(error, Unjoinable) and not graph_breaks.breaks_of_error(error) and stop:
-                progress |= self._request(stop, SIZES, unjoined=True)
+                progress |= self._unjoin(stop, error, SIZES)
             else:
                 progress |= self.learn_from_error(error, SIZES)
         for stop, is_test in self.attempt.assumed.values():
@@ -182,17 +201,19 @@ class Conversion:
         name = stop.code.co_filename
         return next((c for c in self._history if c.function.__code__.co_filename == name), None)
 
-    def _request(self, stop: GraphBreak, kind: str, unjoined: bool = False, line: int = 0) -> bool:
+    def _request(self, stop: GraphBreak, kind: str, **more: int) -> bool:
+        """Convert the function at `stop`, with `more` added to the fields of its `Request`."""
         known = self._converted_at(stop)
         origin = known.origin if known else stop.function()
         if origin is None or kind not in self.rules:
             return False
-        known, line = self.converted.get(origin), line or stop.location[1]
+        known = self.converted.get(origin)
         request = known.request if known else Request(shadowed=_shadowed(origin))
-        if unjoined:
-            request = dataclasses.replace(request, unjoined=request.unjoined | {line})
-        else:
-            request = dataclasses.replace(request, lines=request.lines | {line})
+        for name, item in (more or {"lines": stop.location[1]}).items():
+            value = item if item is True else getattr(request, name) | {item}
+            request = dataclasses.replace(request, **{name: value})
+        if known and request.splits != known.request.splits:
+            request = dataclasses.replace(request, unjoined=frozenset())  # they may be needless now
         try:
             tree = function_tree(origin)
             self.rules[kind].rule.body(tree, request)
@@ -223,6 +244,11 @@ class Conversion:
             text = "These functions were rewritten for the capture. The model itself is unchanged."
             code = "\n".join(item.diff for item in self.converted.values())
             add_section(Section("Control flow", text=[text], rows=rows, code=code))
+
+
+def _wants_bool(error: BaseException) -> bool:
+    """Whether torch has turned down an argument that stands for a bool."""
+    return isinstance(error, TypeError) and bool(re.search("SymBool|must be bool", str(error)))
 
 
 def _row(file: str, number: int, outcome: str) -> dict[str, str]:

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmrewrite.capture.control_flow.runtime.sequences import Rows
+from mmrewrite.capture.control_flow.runtime.records import Records
+from mmrewrite.capture.control_flow.runtime.rows import Rows
 from mmrewrite.capture.control_flow.subgraphs.size_facts import SYMBOLIC
 from mmrewrite.capture.locations import at, current_line
 from mmrewrite.capture.python.model_code import is_model_file, model_caller, source_of
@@ -32,7 +33,8 @@ from mmrewrite.torch_compat.fake_kernels import is_fake
 from mmrewrite.torch_compat.patches import TorchPatch
 
 _SAMPLES = {
-    torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Rows: [], TracedArray: np.empty(0),
+    torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, TracedArray: np.empty(0),
+    Rows: [], Records: [],
 }  # fmt: skip
 _MATCH_CLASS = dis.opmap["MATCH_CLASS"]
 _READ_CLASS = (

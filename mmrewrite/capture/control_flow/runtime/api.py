@@ -16,18 +16,21 @@ from mmrewrite.capture.control_flow.runtime.builtins import (
     extend,
     len_,
     list_,
-    max_,
-    min_,
     or_,
     pick,
     range_,
     repeated,
     reversed_,
+    spliced,
     sum_,
     tolist,
     tuple_,
+    unzip,
+    with_bools,
     zip_,
 )
 from mmrewrite.capture.control_flow.runtime.conditions import expect, not_
 from mmrewrite.capture.control_flow.runtime.indexing import as_index
 from mmrewrite.capture.control_flow.runtime.looping import collect, for_, while_
+from mmrewrite.capture.control_flow.runtime.ordering import first_few, max_, min_, sort, sorted_
+from mmrewrite.capture.control_flow.runtime.splitting import split

@@ -73,19 +73,29 @@ def _fork(
     slots: dict[Slot, None] = {}
     for region, side in zip(regions, sides, strict=True):
         with region.opened():
-            results.append(memory.detached(side()))
+            result = side()
+            _narrow(memory)
+            results.append(memory.detached(result))
+        session().read_only.check()
         slots |= dict.fromkeys(memory.changed())
         changes.append(memory.restore())
     values = [
         [result, *memory.read_after(made, slots)]
         for result, made in zip(results, changes, strict=True)
     ]
-    names = ["", *(slot.name for slot in slots)]
-    common = [joiner.form(a, b, name) for a, b, name in zip(*values, names, strict=True)]
+    pairs = zip(values[0][1:], values[1][1:], slots, strict=True)
+    common = [joiner.form(values[0][0], values[1][0], "")]
+    common += [joiner.slot_form(a, b, slot) for a, b, slot in pairs]
     tensors = iter(_emit(joiner, common, values))
     result, *joined = (form.unpack(tensors) for form in common)
     memory.write(dict(zip(slots, joined, strict=True)))
     return result
+
+
+def _narrow(memory: PythonState) -> None:
+    """Drop the options of each variant that the open side's condition rules out."""
+    for place in list(memory.variants()) if session().splitting else ():
+        place.put(place.variant.narrowed())
 
 
 def _emit(joiner: _BranchJoiner, common: Sequence[forms.Form], values: Sequence[Any]) -> list[Any]:

@@ -15,16 +15,17 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from mmrewrite.capture.control_flow.runtime.branching import branch
-from mmrewrite.capture.control_flow.runtime.conditions import Truth, as_flag, not_, truth
-from mmrewrite.capture.control_flow.runtime.looping import collect
+from mmrewrite.capture.control_flow.runtime.conditions import Truth, as_flag, is_flag, not_, truth
+from mmrewrite.capture.control_flow.runtime.dynamic_list import DynamicList
+from mmrewrite.capture.control_flow.runtime.looping import is_long, listed
 from mmrewrite.capture.control_flow.runtime.memory import PythonState
+from mmrewrite.capture.control_flow.runtime.records import Records
+from mmrewrite.capture.control_flow.runtime.rows import Rows, steps_of
 from mmrewrite.capture.control_flow.runtime.sequences import (
     DTYPES,
-    Rows,
     Steps,
     is_dynamic,
     kind_of_number,
-    steps_of,
 )
 from mmrewrite.capture.control_flow.runtime.session import SESSION
 from mmrewrite.capture.control_flow.subgraphs.regions import known_value
@@ -39,12 +40,6 @@ _RELATIONS |= {">": operator.gt, ">=": operator.ge}
 def _is_traced(*values: Any) -> bool:
     kinds = (torch.Tensor, *SYMBOLIC)
     return SESSION.get() is not None and any(isinstance(value, kinds) for value in values)
-
-
-def _is_long(value: Any) -> bool:
-    """Whether `value` is a sequence of dynamic length."""
-    is_tensor = _is_traced(value) and isinstance(value, torch.Tensor) and value.ndim
-    return isinstance(value, Steps) or bool(is_tensor and is_dynamic(value.shape[0]))
 
 
 def and_(left: Any, right: Lazy) -> Any:
@@ -83,6 +78,13 @@ def _relate(left: Any, relation: str, right: Any) -> Any:
         if is_listed and _is_traced(left) and all(isinstance(n, (int, float)) for n in right):
             return any_([left == item for item in right])
         return left in right
+    if relation in ("is", "is not"):  # `right` is True or False
+        same = left is right
+        if isinstance(left, torch.SymBool) or is_flag(left):
+            same = left if right else not_(left)
+        return same if relation == "is" else not_(same)
+    if relation in ("==", "!=") and (equal := _equal_lists(left, right)) is not None:
+        return equal if relation == "==" else not_(equal)
     are_shapes = isinstance(left, tuple) and isinstance(right, tuple)
     if are_shapes or type(left) is type(right) is list:
         sizes = [*left, *right]
@@ -94,9 +96,22 @@ def _relate(left: Any, relation: str, right: Any) -> Any:
     return _RELATIONS[relation](left, right)
 
 
+def _equal_lists(left: Any, right: Any) -> Truth | None:
+    """Compare a list of numbers of dynamic length with another. Return None for other values."""
+    left, right = (left, right) if isinstance(left, DynamicList) else (right, left)
+    if not isinstance(left, DynamicList) or not isinstance(right, list):
+        return None
+    if type(right) is list and not right:
+        return not_(left)
+    if not isinstance(left, Rows) or left.axis is not None or left.data.ndim > 1:
+        return None
+    ours, theirs = Rows.of([[left, right]]).padded(0)
+    return and_(bool_(len_(left) == len_(right)), lambda: as_flag((ours == theirs).all()))
+
+
 def _reduced(decisive: bool, items: Iterable[Any]) -> Truth:
     """`any` if `decisive` is True, and `all` if it is False."""
-    if _is_long(items):
+    if is_long(items):
         flags: Any = (items.as_tensor() if isinstance(items, Steps) else items) != 0
         count = (flags == decisive).sum()
         return as_flag(count > 0 if decisive else count == 0)
@@ -121,7 +136,7 @@ def bool_(value: Any = False) -> Truth:
 def len_(items: Any) -> Any:
     if isinstance(items, Steps):
         return items.count_of()
-    return items.shape[0] if _is_long(items) else len(items)
+    return items.shape[0] if is_long(items) else len(items)
 
 
 def _number(value: Any) -> Any:
@@ -144,7 +159,7 @@ def range_(*args: Any) -> Any:
 
 
 def enumerate_(iterable: Any, start: int = 0) -> Any:
-    steps = steps_of(iterable) if _is_long(iterable) else None
+    steps = steps_of(iterable) if is_long(iterable) else None
     if steps is None:
         return enumerate(iterable, start)
     return Steps(steps.count_of(), lambda n: (n + start, steps.at(n)))
@@ -152,14 +167,29 @@ def enumerate_(iterable: Any, start: int = 0) -> Any:
 
 def zip_(*iterables: Any, strict: bool = False) -> Any:
     parts = [steps for item in iterables if (steps := steps_of(item)) is not None]
-    if not any(map(_is_long, iterables)) or len(parts) < len(iterables):
+    if not any(map(is_long, iterables)) or len(parts) < len(iterables):
         return zip(*iterables, strict=strict)
     count = functools.reduce(torch.sym_min, (part.count_of() for part in parts))
     return Steps(count, lambda n: tuple(part.at(n) for part in parts))
 
 
+def unzip(items: Any, **options: Any) -> Any:
+    """`zip(*items)`."""
+    items = listed(items) if isinstance(items, Steps) else items
+    if isinstance(items, Records) and isinstance(items.sample, (tuple, list)):
+        records = items.stored()
+        if len(records.columns) == len(records.sample):
+            return iter([part.copy() for part in records.columns.values()])
+    return zip_(*items, **options)
+
+
+def spliced(*parts: Any) -> Any:
+    """`[*first, *second]`."""
+    return functools.reduce(operator.add, map(listed, parts), [])
+
+
 def reversed_(items: Any) -> Any:
-    if isinstance(items, Rows):
+    if isinstance(items, DynamicList):
         return items[::-1]
     if not isinstance(items, Steps):
         return reversed(items)
@@ -167,58 +197,35 @@ def reversed_(items: Any) -> Any:
 
 
 def _listed(kind: type, *args: Any) -> Any:
-    if not args or not _is_long(args[0]):
+    if not args or not is_long(args[0]):
         return kind(*args)
     steps = steps_of(args[0])
-    return steps.copy() if isinstance(steps, Rows) else steps
+    return steps.copy() if isinstance(steps, DynamicList) else steps
 
 
 list_, tuple_ = functools.partial(_listed, list), functools.partial(_listed, tuple)
 
 
-def _rows(items: Any) -> Any:
-    return items if isinstance(items, Rows) else collect(items, lambda item: [item])
-
-
 def extend(variable: Lazy, more: Any) -> Any:
     """`variable().extend(more)`, after which a plain list may have a dynamic length."""
     items = variable()
-    if type(items) is list and _is_long(more) and (memory := PythonState([variable])).knows(items):
-        return memory.supersede(items, items + _rows(more))
+    if type(items) is list and is_long(more) and (memory := PythonState([variable])).knows(items):
+        return memory.supersede(items, items + listed(more))
     return items.extend(more)
 
 
 def sum_(items: Any, start: Any = 0) -> Any:
-    items = _rows(items) if _is_long(items) else items
+    items = listed(items) if is_long(items) else items
     if not isinstance(items, Rows):
         return sum(items, start)
     total = items.as_tensor().sum(0)
     return start + (total.item() if items.numbers else total)
 
 
-def _extreme(largest: bool, *args: Any, **options: Any) -> Any:
-    plain = max if largest else min
-    if options or not args or SESSION.get() is None:
-        return plain(*args, **options)
-    items = args if len(args) > 1 else _rows(args[0]) if _is_long(args[0]) else list(args[0])
-    if isinstance(items, Rows):
-        best = items.as_tensor().amax(0) if largest else items.as_tensor().amin(0)
-        return best.item() if items.numbers else best
-    if not any(isinstance(item, torch.Tensor) for item in items):
-        if any(isinstance(item, torch.SymFloat) for item in items):
-            return functools.reduce(torch.sym_max if largest else torch.sym_min, items)
-        return plain(items)
-    beats = operator.gt if largest else operator.lt
-    return functools.reduce(lambda best, item: torch.where(beats(item, best), item, best), items)
-
-
-max_, min_ = functools.partial(_extreme, True), functools.partial(_extreme, False)
-
-
 def tolist(value: Any) -> Any:
     """`value.tolist()`, which is a list of dynamic length if the first axis is dynamic."""
     is_tensor = isinstance(value, torch.Tensor)
-    if not is_tensor or not _is_long(value):
+    if not is_tensor or not is_long(value):
         return value.tolist()
     dtype = next((d for d in DTYPES.values() if torch.can_cast(value.dtype, d)), value.dtype)
     return Rows(value.to(dtype, copy=True), numbers=True)
@@ -246,6 +253,21 @@ def construct(kind: Any, data: Any) -> Any:
     return torch.tensor(
         data, dtype=torch.get_default_dtype() if kind is torch.Tensor else kind.dtype
     )
+
+
+def with_bools(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`, in a branch for each value of each symbolic bool among them."""
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    key = next((k for k, v in given.items() if isinstance(v, torch.SymBool) or is_flag(v)), None)
+    if key is None:
+        return function(*args, **kwargs)
+
+    def call(value: bool) -> Any:
+        plain = {**given, key: value}
+        positional = [plain.pop(position) for position in range(len(args))]
+        return with_bools(function, *positional, **plain)
+
+    return branch(given[key], lambda: call(True), lambda: call(False))
 
 
 def pick(items: Any, index: Any) -> Any:

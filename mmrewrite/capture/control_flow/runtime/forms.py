@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,10 +12,18 @@ from typing import Any, NamedTuple
 import torch
 
 from mmrewrite.capture.control_flow.runtime.conditions import as_flag, as_tensor
-from mmrewrite.capture.control_flow.runtime.memory import UNSET
-from mmrewrite.capture.control_flow.runtime.sequences import DTYPES, Rows, gathered, lengths_of
+from mmrewrite.capture.control_flow.runtime.records import Records, column
+from mmrewrite.capture.control_flow.runtime.rows import (
+    Rows,
+    RowType,
+    has_elements,
+    lengths_of,
+    stored_as,
+)
+from mmrewrite.capture.control_flow.runtime.sequences import DTYPES
 from mmrewrite.capture.control_flow.runtime.session import session
-from mmrewrite.rewriters.module_state import attributes
+from mmrewrite.capture.control_flow.runtime.values import UNSET, parts_of, rebuilt
+from mmrewrite.capture.control_flow.runtime.variant import Variant, options_of
 from mmrewrite.torch_compat.export_program import assume
 
 
@@ -102,22 +109,68 @@ class Number(Form):
 class Growing(Form):
     """A list of dynamic length, as `Rows` holds it."""
 
-    dtype: torch.dtype
-    numbers: bool
-    axis: int | None
+    kind: RowType
 
     def pack(self, value: Any) -> list[Any]:
-        items = [] if value is UNSET else value
+        items, axis = _watched(value), self.kind.axis
         if not isinstance(items, Rows) and not items:
-            return [Fill(empty=0)] if self.axis is None else [Fill(empty=self.axis), Fill(empty=0)]
-        data, recording = gathered(items, self.axis, self.dtype), session().recording
-        held = [items.data, *items.tail] if isinstance(items, Rows) else items
-        recording.aliases.add(recording.last_node(), [[item] for item in held], [data])
-        return [data] if self.axis is None else [data, lengths_of(items, self.axis)]
+            return [Fill(empty=0)] if axis is None else [Fill(empty=axis), Fill(empty=0)]
+        if not has_elements(items) and self.kind.rank > 1:
+            return [Fill(empty=0), lengths_of([items], 0)]
+        rows = stored_as([items], self.kind)
+        return [rows.data] if axis is None else [rows.data, rows.lengths]
 
     def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
-        data = next(tensors)
-        return Rows(data, self.numbers, self.axis, None if self.axis is None else next(tensors))
+        data, kind = next(tensors), self.kind
+        lengths = None if kind.axis is None else next(tensors)
+        return Rows(data, kind.numbers, kind.axis, lengths, kind.nested)
+
+
+@dataclass
+class Columns(Form):
+    """A list of dynamic length whose items are like `sample`, with a form for each field."""
+
+    sample: Any = field(compare=False)
+    forms: dict[Any, Form]
+
+    def pack(self, value: Any) -> list[Any]:
+        items = _watched(value)
+        return [t for key, form in self.forms.items() for t in form.pack(column(items, key))]
+
+    def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
+        return Records(self.sample, {key: form.unpack(tensors) for key, form in self.forms.items()})
+
+
+def _watched(value: Any) -> Any:
+    """Return a list that is about to be stored, after which its items may not change."""
+    items = [] if value is UNSET else value
+    for item in getattr(items, "tail", items):
+        session().read_only.add(item)
+    return items
+
+
+@dataclass
+class Either(Form):
+    """A `Variant`. Each of `options` is the form of a condition, and that of its value.
+
+    `place(value)` is the number of the option that a value belongs to.
+    """
+
+    options: list[tuple[Form, Form]]
+    place: Callable[[Any], int] = field(compare=False)
+
+    def pack(self, value: Any) -> list[Any]:
+        found = {self.place(option[1]): option for option in options_of(value)}
+        return [
+            tensor
+            for number, pair in enumerate(self.options)
+            for form, part in zip(pair, found.get(number, (False, UNSET)), strict=True)
+            for tensor in form.pack(part)
+        ]
+
+    def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
+        options = [(a.unpack(tensors), b.unpack(tensors)) for a, b in self.options]
+        return Variant(options, session().recording.marker())
 
 
 @dataclass
@@ -132,21 +185,4 @@ class Nested(Form):
         return [t for key, form in self.forms.items() for t in form.pack(parts.get(key, UNSET))]
 
     def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
-        parts = {key: form.unpack(tensors) for key, form in self.forms.items()}
-        sample = self.sample
-        if isinstance(sample, (tuple, list)):
-            return getattr(type(sample), "_make", type(sample))(list(parts.values()))
-        result = copy.copy(sample)
-        table = result if isinstance(sample, dict) else vars(result)
-        for key, part in parts.items():
-            table[key] = part
-        return result
-
-
-def parts_of(value: Any) -> dict[Any, Any] | None:
-    """Return the items or attributes of a container or plain object, or else None."""
-    if isinstance(value, (tuple, list)):
-        return dict(enumerate(value))
-    if isinstance(value, dict):
-        return dict(value.items())
-    return None if isinstance(value, torch.nn.Module) else attributes(value)
+        return rebuilt(self.sample, {key: form.unpack(tensors) for key, form in self.forms.items()})

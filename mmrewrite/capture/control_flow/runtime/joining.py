@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +10,34 @@ import sympy
 import torch
 
 from mmrewrite.capture.control_flow.runtime import forms
+from mmrewrite.capture.control_flow.runtime.dynamic_list import DynamicList
 from mmrewrite.capture.control_flow.runtime.forms import Fill, Form
-from mmrewrite.capture.control_flow.runtime.memory import UNSET, PythonState
-from mmrewrite.capture.control_flow.runtime.sequences import DTYPES, Rows, Steps, kind_of_number
-from mmrewrite.capture.control_flow.runtime.session import Unjoinable
+from mmrewrite.capture.control_flow.runtime.memory import PythonState, Slot
+from mmrewrite.capture.control_flow.runtime.records import (
+    are_records,
+    column,
+    field_name,
+    fields_of,
+)
+from mmrewrite.capture.control_flow.runtime.rows import row_type
+from mmrewrite.capture.control_flow.runtime.sequences import Steps, kind_of_number
+from mmrewrite.capture.control_flow.runtime.session import Unjoinable, session
+from mmrewrite.capture.control_flow.runtime.values import (
+    DEEPEST,
+    UNSET,
+    are_equal,
+    describe,
+    have_same_parts,
+    parts_of,
+)
+from mmrewrite.capture.control_flow.runtime.variant import Variant, options_of
 from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.flow_operators import Fresh, TensorMeta
 from mmrewrite.capture.control_flow.subgraphs.regions import Recording, meta_of
 from mmrewrite.capture.control_flow.subgraphs.size_facts import Expr, expr_of
+from mmrewrite.capture.control_flow.syntax.jumps import RESULT
 
-_DEEPEST = 8
+_MOST_OPTIONS = 4  # forms of one variable, for each of which its statements are traced
 
 
 @dataclass
@@ -37,14 +54,69 @@ class Joiner:
     def bounds(self, expr: Expr) -> tuple[int | None, int | None]:
         return size_facts.bounds(self.recording.env, expr)
 
+    def slot_form(self, a: Any, b: Any, slot: Slot) -> Form:
+        """Return a form for both values of a slot, which may be that of a `Variant`."""
+        try:
+            return self.form(a, b, slot.name)
+        except Unjoinable as error:
+            error.is_held = slot.name != RESULT and not isinstance(slot.holder, (set, DynamicList))
+            if not (error.is_held and self._is_split()):
+                raise
+            if not isinstance(slot.holder, list):
+                return self._either(a, b, slot.name)
+            if not have_same_parts(a, b):
+                raise
+        pairs = enumerate(zip(a, b, strict=True))
+        return forms.Nested(a, {n: self._any_form(*pair, f"{slot.name}.{n}") for n, pair in pairs})
+
+    def _is_split(self) -> bool:
+        """Whether the paths are statements of a function that is ready for a `Variant`."""
+        code = self.memory.functions[0].__code__
+        return code.co_filename in session().splitting and code.co_name != "<lambda>"
+
+    def _any_form(self, a: Any, b: Any, name: str) -> Form:
+        return self.form(a, b, name) if self._fits(a, b) else self._either(a, b, name)
+
+    def _either(self, a: Any, b: Any, name: str) -> Form:
+        samples: list[Any] = []
+
+        def place(value: Any) -> int:
+            fitting = (n for n, sample in enumerate(samples) if self._fits(sample, value))
+            return next(fitting, len(samples))
+
+        sides: list[dict[int, tuple[Any, Any]]] = [{}, {}]
+        for side, whole in zip(sides, (a, b), strict=True):
+            for condition, value in options_of(whole):
+                if (number := place(value)) in side or number == _MOST_OPTIONS:
+                    raise _unjoinable(name, samples[-1], value)
+                samples[number : number + 1] = samples[number : number + 1] or [value]
+                side[number] = (condition, value)
+        options = []
+        for number in range(len(samples)):
+            (first, ours), (second, theirs) = (side.get(number, (False, UNSET)) for side in sides)
+            options.append((self.form(first, second, name), self.form(ours, theirs, name)))
+        return forms.Either(options, place)
+
+    def _fits(self, a: Any, b: Any) -> bool:
+        try:
+            Joiner(self.recording, self.memory, self.outer).form(a, b, "")
+        except Unjoinable:
+            return False
+        return True
+
     def form(self, a: Any, b: Any, name: str, depth: int = 0) -> Form:
         """Return a form that both values have, or raise `Unjoinable` about the variable `name`."""
-        if a is b or _are_equal(a, b):
-            return forms.Fixed(a)
+        if are_equal(a, b):
+            return forms.Fixed(set(a) if type(a) is set and a is not b else a)
+        if isinstance(a, Variant) or isinstance(b, Variant):
+            return self._either(a, b, name)
+        objects = [self.memory.original(value) for value in (a, b) if value is not UNSET]
+        if objects[0] is objects[-1] and parts_of(objects[0]) and self.memory.knows(objects[0]):
+            return forms.Fixed(objects[0])  # what has changed in it is joined slot by slot
         if a is UNSET or b is UNSET:
             a = b = b if a is UNSET else a
-            if not isinstance(a, (torch.Tensor, Rows, *size_facts.SYMBOLIC)) and (
-                self.memory.knows(a) or not forms.parts_of(a)
+            if not isinstance(a, (torch.Tensor, DynamicList, *size_facts.SYMBOLIC)) and (
+                self.memory.knows(a) or not parts_of(a)
             ):
                 return forms.Fixed(a)
             return self._differing(a, b, name, depth, unset=True)
@@ -57,13 +129,10 @@ class Joiner:
             return self.number_form(a, b)
         are_lists = isinstance(a, (list, tuple)) and isinstance(b, (list, tuple))
         if are_lists and (isinstance(a, Steps) or isinstance(b, Steps) or len(a) != len(b)):
-            return self._growing(a, b, name)
-        ours, theirs = forms.parts_of(a), forms.parts_of(b)
-        is_alike = type(a) is type(b) or {type(a), type(b)} == {tuple, torch.Size}
-        if not is_alike or ours is None or theirs is None or [*ours] != [*theirs]:
+            return self._growing([a, b], _subject(name))
+        if not have_same_parts(a, b) or depth > DEEPEST:
             raise _unjoinable(name, a, b)
-        if depth > _DEEPEST:
-            raise _unjoinable(name, a, b)
+        ours, theirs = parts_of(a) or {}, parts_of(b) or {}
         inner = {
             key: self.form(part, UNSET if unset else theirs[key], f"{name}.{key}", depth + 1)
             for key, part in ours.items()
@@ -83,36 +152,14 @@ class Joiner:
         lows, highs = zip(*ranges, strict=True)
         return None if None in lows else min(lows), None if None in highs else max(highs)
 
-    def _growing(self, a: Any, b: Any, name: str) -> Form:
-        metas, numbers = [], set()
-        axes: set[int] = set()
-        for items in (a, b):
-            if isinstance(items, Rows):
-                dtype, device, dims = meta_of(items.data)
-                metas.append(TensorMeta(dtype, device, dims[items.axis is None :]))
-                numbers.add(items.numbers)
-                axes.update([] if items.axis is None else [items.axis])
-            elif isinstance(items, Steps):
-                raise Unjoinable(f"{name} is a sequence that can only be looped over")
-            for item in items.tail if isinstance(items, Rows) else items:
-                if (kind := kind_of_number(item)) is None and not isinstance(item, torch.Tensor):
-                    raise Unjoinable(
-                        f"the list {name} varies in length, so it may hold only tensors or "
-                        f"numbers, not {_describe(item)}"
-                    )
-                metas.append(TensorMeta(DTYPES[kind], None, ()) if kind else meta_of(item))
-                numbers.add(bool(kind))
-        if numbers == {True}:
-            dtype = functools.reduce(torch.promote_types, (meta.dtype for meta in metas))
-            metas = [meta._replace(dtype=dtype) for meta in metas]
-        if len({(meta.dtype, len(meta.dims)) for meta in metas}) > 1:
-            raise Unjoinable(f"the items of the list {name} differ in dtype or in rank")
-        for axis, sizes in enumerate(zip(*(meta.dims for meta in metas), strict=True)):
-            if len(set(sizes)) > 1 or not self.is_outer(sizes[0]):
-                axes.add(axis)
-        if len(axes) > 1:
-            raise Unjoinable(f"the items of the list {name} vary in size along more than one axis")
-        return forms.Growing(metas[0].dtype, numbers == {True}, min(axes, default=None))
+    def _growing(self, lists: Sequence[Any], name: str) -> Form:
+        if not are_records(lists):
+            return forms.Growing(row_type(lists, name, self.is_outer))
+        sample, keys = fields_of(lists, name)
+        columns = {key: [column(items, key) for items in lists] for key in keys}
+        return forms.Columns(
+            sample, {k: self._growing(c, field_name(name, sample, k)) for k, c in columns.items()}
+        )
 
     def outline(self, packed: Sequence[Any]) -> list[Any]:
         """Return each tensor's meta and its sizes' ranges. Inside the region, more is known."""
@@ -183,22 +230,17 @@ def _tensor_form(a: Any, b: Any, name: str) -> Form:
     return forms.Tensor()
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    is_plain = type(a) is type(b) and isinstance(a, (int, float, str, bytes, torch.device))
-    return is_plain and a == b
+def _subject(name: str) -> str:
+    return {RESULT: "the result", "": "the value"}.get(name, name.replace(RESULT, "result"))
 
 
 def _unjoinable(name: str, a: Any, b: Any) -> Unjoinable:
-    subject = {"_result": "the result", "": "the value"}.get(
-        name, name.replace("_result", "result")
+    if a is None or b is None:
+        advice = "In place of None, use zeros or an empty tensor, with a flag if one is needed"
+    elif isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        advice = "Cast or reshape one of them"
+    else:
+        advice = "Make the paths differ only in the values of tensors and numbers"
+    return Unjoinable(
+        f"{_subject(name)} is {describe(a)} on one path and {describe(b)} on the other. {advice}"
     )
-    return Unjoinable(f"{subject} is {_describe(a)} on one path and {_describe(b)} on the other")
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of rank {value.ndim}"
-    if value is None or isinstance(value, (str, int, float)):
-        return repr(value)
-    keys = f" with keys {', '.join(map(str, value))}" if isinstance(value, dict) else ""
-    return f"a {(kind_of_number(value) or type(value)).__name__}{keys}"

@@ -11,7 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from mmrewrite.capture.control_flow.runtime.conditions import is_flag
 from mmrewrite.capture.control_flow.runtime.indexing import resolved
-from mmrewrite.capture.control_flow.runtime.sequences import Rows, Steps, is_dynamic, kind_of_number
+from mmrewrite.capture.control_flow.runtime.rows import Rows
+from mmrewrite.capture.control_flow.runtime.sequences import (
+    ONLY_LOOPED,
+    Steps,
+    is_dynamic,
+    kind_of_number,
+)
 from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
 from mmrewrite.capture.control_flow.subgraphs.size_facts import expr_of
 
@@ -53,7 +59,7 @@ def _stack(tensors: Steps, dim: int = 0) -> torch.Tensor:
 
 def _cat(tensors: Steps, dim: int = 0, *, axis: int | None = None) -> torch.Tensor:
     if not isinstance(tensors, Rows):
-        raise Unsupported("this sequence of dynamic length can only be looped over")
+        raise Unsupported(ONLY_LOOPED)
     joined = tensors.concatenated(dim if axis is None else axis)
     return joined.clone(memory_format=torch.contiguous_format)
 
@@ -70,7 +76,7 @@ def _hstack(tensors: Rows) -> torch.Tensor:
 
 def _tensor(data: Steps, dtype: Any = None, device: Any = None) -> torch.Tensor:
     tensor = data.as_tensor()
-    if dtype is None and isinstance(data, Rows) and data.numbers and tensor.is_floating_point():
+    if dtype is None and getattr(data, "numbers", False) and tensor.is_floating_point():
         dtype = torch.get_default_dtype()
     return tensor.to(dtype=dtype, device=device, copy=True)
 

@@ -6,9 +6,13 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from mmrewrite.capture.control_flow.runtime.branching import branch
 from mmrewrite.capture.control_flow.runtime.conditions import Truth, kind_of, not_, truth
-from mmrewrite.capture.control_flow.runtime.sequences import Steps, is_dynamic, steps_of
+from mmrewrite.capture.control_flow.runtime.dynamic_list import DynamicList
+from mmrewrite.capture.control_flow.runtime.rows import steps_of
+from mmrewrite.capture.control_flow.runtime.sequences import Steps, is_dynamic
 from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, SIZES, Unjoinable, session
 from mmrewrite.capture.control_flow.runtime.subgraph_loop import SubgraphLoop
 from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
@@ -133,6 +137,20 @@ def while_(test: Test, body: Test, stopped: Test = _never, unused: str = "") -> 
                 return None
         body()
     return None
+
+
+def is_long(value: Any) -> bool:
+    """Whether `value` is a sequence of dynamic length."""
+    is_tensor = SESSION.get() is not None and isinstance(value, torch.Tensor) and value.ndim
+    return isinstance(value, Steps) or bool(is_tensor and is_dynamic(value.shape[0]))
+
+
+def listed(iterable: Iterable[Any]) -> Any:
+    """Return the items as a list, which may be `iterable` itself if its length is dynamic."""
+    if not is_long(iterable):
+        return list(iterable)
+    steps = steps_of(iterable)
+    return steps if isinstance(steps, DynamicList) else collect(iterable, lambda item: [item])
 
 
 def collect(iterable: Iterable[Any], each: Callable[[Any], Any]) -> Any:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from mmrewrite.capture.control_flow.runtime.read_only import ReadOnly
 from mmrewrite.capture.control_flow.subgraphs.regions import Recording, Unsupported
 
 DATA, SIZES = "data", "sizes"
 
 
 class Unjoinable(Unsupported):
-    """A variable has no form that suits both paths."""
+    """A value has no form that suits both paths. It `is_held` by a variable or a container."""
+
+    is_held = False
 
 
 @dataclass
@@ -20,13 +23,16 @@ class Session:
     """`kinds` are what may be converted: `DATA`, `SIZES` or both.
 
     `note(kind, text)` reports what became of the model's line that is running. `give_up(error)`
-    reports that a branch or loop on sizes is left as the example takes it.
+    reports that a branch or loop on sizes is left as the example takes it. `splitting` has the file
+    names of the rewritten functions whose statements may leave a `Variant`.
     """
 
     recording: Recording
     kinds: frozenset[str]
     note: Callable[[str, str], None]
     give_up: Callable[[Exception], None]
+    read_only: ReadOnly
+    splitting: set[str] = field(default_factory=set)
 
 
 SESSION: ContextVar[Session | None] = ContextVar("mmrewrite_control_flow", default=None)

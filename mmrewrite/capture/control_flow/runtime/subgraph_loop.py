@@ -13,7 +13,7 @@ from mmrewrite.capture.control_flow.runtime import forms
 from mmrewrite.capture.control_flow.runtime.conditions import Truth, as_tensor
 from mmrewrite.capture.control_flow.runtime.joining import Joiner
 from mmrewrite.capture.control_flow.runtime.memory import PythonState, Slot
-from mmrewrite.capture.control_flow.runtime.sequences import Rows, gathered
+from mmrewrite.capture.control_flow.runtime.rows import Rows, gathered
 from mmrewrite.capture.control_flow.runtime.session import session
 from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.flow_operators import (
@@ -100,7 +100,7 @@ class SubgraphLoop:
                 assume(number < self.limit)
             before, after = self._run(trial, number, list(carried))
             trial.common = {
-                slot: joiner.form(before[slot], after[slot], slot.name) for slot in after
+                slot: joiner.slot_form(before[slot], after[slot], slot) for slot in after
             }
             trial.appended = self._only_appended(before, after)
             first, trial.packed = (_pack(trial.common, values) for values in (before, after))
@@ -110,11 +110,14 @@ class SubgraphLoop:
 
     def _run(self, trial: _Trial, number: Any, carried: list[Slot]) -> tuple[Any, Any]:
         """Run one step. Returns the values of all that it carries, before and after."""
-        memory, inner = self.memory, PythonState(self.blocks, self.unused)
+        memory, inner = self.memory, PythonState(self.blocks, self.unused, self.memory)
         try:
             trial.going = self.step(number)
-            changed = (memory.successor(slot.holder) or slot for slot in inner.changed())
-            slots = dict.fromkeys([*carried, *changed])
+            changed = inner.changed()
+            held = set(map(id, inner.variables()))  # the next step changes these again
+            session().read_only.check(*(s.holder for s in changed if s.identity in held))
+            # A container that was made for this step is carried as part of what holds it.
+            slots = dict.fromkeys([*carried, *filter(memory.has, changed)])
             after = {slot: inner.detached(memory.read(slot)) for slot in slots}
         finally:
             inner.restore()
@@ -141,7 +144,7 @@ class SubgraphLoop:
         with region.opened():
             ends = joiner.realize(trial.packed, trial.outlines[0])
             rows = [
-                gathered(trial.appended[id(parameters[i + 1])], None, ends[i].dtype)
+                gathered([trial.appended[id(parameters[i + 1])]], None, ends[i].dtype)
                 for i in stacked
             ]
             tensors = [as_tensor(trial.going, torch.bool), *(ends[i] for i in carried), *rows]

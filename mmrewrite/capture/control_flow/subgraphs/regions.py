@@ -30,6 +30,7 @@ from mmrewrite.torch_compat.size_formulas import compute
 from mmrewrite.torch_compat.tracing import storage_of, unobserved
 
 aten = torch.ops.aten
+_DEPTH = "_mmrewrite_regions"
 _LEAK = (
     "a tensor that was computed in a branch or loop is kept where the conversion doesn't look, "
     "such as in a global or an iterator"
@@ -43,6 +44,11 @@ class Unsupported(Exception):
     def __init__(self, reason: str, node: Node | None = None):
         super().__init__(reason)
         self.meta = node.meta if node else {}  # has the line, if the traceback doesn't
+
+
+def regions_left_by(error: BaseException) -> int:
+    """Count the sides of branches and the bodies of loops that an error has come out of."""
+    return int(vars(error).get(_DEPTH, 0))
 
 
 def known_value(tensor: torch.Tensor) -> Any:
@@ -116,6 +122,10 @@ class Recording:
         args = (operand, self.node(result))
         node = self.tracer.create_node("call_function", aten.copy_.default, args, {})
         node.meta["val"] = operand.meta["val"]
+
+    def marker(self) -> Node:
+        """Return a node that nothing uses, for a later refusal to name the line that is running."""
+        return self.node(torch.empty(0))
 
     def last_node(self) -> Node:
         return next(iter(reversed(self.tracer.graph.nodes)))
@@ -191,6 +201,9 @@ class Region:
                 yield
             self.facts = self.facts.plus([*(g.expr for g in learned.guards), *learned.checks])
             self.guards += [size_facts.conditional(guard, self.path) for guard in learned.guards]
+        except Exception as error:
+            vars(error)[_DEPTH] = regions_left_by(error) + 1
+            raise
         finally:
             recording.facts, recording.path, recording.guards = outer
             recording.depth -= 1

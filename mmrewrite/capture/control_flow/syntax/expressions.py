@@ -10,10 +10,10 @@ from mmrewrite.capture.control_flow.syntax.nodes import call, contains, deferred
 
 BUILTINS = frozenset(
     {"all", "any", "bool", "enumerate", "len", "list", "max", "min", "range", "reversed", "sum"}
-    | {"tuple", "zip"}
+    | {"sorted", "tuple", "zip"}
 )
 TENSOR_TYPES = frozenset(f"{kind}Tensor" for kind in ("", "Float", "Double", "Long", "Int"))
-_CONSUMERS = frozenset({"all", "any", "list", "max", "min", "sum", "tuple"})
+_CONSUMERS = frozenset({"all", "any", "list", "max", "min", "sorted", "sum", "tuple"})
 _RELATIONS = {
     ast.Eq: "==",
     ast.NotEq: "!=",
@@ -23,6 +23,8 @@ _RELATIONS = {
     ast.LtE: "<=",
     ast.Gt: ">",
     ast.GtE: ">=",
+    ast.Is: "is",
+    ast.IsNot: "is not",
 }
 
 
@@ -46,10 +48,20 @@ def _extends_a_variable(node: ast.Call) -> bool:
 
 
 class Expressions(ast.NodeTransformer):
-    """Rewrites expressions. `shadowed` builtins mean something else; `lines` are graph breaks."""
+    """Rewrites expressions. `shadowed` builtins mean something else; `lines` are graph breaks.
 
-    def __init__(self, shadowed: Collection[str], lines: Collection[int], receiver: str | None):
+    The calls at the lines in `wants_bool` have been given a symbolic bool, and need a plain one.
+    """
+
+    def __init__(
+        self,
+        shadowed: Collection[str],
+        lines: Collection[int],
+        wants_bool: Collection[int],
+        receiver: str | None,
+    ):
         self.shadowed, self.lines, self.receiver = shadowed, lines, receiver
+        self.wants_bool = wants_bool
 
     def visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
@@ -100,7 +112,11 @@ class Expressions(ast.NodeTransformer):
         relations = [_RELATIONS.get(type(op)) for op in node.ops]
         operands = [node.left, *node.comparators]
         constants = [operand.value for operand in operands if isinstance(operand, ast.Constant)]
-        if relations[0] in ("in", "not in"):
+        if {"is", "is not"} & set(relations):
+            if len(relations) > 1 or not isinstance(getattr(operands[1], "value", None), bool):
+                return node
+            is_plain = False
+        elif relations[0] in ("in", "not in"):
             is_plain = not all(isinstance(value, (int, float)) for value in constants)
         else:
             is_plain = bool(constants) or relations[0] not in ("==", "!=")
@@ -120,7 +136,10 @@ class Expressions(ast.NodeTransformer):
             lazy = name in ("any", "all") and node.lineno not in self.lines
             node.args[0] = first if lazy else ast.ListComp(first.elt, first.generators)
         self.generic_visit(node)
-        if name in BUILTINS:
+        starred = [arg.value for arg in node.args if isinstance(arg, ast.Starred)]
+        if name == "zip" and len(starred) == len(node.args) == 1:
+            node.func, node.args = call("unzip").func, starred
+        elif name in BUILTINS:
             node.func = call(f"{name}_").func
         elif isinstance(node.func, ast.Attribute) and node.func.attr == "tolist":
             return call(node.func.attr, node.func.value, *node.args)
@@ -128,7 +147,24 @@ class Expressions(ast.NodeTransformer):
             return call("extend", deferred(vars(node.func)["value"]), *node.args)
         elif name_of(node.func) in TENSOR_TYPES and len(node.args) == 1 and not node.keywords:
             return call("construct", node.func, *node.args)
+        elif isinstance(node.func, ast.Attribute) and node.func.attr == "sort" and not node.args:
+            node.func, node.args = call("sort").func, [node.func.value]
+        elif name_of(node.func) in ("nlargest", "nsmallest") and len(node.args) > 1:
+            node.func, node.args = call("first_few").func, [node.func, *node.args]
+        elif any(node.lineno <= line <= (node.end_lineno or 0) for line in self.wants_bool):
+            node.func, node.args = call("with_bools").func, [node.func, *node.args]
         return node
+
+    def visit_List(self, node: ast.List) -> ast.expr:
+        self.generic_visit(node)
+        has_star = any(isinstance(item, ast.Starred) for item in node.elts)
+        if not has_star or not isinstance(node.ctx, ast.Load):
+            return node
+        parts = (
+            item.value if isinstance(item, ast.Starred) else ast.List([item], ast.Load())
+            for item in node.elts
+        )
+        return call("spliced", *parts)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         """A list may be indexed by a number that only the data tells, and a tensor by a range."""

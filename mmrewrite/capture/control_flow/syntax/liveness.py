@@ -15,7 +15,7 @@ from mmrewrite.capture.control_flow.syntax.nodes import (
 
 
 def live_at_joins(body: Block) -> dict[ast.stmt, set[str]]:
-    """Map each `if` to what is live after it, and each loop to what is live between its steps.
+    """Map each statement to what is live after it; a loop, to what is live between its steps.
 
     `body` has had its jumps lowered.
     """
@@ -31,8 +31,8 @@ def _before_block(block: Block, live: set[str], joins: dict[ast.stmt, set[str]])
 
 
 def _before(statement: ast.stmt, live: set[str], joins: dict[ast.stmt, set[str]]) -> set[str]:
+    joins[statement] = live
     if isinstance(statement, ast.If):
-        joins[statement] = live
         sides = (_before_block(side, live, joins) for side in blocks_of(statement))
         return read_names([statement.test]).union(*sides)
     if isinstance(statement, LOOPS):

@@ -8,7 +8,11 @@ from dataclasses import dataclass
 
 from mmrewrite.capture.control_flow.syntax import nodes
 from mmrewrite.capture.control_flow.syntax.expressions import Expressions
-from mmrewrite.capture.control_flow.syntax.jumps import continue_in_branches, lower_jumps, stop_flag
+from mmrewrite.capture.control_flow.syntax.jumps import (
+    continue_in_branches,
+    lower_jumps,
+    stop_flag,
+)
 from mmrewrite.capture.control_flow.syntax.liveness import live_at_joins
 from mmrewrite.capture.control_flow.syntax.nodes import (
     Block,
@@ -34,12 +38,15 @@ class Request:
     """What is known about a function that is to be converted.
 
     `lines` have stopped a capture. The sides of the branches at `unjoined` could not be joined.
-    `shadowed` are the builtins that its module or closure gives another meaning.
+    `shadowed` are the builtins that its module or closure gives another meaning. The calls at
+    `wants_bool` need a plain bool. If it `splits`, a value may have another form on each path.
     """
 
     lines: frozenset[int] = frozenset()
     unjoined: frozenset[int] = frozenset()
     shadowed: frozenset[str] = frozenset()
+    wants_bool: frozenset[int] = frozenset()
+    splits: bool = False
 
 
 def convert(tree: ast.FunctionDef, request: Request) -> None:
@@ -55,10 +62,12 @@ def convert(tree: ast.FunctionDef, request: Request) -> None:
     body = lower_jumps(continue_in_branches(tree.body[has_docstring:], request.unjoined))
     parameters = [node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)]
     shadowed = {*request.shadowed, *parameters, *bound_names(body)}
-    expressions = Expressions(shadowed, request.lines, parameters[0] if parameters else None)
+    receiver = parameters[0] if parameters else None
+    expressions = Expressions(shadowed, request.lines, request.wants_bool, receiver)
     closures = [node for node in nodes.in_scope(body) if isinstance(node, nodes.FUNCTIONS)]
     variables = bound_names(body) - outer - set(parameters)
-    body = _Statements(expressions, body, outer | nodes.read_names(closures)).block(body)
+    always_live = outer | nodes.read_names(closures)
+    body = _Statements(expressions, body, always_live, request.splits).block(body)
     declarations = [  # `nonlocal` needs a variable to refer to
         placed(ast.AnnAssign(ast.Name(name, ast.Store()), load("object"), None, 1), tree)
         for name in sorted(variables - bound_names(body))
@@ -66,13 +75,45 @@ def convert(tree: ast.FunctionDef, request: Request) -> None:
     tree.body[has_docstring:] = [*shared, *declarations, *body]
 
 
+def _head(node: ast.stmt) -> list[ast.AST]:
+    """What a statement evaluates before its blocks. A `while` does that with every step."""
+    if isinstance(node, (ast.While, ast.Delete)):
+        return []
+    if isinstance(node, ast.With):
+        return [*node.items]
+    if isinstance(node, ast.For):
+        return [node.target, node.iter]
+    return [node.test] if isinstance(node, ast.If) else [node]
+
+
+def _split(names: Collection[str], run: ast.FunctionDef, **listed: Collection[str]) -> ast.Call:
+    options = {key: ast.Constant(" ".join(sorted(item))) for key, item in listed.items() if item}
+    variables = deferred(ast.Tuple([load(name) for name in sorted(names)], ast.Load()))
+    return call("split", variables, load(run.name), **options)
+
+
 class _Statements:
-    def __init__(self, expressions: Expressions, body: Block, always_live: Collection[str]):
-        self.expressions, self.always_live = expressions, always_live
+    def __init__(self, expressions: Expressions, body: Block, always_live: set[str], splits: bool):
+        self.expressions, self.always_live, self.splits = expressions, always_live, splits
         self.live = live_at_joins(body)
 
     def block(self, block: Block) -> Block:
-        return [new for statement in block for new in self.statement(statement)]
+        return [new for statement in block for new in self.for_each_form(statement)]
+
+    def for_each_form(self, node: ast.stmt) -> Block:
+        """Have a statement run for each form of what it reads, if that may have several."""
+        names = self.read_by(_head(node))
+        if not names:
+            return self.statement(node)
+        assigned, is_last = bound_names([node]), isinstance(node, ast.Return)
+        dead = {*assigned, *names} - self.live[node] - self.always_live
+        run = self.function(f"_line_{node.lineno}", [], node, binds=assigned)
+        run.body[-1:] = self.statement(node)
+        result = _split(names, run, unused=dead, assigned=assigned & names)
+        return [run, placed(ast.Return(result) if is_last else ast.Expr(result), node)]
+
+    def read_by(self, parts: list[ast.AST]) -> set[str]:
+        return nodes.read_names(parts) if self.splits else set()
 
     def statement(self, node: ast.stmt) -> Block:
         if isinstance(node, ast.If):
@@ -112,19 +153,25 @@ class _Statements:
         options: dict[str, ast.expr] = {"stopped": deferred(load(flag))} if flag else {}
         if isinstance(node, ast.For):
             body = [placed(ast.Assign([node.target], load("_item")), node), *node.body]
+            self.live[body[0]] = self.live[node] | bound_names(body[:1]) | nodes.read_names(body)
             options |= self.unused(node, body)
             functions = [self.function(name, body, node, "_item")]
             result = call("for_", self.expressions.value(node.iter), load(name), **options)
         else:
             options |= self.unused(node, [node.test, *node.body])
-            test = self.function(f"_test_{node.lineno}", [], node, binds=bound_names([node.test]))
+            names, assigned = self.read_by([node.test]), bound_names([node.test])
+            test = self.function(f"_test_{node.lineno}", [], node, binds=assigned)
             test.body[-1] = placed(ast.Return(self.expressions.test(node.test)), node)
             functions = [test, self.function(name, node.body, node)]
-            result = call("while_", load(test.name), load(name), **options)
+            condition: ast.expr = load(test.name)
+            if names:
+                vars(test.body[-1])["value"] = call("bool_", vars(test.body[-1])["value"])
+                condition = deferred(_split(names, test, assigned=assigned & names))
+            result = call("while_", condition, load(name), **options)
         return [*functions, placed(ast.Expr(result), node)]
 
     def unused(self, node: ast.stmt, inside: list[ast.AST] | Block) -> dict[str, ast.expr]:
-        names = sorted(bound_names(inside) - self.live[node] - set(self.always_live))
+        names = sorted(bound_names(inside) - self.live[node] - self.always_live)
         return {"unused": ast.Constant(" ".join(names))} if names else {}
 
     def function(
