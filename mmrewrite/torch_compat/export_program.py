@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,6 +58,18 @@ def recurs_at_any_length(program: ExportedProgram) -> bool:
     return any(not isinstance(x.meta["val"].shape[int(rest[-1])], int) for x, *rest in calls)
 
 
+@functools.cache
+def _keep_backward_safe_after_fork() -> None:
+    """Rebuild torch's thread pool at once in a forked process, before threads can race to do it.
+
+    On a machine without a GPU, fake tensors register eight devices for good. The first backward
+    pass starts a thread for each, and one that finds the pool half rebuilt aborts the process.
+    """
+    torch.init_num_threads()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=torch.init_num_threads)
+
+
 def export_program(
     module: torch.nn.Module,
     tensors: Sequence[torch.Tensor],
@@ -63,6 +77,7 @@ def export_program(
     for_onnx: bool,
 ) -> ExportedProgram:
     """Capture `module(*tensors)`. A dynamic axis that becomes constant is left to the check."""
+    _keep_backward_safe_after_fork()
     dims = tuple(dict.fromkeys(numbers, torch.export.Dim.AUTO) for numbers in dynamic)
     shapes = (dims,) if any(dims) else None
     export = (
