@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmrewrite.onnx.builder import Builder, Value, constant, loop, maximum, where
+from mmrewrite.onnx.builder import Builder, Value, constant, loop, maximum, minimum, where
 from mmrewrite.onnx.builder.value import broadcast, emit
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import INF, NAN, aten, clamp, decomposition, translation
@@ -258,6 +258,23 @@ def clamp_between_floats(
 def _is_one_sided(call: OperatorCall) -> bool:
     bounds = [call.arguments.get(name) for name in ("min", "max")]
     return bool(call.input.is_floating_point() and sum(bound is None for bound in bounds) == 1)
+
+
+def _has_computed_bound(call: OperatorCall) -> bool:
+    return any(
+        isinstance(bound, (torch.SymInt, torch.SymFloat)) for bound in call.arguments.values()
+    )
+
+
+@translation("clamp.default clip.default hardtanh.default", when=_has_computed_bound)
+def clamp_at_computed_bounds(g: Builder, x: Value, low: Any, high: Any = None) -> Value:
+    """A bound is a size or a tensor's `item()`, as in `clamp(0, x.max())`.
+
+    The exporter promotes one bound to a tensor, and then finds no overload.
+    """
+    x = x.to(g.dtype)
+    x = x if low is None else maximum(x, constant(low, g.dtype))
+    return x if high is None else minimum(x, constant(high, g.dtype))
 
 
 @translation("clamp.default clamp_min.default clamp_max.default", when=_is_one_sided)

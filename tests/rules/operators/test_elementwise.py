@@ -159,3 +159,13 @@ def test_orthogonal_polynomials(agrees):
 def test_clamp_between_an_integer_and_a_float(agrees, dtype):
     examples = [torch.tensor(values).to(dtype) for values in ([1, 5], [-3, 0, 2.5, 9e6])]
     agrees(lambda x: (x.clamp(0, 2.5), x.clamp(-0.5, 3)), *examples, fires="clamp_between_floats")
+
+
+def test_clamp_between_bounds_of_different_kinds(agrees):
+    def clamp(x):
+        n, whole = x.shape[0], x.long()
+        by_size = x.clamp(0, n), x.clamp(-n / 2, 1), x.clip(max=n), x.clamp(n, 0.5)
+        by_tensor = x.clamp(0, x.max() / 2), x.clone().clamp_(x.min() / 2, 1.5)
+        return by_size, by_tensor, whole.clamp(0.5, n), whole.clamp(whole.min() // 2, n)
+
+    agrees(clamp, torch.randn(3, 4) * 5, torch.randn(6, 4) * 5, fires="clamp_at_computed_bounds")
