@@ -100,7 +100,33 @@ def _is_safe(call: Call) -> bool:
         images, boxes = call.args[:2]
         in_batch = (boxes[:, 0] >= 0) & (boxes[:, 0] < len(images))
         return bool(in_batch.all()) and bool((boxes.abs() < 2**14).all())
-    return True
+    return not _has_broken_offsets(call)
+
+
+def takes_offsets(call: Call) -> bool:
+    """Whether the call cuts values into bags, or into the rows of a jagged tensor."""
+    return call.name in (
+        "_embedding_bag",
+        "_embedding_bag_forward_only",
+        "_nested_view_from_jagged",
+    )
+
+
+def run_unless_offsets_are_broken(call: Call) -> object:
+    """Run a call, or raise `Runaway` if its offsets could crash the process."""
+    if _has_broken_offsets(call):
+        raise Runaway("its offsets don't ascend within its values")
+    return call.run()
+
+
+def _has_broken_offsets(call: Call) -> bool:
+    if not takes_offsets(call):
+        return False
+    named = call.named
+    values, offsets = named.get("indices", call.args[0]), named["offsets"]
+    end = offsets.new_tensor([values.shape[named.get("ragged_idx", 1) - 1]])
+    gaps = offsets.diff(prepend=offsets.new_zeros(1), append=end)
+    return bool((gaps < 0).any() or (named.get("include_last_offset") and gaps[-1]))
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -22,7 +22,15 @@ from mmrewrite.capture.locations import Line, at, current_line, line_of_error
 from mmrewrite.capture.model_state import ModelState
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.checking.dictionary import Dictionary, Uses
-from mmrewrite.checking.hazards import LEAST_SECONDS, Guard, Overflows, Runaway, time_limit
+from mmrewrite.checking.hazards import (
+    LEAST_SECONDS,
+    Guard,
+    Overflows,
+    Runaway,
+    run_unless_offsets_are_broken,
+    takes_offsets,
+    time_limit,
+)
 from mmrewrite.checking.noise import FIRST_FACTOR
 from mmrewrite.errors import ExportError, summarize
 from mmrewrite.rewriters.context import RewriterContext
@@ -54,10 +62,12 @@ class Workload:
     calls: int = 0
     products: int = 0
     elements: int = 0
+    has_offsets: bool = False
 
     def __call__(self, call: Call) -> Any:
         result, name = call.run(), call.name
         self.calls += 1
+        self.has_offsets |= takes_offsets(call)
         for tensor in dense_tensors(result)[:1]:
             self.elements = max(self.elements, tensor.numel())
             if name.startswith("conv") and name in FIRST_FACTOR:
@@ -201,6 +211,8 @@ class Reference:
         `through` runs each operator call, if the model allows that. If `limited`, a call that
         takes far longer than the example's is stopped.
         """
+        if through is None and self.workload.has_offsets:
+            through = run_unless_offsets_are_broken
 
         @contextlib.contextmanager
         def under() -> Iterator[None]:

@@ -16,9 +16,12 @@ def resized(
     """Cut or repeat each dynamic axis, alike in every input, so that rows stay together."""
     before = signature.sizes_of(tensors)
     results = []
-    for spec, tensor in zip(signature.inputs, tensors, strict=True):
+    for spec, example in zip(signature.inputs, tensors, strict=True):
+        tensor = example
         for dim, size in enumerate(spec.shape_at(sizes)):
             tensor = resized_along(tensor, dim, size)
+        if _are_offsets(example) and len(tensor) > 1:
+            tensor = _as_offsets(tensor, int(example[-1]), before, sizes)
         results.append(
             _in_bounds(tensor, before, sizes).clone(memory_format=torch.contiguous_format)
         )
@@ -37,6 +40,22 @@ def resized_along(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
         steps = steps.view([size if axis == dim else 1 for axis in range(tensor.dim())])
         return tensor.narrow(dim, 0, 1) + steps.to(tensor.dtype)  # positions go on counting
     return tensor.index_select(dim, steps % length)
+
+
+def _are_offsets(tensor: torch.Tensor) -> bool:
+    """Whether it ascends from 0, as the starts of bags do, and doesn't merely count."""
+    if tensor.ndim != 1 or len(tensor) < 2 or tensor.dtype not in (torch.int32, torch.int64):
+        return False
+    return bool(tensor[0] == 0 and (tensor.diff() >= 0).all() and (tensor.diff() > 1).any())
+
+
+def _as_offsets(tensor: torch.Tensor, end: int, before: Sizes, after: Sizes) -> torch.Tensor:
+    """Put offsets back in order. If they ended where an axis does, they still do."""
+    tensor = tensor.sort().values
+    for name in [name for name in before if before[name] == end][:1]:
+        tensor = tensor * after[name] // end
+        tensor[-1] = after[name]
+    return tensor
 
 
 def _in_bounds(tensor: torch.Tensor, before: Sizes, after: Sizes) -> torch.Tensor:
