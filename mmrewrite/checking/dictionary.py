@@ -12,6 +12,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from mmrewrite.capture.locations import current_line
+from mmrewrite.torch_compat.quantized import is_packed, unpack
 from mmrewrite.torch_compat.watching import Call, dense_tensors
 
 FEW = 16  # elements in a tensor of thresholds
@@ -95,7 +96,8 @@ def numbers_in(value: Any) -> list[float]:
 def _lookups(name: str, named: dict[str, Any]) -> list[tuple[torch.Tensor, int]]:
     """Each tensor of indices in a call, with the size of the axis that it indexes."""
     if "embedding" in name and "weight" in named:
-        return [(named["indices"], len(named["weight"]))]
+        weight = named["weight"]
+        return [(named["indices"], len(unpack(weight).integers if is_packed(weight) else weight))]
     table: Any = named.get("self")
     if not torch.is_tensor(table) or not table.dim():
         return []

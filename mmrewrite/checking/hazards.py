@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.checking.saturation import has_saturated
 from mmrewrite.torch_compat.watching import Call, dense_tensors
 
 LARGEST = 2**26  # elements that values may ask for, unless the example needs as many
@@ -152,6 +153,8 @@ def _undefined(call: Call, results: list[torch.Tensor]) -> str | None:
     if not operands or not results:
         return None
     result = results[0]
+    if result.is_quantized:
+        return f"{name} saturates on this processor" if has_saturated(call, result) else None
     whole = not (result.is_floating_point() or result.is_complex() or result.dtype is torch.bool)
     orders = name.startswith(_ORDERING) or (whole and name not in ("_to_copy", "count_nonzero"))
     if orders and any(bool(tensor.isnan().any()) for tensor in operands):

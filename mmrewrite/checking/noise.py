@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.quantization.requantizing import run_disturbed
 from mmrewrite.torch_compat.tracing import storage_of
 from mmrewrite.torch_compat.watching import Call, dense_tensors
 
@@ -34,6 +35,7 @@ FIRST_FACTOR |= dict.fromkeys(("convolution", "conv1d", "conv2d", "conv3d"), 0)
 # Runtimes approximate these to an absolute error. Each has the middle of its range.
 _BOUNDED = {"sigmoid": 0.5, "tanh": 0.0, "erf": 0.0}
 _GATED = {"celu", "elu", "gelu", "hardsigmoid", "hardswish", "mish", "silu", "softplus"}
+_EPSILON = torch.finfo(torch.float32).eps
 _POOL = 2**16 + 1  # random numbers that are drawn, and then repeated
 
 
@@ -50,6 +52,8 @@ class Noise:
 
     def __call__(self, call: Call) -> Any:
         name = call.name
+        if any(tensor.is_quantized for tensor in call.tensors):
+            return run_disturbed(call, self.ulps * _EPSILON, self.generator)
         if name in _OPEN_ORDER:
             with contextlib.suppress(RuntimeError, IndexError):  # an unusual form runs as it is
                 if (result := _OPEN_ORDER[name](call, self._order)) is not None:

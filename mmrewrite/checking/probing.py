@@ -206,9 +206,11 @@ class Prober:
         else:
             verdict = self.judge(tensors, expected, actual, measure_noise=not excuse)
             self.seconds += [(expected.seconds, seconds)] if sizes == self.sizes else []
-        if verdict.problem and not (excuse or is_given):
+        if verdict.problem and not excuse:
             reason = self.judge.reference.why_undefined(tensors)
             excuse = reason and f"{reason} in the original model"
+            if excuse and is_given:  # the user's own input is never excused
+                verdict.problem, excuse = f"{verdict.problem}, where {excuse}", None
         if verdict.problem and excuse:
             self.noted.setdefault(excuse, f"On {name}, {verdict.problem}, but {excuse}.")
             return

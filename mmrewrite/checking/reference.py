@@ -70,6 +70,8 @@ class Workload:
         self.has_offsets |= takes_offsets(call)
         for tensor in dense_tensors(result)[:1]:
             self.elements = max(self.elements, tensor.numel())
+            if tensor.is_quantized:  # whose weight is packed
+                break
             if name.startswith("conv") and name in FIRST_FACTOR:
                 swept = call.args[0] if call.named.get("transposed") else tensor
                 self.products += swept.numel() * call.args[1].shape[1:].numel()

@@ -20,6 +20,10 @@ USE_STATEFUL = (
     "call."
 )
 _CALL_ONCE = "Its first call draws those values at random. Call the model once before the export."
+_OBSERVING = (
+    "Its quantization observers are still on. Convert the model, or call "
+    "model.apply(torch.ao.quantization.disable_observer) first."
+)
 CALLS = 12
 
 
@@ -91,9 +95,11 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
         state.restore()
         places = map(Memory(reference.model).place_of, names)
         line = line or line_of_change(reference, calls, list(places))
+        observes = all("activation_post_process" in n or "fake_quant" in n for n in names)
+        advice = _CALL_ONCE if is_drawn else _OBSERVING if observes else USE_STATEFUL
         raise MismatchError(
             f"The model keeps state between calls in {', '.join(names[:6])}, so a file would be "
-            f"right on the first call only.{at(line)}\n{_CALL_ONCE if is_drawn else USE_STATEFUL}",
+            f"right on the first call only.{at(line)}\n{advice}",
             stage="capture",
         )
 

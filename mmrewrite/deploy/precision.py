@@ -13,9 +13,14 @@ from mmrewrite.core.sections import Section, add_section
 from mmrewrite.errors import ConfigError
 from mmrewrite.quantization import quantize
 from mmrewrite.quantization.calibration import quantizers_in
+from mmrewrite.quantization.prequantized import is_prequantized
 from mmrewrite.quantization.recipe import replay_recipe, save_recipe
 from mmrewrite.quantization.samples import Sample
-from mmrewrite.quantization.tolerance import half_tolerance, integer_tolerance
+from mmrewrite.quantization.tolerance import (
+    half_tolerance,
+    integer_tolerance,
+    prequantized_tolerance,
+)
 from mmrewrite.runtime.manifest import RECIPE, Manifest, Part
 
 if TYPE_CHECKING:
@@ -36,6 +41,8 @@ def apply_precision(
         _note(f"calib_config is not acted on, as the precision is {precision} and not int8.")
     sample = _as_sample(example)
     quantizers = quantizers_in(model)
+    if not quantizers and is_prequantized(model):
+        return model, _tolerance_as_given(model, sample, config)
     if not any(quantizer.calibrated for quantizer in quantizers):
         if precision == "int8":
             model = _quantized(model, sample, config)
@@ -70,7 +77,7 @@ def reference_for(
     """
     if manifest.precision != "int8" or part.tolerance is None:
         return model, ""
-    if any(quantizer.calibrated for quantizer in quantizers_in(model)):
+    if any(quantizer.calibrated for quantizer in quantizers_in(model)) or is_prequantized(model):
         return model, ""
     if RECIPE in manifest.files:
         return replay_recipe(model, folder / RECIPE, _as_sample(example)), (
@@ -92,6 +99,21 @@ def reference_for(
         "The reference is this model, calibrated again from calib_config. Other data, options or "
         "another release of mmrewrite can give other scales: export again to rule that out."
     )
+
+
+def _tolerance_as_given(model: nn.Module, example: Sample, config: DeployConfig) -> float | None:
+    """A model that torch has quantized is held to its own rounding, unless int8 is asked for."""
+    if config.build.precision == "fp16":
+        raise ConfigError("The model is quantized already, so it can't have precision fp16 too.")
+    if config.build.precision != "int8":
+        _note(
+            "The model is quantized already. The file has its integer weights and rounds as it "
+            "does. Precision int8 lets the runtime use more integer kernels, which round otherwise."
+        )
+        return None
+    if config.calib:
+        _note("calib_config is not acted on, as the model is quantized already.")
+    return prequantized_tolerance(model, example)
 
 
 def _as_sample(example: Inputs) -> Sample:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from mmrewrite.checking.state.discovery import ModelWithState
 from mmrewrite.config import DeployConfig
 from mmrewrite.core.rule import Definition
 from mmrewrite.errors import MismatchError
+from mmrewrite.quantization.prequantized import is_prequantized
 from mmrewrite.rewriters.context import RewriterContext, leaving_out
 from mmrewrite.runtime.signature import Signature, Sizes
 from mmrewrite.runtime.variants import Variant
@@ -50,7 +52,14 @@ class Request:
     def context(self, without: Collection[Definition] = ()) -> RewriterContext:
         """Return a context with the backend's rules, less some."""
         config = self.config
-        return leaving_out(RewriterContext(config.raw, config.backend, model=self.model), without)
+        options: dict[str, Any] = {"float_kernels": True} if self._keeps_float_kernels else {}
+        context = RewriterContext(config.raw, config.backend, model=self.model, **options)
+        return leaving_out(context, without)
+
+    @functools.cached_property
+    def _keeps_float_kernels(self) -> bool:
+        """Whether the model came quantized by torch, and the file must round just as it does."""
+        return self.tolerance is None and is_prequantized(self.model)
 
 
 @dataclass(frozen=True, eq=False)

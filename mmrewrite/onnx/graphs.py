@@ -18,6 +18,7 @@ _FOLDABLE: dict[str, Callable[..., Any]] = {
     "Identity": lambda node, x: x,
     "Cast": lambda node, x: x.astype(ir.DataType(node.attributes.get_int("to")).numpy()),
     "CastLike": lambda node, x, like: x.astype(like.dtype),
+    "Sub": lambda node, x, y: x - y,
     "Mul": lambda node, x, y: x * y,
     "Div": lambda node, x, y: x / y if x.dtype.kind == "f" else None,
     "Min": lambda node, *xs: np.minimum(*xs) if len(xs) == 2 else None,

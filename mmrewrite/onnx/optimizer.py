@@ -19,6 +19,8 @@ class _FoldConstants(_constant_folding.FoldConstantsPass):  # type: ignore[misc]
     """The folder follows lists of sizes through the graph. Stop it where a value is not one."""
 
     def process_node(self, node: ir.Node, is_function: bool) -> Any:
+        if _widens_integer_weight(node):
+            return None
         replacement = super().process_node(node, is_function)
         known = self._state.symbolic_value_map
         for value in node.outputs:
@@ -35,6 +37,14 @@ class _FoldConstants(_constant_folding.FoldConstantsPass):  # type: ignore[misc]
             terms = [self._state.get_shape_value(value)[0] for value in node.inputs]
             return not any(isinstance(term, int) and term < 0 for term in terms)
         return True
+
+
+def _widens_integer_weight(node: ir.Node) -> bool:
+    """Folded, the cast of a quantized matrix would store it in float."""
+    stored = node.inputs[0].const_value if node.op_type == "Cast" and node.inputs[0] else None
+    if stored is None or stored.dtype != ir.DataType.INT8 or stored.shape.rank() < 2:
+        return False
+    return ir.DataType(node.attributes.get_int("to", 0)).itemsize > 1
 
 
 def optimize(model: ir.Model) -> None:

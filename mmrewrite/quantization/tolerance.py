@@ -7,21 +7,24 @@ the model runs again with a little noise ahead of each rounding.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from mmrewrite.capture.model_state import ModelState, in_eval_mode
 from mmrewrite.errors import ExportError
 from mmrewrite.quantization.quant_nn import QuantLayer
 from mmrewrite.quantization.quantizer import TensorQuantizer, is_float_tensor
+from mmrewrite.quantization.requantizing import run_disturbed
 from mmrewrite.quantization.samples import Sample, outputs_in
+from mmrewrite.torch_compat.watching import Call, Intercept
 
 _NOISE = 0.1  # of a step, which makes one value in twenty round the other way
+_ROUNDS = re.compile("_?(fused_moving_avg_obs|fake_quantize|quantize_per|linear_dynamic)")
 _TRIALS = 3
 _MARGIN = 2  # for other inputs than the example
 _LEAST = 5e-3
@@ -43,6 +46,22 @@ def integer_tolerance(model: nn.Module, example: Sample) -> float | None:
 
     hooks = (each.register_forward_pre_hook(shake) for each in active if each not in weights)
     return max(_LEAST, _MARGIN * _largest_change(model, example, hooks))
+
+
+def prequantized_tolerance(model: nn.Module, example: Sample) -> float:
+    """The same for a model that torch has quantized, whose rounding is in its operators."""
+    generator = torch.Generator().manual_seed(0)
+
+    def shake(call: Call) -> Any:
+        if any(tensor.is_quantized for tensor in call.tensors):
+            return run_disturbed(call, _NOISE / 128, generator)
+        if _ROUNDS.match(call.name) and not isinstance(call.args[0], nn.Parameter):
+            x = call.args[0]
+            noise = _noise(x, generator) * x.abs().max() * (_NOISE / 128)
+            call = call._replace(args=(x + noise, *call.args[1:]))
+        return call.run()
+
+    return max(_LEAST, _MARGIN * _largest_change(model, example, iter([Intercept(shake)])))
 
 
 def half_tolerance(model: nn.Module, example: Sample) -> float:
@@ -77,7 +96,9 @@ def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _largest_change(model: nn.Module, example: Sample, hooks: Iterator[RemovableHandle]) -> float:
+def _largest_change(
+    model: nn.Module, example: Sample, hooks: Iterator[AbstractContextManager[Any]]
+) -> float:
     """Return how far the outputs move once `hooks`, which registers each as it yields, is run."""
 
     def run() -> dict[str, torch.Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
@@ -45,7 +45,7 @@ class Place(NamedTuple):
 
 def places_of(node: Node) -> list[Place]:
     """Return a scripted node's line, or the stack of a traced one from the innermost frame out."""
-    where = node.sourceRange()
+    where = str(node.sourceRange())
     if stack := _TRACED.findall(where):
         return [Place(file, int(number)) for file, number in stack]
     found = _SCRIPTED.search(where)
@@ -91,9 +91,28 @@ def is_scripted(module: object) -> bool:
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
+def scripted_original(value: Any) -> Any:
+    """Return the scripted module that a plain one stands in for. Any other value is its own."""
+    original = vars(value).get("_scripted") if isinstance(value, torch.nn.Module) else None
+    return original() if original else value
+
+
+def operators_in(module: torch.jit.ScriptModule) -> set[str]:
+    """Name the operators that a module's own methods call."""
+    graphs = (compiled(module)._get_method(name).graph for name in compiled(module)._method_names())
+    return {name for graph in graphs for name in _operators(graph)}
+
+
+def _operators(block: Any) -> Iterator[str]:
+    for node in block.nodes():
+        yield node.kind()
+        for inner in node.blocks():
+            yield from _operators(inner)
+
+
 def attribute_names(module: torch.jit.ScriptModule) -> list[str]:
     """Name a scripted module's own parameters, buffers and other attributes that hold data."""
-    attributes = module._concrete_type.get_attributes()  # type: ignore[operator,union-attr]
+    attributes = _C.ConcreteModuleType.from_jit_type(compiled(module)._type()).get_attributes()  # type: ignore[attr-defined]
     return [name for name, (kind, _) in attributes.items() if "__torch__" not in kind.str()]
 
 

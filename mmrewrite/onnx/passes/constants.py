@@ -18,6 +18,7 @@ from mmrewrite.onnx.graphs import (
     insert,
     is_op,
     made_by,
+    substitute,
     tidy,
 )
 
@@ -69,6 +70,27 @@ def _absorb_transpose(dequantize: ir.Node, rank: int) -> bool:
     axis = dequantize.attributes.get_int("axis", 1) % 2
     dequantize.attributes["axis"] = ir.AttrInt64("axis", 1 - axis)
     return True
+
+
+def spell_out_weights(model: ir.Model) -> int:
+    """Dequantize each stored weight by plain arithmetic, so that no integer kernel takes it."""
+    changes = 0
+    for node in find_nodes(model, "DequantizeLinear"):
+        integers, scale, zero = (*map(folded, node.inputs), None)[:3]
+        if integers is None or scale is None or zero is None or attribute(node, "block_size"):
+            continue
+        axis = node.attributes.get_int("axis", 1) % max(integers.ndim, 1)
+        shape = [-1, *[1] * (integers.ndim - axis - 1)] if scale.size > 1 else []
+        name = node.outputs[0].name
+        y = insert(node, "Cast", node.inputs[0], to=int(ir.DataType.from_numpy(scale.dtype)))
+        if zero.any():
+            offset = zero.astype(scale.dtype).reshape(shape)
+            y = insert(node, "Sub", y, add_initializer(model, f"{name}.zero", offset))
+        y = insert(node, "Mul", y, add_initializer(model, f"{name}.scale", scale.reshape(shape)))
+        substitute(node.outputs[0], y)
+        changes += 1
+    tidy(model)
+    return changes
 
 
 def store_biases(model: ir.Model) -> int:

@@ -29,10 +29,18 @@ _CHEAP = ("linalg_vector_norm", "linalg_cross", "detach")
 
 def _is_costly(node: Node) -> bool:
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-    return any(word in name for word in _COSTLY) and not name.startswith(_CHEAP)
+    return _rounds_a_weight(node) or (
+        any(word in name for word in _COSTLY) and not name.startswith(_CHEAP)
+    )
 
 
-def _weights(program: torch.export.ExportedProgram) -> dict[str, torch.Tensor]:
+def _rounds_a_weight(node: Node) -> bool:
+    """The largest weight is often half way between two steps, so torch must do the rounding."""
+    return str(node.target).startswith("quantized_decomposed.quantize_per_")
+
+
+def weights_of(program: torch.export.ExportedProgram) -> dict[str, torch.Tensor]:
+    """Return the tensors that no call changes, by the names of their placeholders."""
     stored = {**program.state_dict, **program.constants}
     changing = set(program.graph_signature.buffers_to_mutate.values())
     specs = program.graph_signature.input_specs
@@ -45,13 +53,13 @@ def fold_weights(rewriter: GraphRewriter, program: torch.export.ExportedProgram)
     nodes = list(program.graph.nodes)
     if not any(map(_is_costly, nodes)):
         return 0
-    weights = _weights(program)
+    weights = weights_of(program)
     values: dict[Node, Any] = {node: weights[node.name] for node in nodes if node.name in weights}
     fixed = set(values)
     for node in nodes:
         if (
             node.op == "call_function"
-            and is_pure(node.target)
+            and (is_pure(node.target) or _rounds_a_weight(node))
             and fixed.issuperset(node.all_input_nodes)
         ):
             fixed.add(node)

@@ -8,7 +8,12 @@ from __future__ import annotations
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import find_nodes
-from mmrewrite.onnx.passes.constants import raise_bias_ranks, store_biases, store_weights
+from mmrewrite.onnx.passes.constants import (
+    raise_bias_ranks,
+    spell_out_weights,
+    store_biases,
+    store_weights,
+)
 from mmrewrite.onnx.passes.sharing import share_quantizers, shield_float_layers
 
 
@@ -26,6 +31,16 @@ def int8_weights(rewriter: GraphRewriter, model: ir.Model) -> int:
 def quantize_once(rewriter: GraphRewriter, model: ir.Model) -> int:
     """Q(DQ(q)) = q. An integer kernel is fused only with a single Q after it."""
     return share_quantizers(model) if _is_quantized(model) else 0
+
+
+@GRAPH_REWRITERS.register_pass("onnx", backend="onnxruntime", order=215)
+def float_kernels(rewriter: GraphRewriter, model: ir.Model) -> int:
+    """DQ(W) = (Cast(W) - zero) * scale, for a model that torch has quantized.
+
+    The runtime's integer kernels round the bias, which torch's don't, and saturate on some
+    processors. It works this form out once, on loading.
+    """
+    return spell_out_weights(model) if getattr(rewriter, "float_kernels", False) else 0
 
 
 @GRAPH_REWRITERS.register_pass("onnx", backend="onnxruntime", order=220)

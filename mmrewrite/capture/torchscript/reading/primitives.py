@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mmrewrite.torch_compat.script_graphs import ENUMERATIONS, Type, compiled
+from mmrewrite.torch_compat.script_graphs import ENUMERATIONS, Type, compiled, scripted_original
 from mmrewrite.torch_compat.tracing import version_of
 
 _CLASSES: dict[str, tuple[type, ...]] = {
@@ -91,8 +91,8 @@ def to_code(value: object) -> object:
 
 def for_python(value: Any) -> Any:
     """Return an argument as TorchScript gives it to a function that was left in Python."""
-    scripted = vars(value).get("_scripted") if isinstance(value, torch.nn.Module) else None
-    return compiled(scripted()) if scripted else value
+    original = scripted_original(value)
+    return value if original is value else compiled(original)
 
 
 def is_instance(value: Any, kinds: Sequence[Type]) -> bool:
