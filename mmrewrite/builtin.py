@@ -4,7 +4,8 @@ import importlib
 import pkgutil
 
 # Model sources are listed, and asked to recognize a model, in the order of their declaration.
-_LIBRARIES = [f"libraries.{name}" for name in ("torchvision", "timm", "transformers", "openmmlab")]
+_NAMES = ("torchvision", "timm", "transformers", "openmmlab", "monai")
+_LIBRARIES = [f"libraries.{name}" for name in _NAMES]
 
 # Graph rules of equal `order` run as they are declared, so a backend's come first.
 for _name in ("backends", "rules", *_LIBRARIES):

@@ -37,6 +37,25 @@ def example_of(size: Any) -> int | None:
     return None if None in values.values() else int(formula.subs(values))
 
 
+def fixed_if_constant(size: Any) -> Any:
+    """Return a plain number for a size that a search finds to be the same for all inputs.
+
+    So it is with the count of tiles whose side follows the image's, and torch can't prove that.
+    The number is under a guard, which the check tests.
+    """
+    import sympy
+
+    from mmrewrite.capture.control_flow.subgraphs import size_facts
+
+    if not isinstance(size, torch.SymInt) or size_facts.follows_data(size.node.expr):
+        return size
+    example = example_of(size)
+    if size_facts.witness(size.node.shape_env, sympy.Ne(size.node.expr, example)) is not None:
+        return size
+    assume(size == example)
+    return example
+
+
 def _examples(env: Any) -> dict[Any, int]:
     return vars(env).setdefault("mmrewrite_examples", {})
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import py_sym_types
 
 from mmrewrite.torch_compat.export_program import assume
@@ -113,6 +112,8 @@ def rounded(x: Any, digits: int) -> Any:
 
 
 def _gcd(*numbers: Any) -> Any:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
     tensors = (_in_dtype(as_number(n), torch.int64) for n in numbers)
     divisor = functools.reduce(torch.gcd, tensors).abs().item()
     assume(divisor >= int(any(statically_known_true(as_number(n) != 0) for n in numbers)))

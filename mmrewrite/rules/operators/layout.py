@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.capture.sizes.derived_sizes import fixed_if_constant
 from mmrewrite.onnx.builder import (
     Builder,
     Size,
@@ -159,7 +160,7 @@ def repeat_by_size(g: Builder, x: Value, repeats: Size, dim: int | None, **_: An
 def windows_of_dynamic_size(origin: Any, x: Any, dimension: int, size: Any, step: Any) -> Any:
     if not is_traced(size, step):
         return NotImplemented
-    dim, count = dimension % x.ndim, (x.shape[dimension] - size) // step + 1
+    dim, count = dimension % x.ndim, fixed_if_constant((x.shape[dimension] - size) // step + 1)
     index = (torch.arange(count) * step).unsqueeze(1) + torch.arange(size)
     return x[(slice(None),) * dim + (index,)].movedim(dim + 1, -1)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 
 from mmrewrite.capture.locations import at, current_line
 from mmrewrite.capture.sizes.derived_sizes import example_of
@@ -19,6 +18,8 @@ def strides_in_memory_order(
     origin: Any, input: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None
 ) -> Any:
     """Take the strides over a flat view of the tensor that owns the memory."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
+
     mode = get_proxy_mode()
     if mode is None or not is_fake(input):
         return NotImplemented

@@ -48,3 +48,33 @@ def test_strides_over_gaps_in_memory_are_refused(agrees):
 
     with pytest.raises(mmrewrite.ExportError, match=r"(?s)gaps in memory.*empty_strided"):
         agrees(model, rand(3))
+
+
+def test_an_output_loses_a_squeezed_axis_where_that_is_one(agrees, capfd):
+    weight = rand(2, 3)
+
+    def model(x):
+        pooled = x.mean((2, 3), keepdim=True).squeeze()
+        gate = pooled.sigmoid().view(len(x), 3, 1, 1)
+        scores = F.linear(pooled, weight).softmax(-1)
+        return scores, x * gate, x.squeeze(0) * 2, x.sum((1, 2, 3)).squeeze()
+
+    shapes = (2, 3, 4, 4), (1, 3, 4, 4), (3, 3, 1, 1)
+    agrees(model, *map(rand, shapes), fires="squeezed_outputs outputs_of_varying_rank")
+    assert "shape" not in capfd.readouterr().err
+
+
+def test_the_positions_of_one_match_are_squeezed(agrees):
+    values = [1.0, 0, 1], [0, 1.0, 0], [0.0, 0, 0]
+    agrees(lambda x: x.nonzero().squeeze(), *map(torch.tensor, values))
+
+
+def test_sizes_that_are_constant_without_proof(agrees):
+    def model(x):
+        n = len(x)
+        tile = (n + 3) // 4
+        tiles = F.pad(x, (0, 4 * tile - n)).unfold(0, tile, tile)
+        a, b, c, d = tiles[:: len(tiles) // 4]
+        return a + b * c - d, x[: 2 * n // (n + 1)].squeeze(0).view(())
+
+    agrees(model, *map(rand, (9, 16, 5, 30)), fires="squeeze_as_in_the_example")

@@ -1,0 +1,1 @@
+"""MONAI: a rule for its sliding-window inference. Its networks need none."""
