@@ -10,6 +10,7 @@ import torch
 import mmrewrite
 from mmrewrite import libraries, plugins
 from mmrewrite.core.plugins import load_plugins
+from mmrewrite.core.registry import all_rules
 from mmrewrite.deploy.sources import describe, load_model
 from mmrewrite.deploy.sources.base import SOURCES
 from mmrewrite.testing import isolated_rules
@@ -29,7 +30,8 @@ def test_every_library_is_loaded_and_the_sources_keep_their_order():
         load_model("nothing")
     folders = {each.name for each in pkgutil.iter_modules(libraries.__path__) if each.ispkg}
     sources = {source.build.__module__.split(".")[2] for key, source in SOURCES.items() if key[0]}
-    assert sources == folders
+    ruled = {rule.body.__module__ for rule in all_rules()}
+    assert sources | {name.split(".")[2] for name in ruled if ".libraries." in name} == folders
 
 
 def test_a_users_source_replaces_a_built_in_one_that_is_declared_later(own_sources):
