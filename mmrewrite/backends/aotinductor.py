@@ -70,7 +70,10 @@ class AotInductor(Backend):
         name, program = f"{options.stem}.pt2", captured.program
         configs = {**_DEFAULTS, **(options.settings.get("inductor_configs") or {})}
         report_progress("Compiling with AOTInductor")
-        with suspended(), explaining("AOTInductor failed", graph=program.graph_module):
+        with (
+            suspended(),
+            explaining("AOTInductor failed", graph=program.graph_module, compiles=True),
+        ):
             compile_package(program, str(folder / name), configs)
         targets: list[Any] = [node.target for node in nodes_of(program.graph_module)]
         libraries = operator_libraries(op.name() for op in targets if hasattr(op, "overloadpacket"))

@@ -41,6 +41,7 @@ class Backend(Loader):
     setting_names: ClassVar[Sequence[str]] = ()  # further keys that backend_config may have
     symmetric_int8: ClassVar[bool] = False  # its Q/DQ must be int8 with a zero point of 0
     bounded_axes: ClassVar[bool] = False  # each dynamic axis needs a largest size
+    builds_quickly: ClassVar[bool] = False  # so a trial build can list the operators that it lacks
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         """Raise `ConfigError` for what this backend can't do. Runs before any slow work."""

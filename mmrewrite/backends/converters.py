@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.core.processes import Process
+from mmrewrite.core.quoting import quote
 from mmrewrite.errors import ExportError
 
 if TYPE_CHECKING:
@@ -58,10 +59,15 @@ def _run(name: str, start: Callable[..., Process], scratch: Path) -> str:
             return printed
     if (scratch / _ERROR_FILE).exists():
         said = (scratch / _ERROR_FILE).read_text("utf-8")
-        raise ConverterFailed(f"{name} refused the model: {' '.join(said.split()):.900}", said)
+        raise ConverterFailed(
+            f"{name} refused the model: {quote(' '.join(said.split()), 900)}\n"
+            "Replace the operator that it names by a rule, or choose another backend.",
+            said,
+        )
     last = " ".join(" ".join(printed.strip().splitlines()[-3:]).split())[-400:]
     raise ConverterFailed(
-        f"{name} crashed ({process.cause_of_exit()}). Its last words were: {last or 'none'}\n"
+        f"{name} crashed ({process.cause_of_exit()}). Its last words were: "
+        f"{quote(last) or 'none'}\n"
         "A rule can replace the operator that it names, or another version of it may do better.",
         printed,
     )
@@ -69,11 +75,9 @@ def _run(name: str, start: Callable[..., Process], scratch: Path) -> str:
 
 def refusal(heading: str, found: Iterable[tuple[str, Line | None]], backend: str) -> ExportError:
     """List all that a backend lacks at once, each with the model's lines that use it."""
-    places: dict[str, dict[str, None]] = {}
-    for what, line in found:
-        places.setdefault(what, {}).update({str(line): None} if line else {})
-    lines = [heading]
-    for what, where in places.items():
-        lines += [f"  {what}", *(f"    at {place}" for place in list(where)[:3])]
-    lines.append(f'A rule with backend="{backend}" can replace each with what the backend has.')
-    return ExportError("\n".join(lines))
+    from mmrewrite.capture.locations import with_lines
+
+    return ExportError(
+        f"{heading}{with_lines(found)}\n"
+        f'A rule with backend="{backend}" can replace each with what the backend has.'
+    )

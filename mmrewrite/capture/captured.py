@@ -83,3 +83,4 @@ class Capture:
     onnx: ir.Model | None
     largest_value: Callable[[Sizes], int]
     conversion_seconds: float | None  # from `program` to `onnx`, if that is how `onnx` was made
+    is_traced: bool = False  # TorchScript's tracer made a form, which `program` then says little of

@@ -8,6 +8,7 @@ such an attempt fails, the last good program stands, and the check tests what th
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -18,8 +19,9 @@ from mmrewrite.capture.control_flow.registry import CONTROL_FLOW
 from mmrewrite.capture.control_flow.runtime.session import SIZES
 from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
 from mmrewrite.capture.control_flow.subgraphs.size_facts import needs_data
+from mmrewrite.capture.diagnoses import control_flow_refusal
 from mmrewrite.capture.flat_model import FlatModel, ModelCall
-from mmrewrite.capture.locations import Line, at, line_of_error, line_of_meta
+from mmrewrite.capture.locations import Line, at, line_of_error, line_of_meta, line_of_model
 from mmrewrite.capture.python.catching import HandlersAsBranches
 from mmrewrite.capture.python.handlers import Handlers, report_left_out
 from mmrewrite.capture.python.shadowing import NeedsShadow
@@ -28,6 +30,7 @@ from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.capture.sizes.specialization import larger_sizes
 from mmrewrite.core.activation import run_passes
 from mmrewrite.core.progress import report_progress
+from mmrewrite.core.quoting import quote
 from mmrewrite.core.sections import Section, add_section, collecting_sections
 from mmrewrite.core.time_limits import seconds_in
 from mmrewrite.errors import ExportError, summarize
@@ -36,6 +39,7 @@ TIMEOUT_VARIABLE = "MMREWRITE_CAPTURE_TIMEOUT"
 SECONDS = 3600.0  # after which no further attempt starts
 BREAKS = 40  # attempts that may fail on the way to one that succeeds
 ROUNDS = 4  # attempts to convert branches on sizes, each of which may lead to more
+SHOWN = 10  # places in a message
 
 _FIRST, _ON_SIZES, _LARGER = "the model", "branches on sizes", "a larger example"
 
@@ -53,6 +57,7 @@ class Driver:
         self._watcher, self._left_out = Handlers(), dict[Line, Line | None]()
         self._best: Exported | None = None
         self._log: list[Mapping[str, object]] = []
+        self._stops: list[Line] = []  # where the attempts failed
 
     def run(self, translate: Callable[[Exported], None]) -> Exported:
         """Return the best program, after the graph rules, that `translate` doesn't refuse."""
@@ -120,7 +125,8 @@ class Driver:
                 shadows = (*attempt.shadows, shadow.with_traceback(None))
                 return replace(attempt, change=f"{shadow.name} shadowed", shadows=shadows)
             except Exception as error:
-                self._note(attempt, f"stopped: {summarize(error, 120)}", start)
+                self._note(attempt, f"stopped: {quote(error, 120)}", start)
+                self._stops += filter(None, [_line_of(error)])
                 return self._past(attempt, error)
         is_better = attempt.purpose != _LARGER or self._also_holds_at_the_example(exported)
         self._note(attempt, "captured" if is_better else "captured, and set aside", start)
@@ -134,7 +140,7 @@ class Driver:
         conversion = attempt.conversion
         if conversion and attempt.purpose != _LARGER:
             if attempt.breaks + 1 >= BREAKS:
-                error = Unsupported(f"the capture stopped at more than {BREAKS} places")
+                error = self._too_many_breaks()
             # The error may also come of fixing a size, as where torch unbinds a dynamic axis.
             elif conversion.learn_from_error(error) or conversion.learn_from_sizes():
                 return replace(attempt, change="control flow converted", breaks=attempt.breaks + 1)
@@ -149,20 +155,34 @@ class Driver:
         reason = conversion and (str(error) if is_unsupported else conversion.obstacle)
         if not reason or not (is_unsupported or needs_data(error)):
             return None
-        line = line_of_meta(getattr(error, "meta", {})) or line_of_error(error, self._call.model)
-        refusal = ExportError(
-            f"This control flow can't be converted: {reason.rstrip('.')}.{at(line)}\n"
-            "Write it within the subset in docs/control-flow.md, in the model or in a rule."
-        )
+        line = _line_of(error) or line_of_model(self._call.model)
+        refusal = ExportError(control_flow_refusal(reason, line))
         refusal.__cause__ = error
         return refusal
+
+    def _too_many_breaks(self) -> ExportError:
+        return ExportError(
+            f"The capture was given up after {BREAKS} attempts, each stopped by Python code that "
+            f"needs a value from the input's data:{self._places()}\n"
+            "Keep those values in tensors, in the model or in a function rule, starting with the "
+            "first line. Where a line comes up many times, its function is recursive or is made "
+            "anew on each call: write it as a loop, in a function that is defined once."
+        )
+
+    def _places(self) -> str:
+        """List the lines that stopped an attempt, the most frequent first."""
+        counts = Counter(self._stops).most_common()
+        listed = [at(line) + (f"\n    ({n} times)" if n > 1 else "") for line, n in counts[:SHOWN]]
+        more = f"\n  and {len(counts) - SHOWN} more" if len(counts) > SHOWN else ""
+        return "".join(listed) + more or at(line_of_model(self._call.model))
 
     def _out_of_time(self, attempt: Attempt) -> None:
         if self._best is None:
             raise ExportError(
                 f"The model was not captured in {self._seconds:g} s, after {len(self._log)} "
-                f"attempts. The last one {self._log[-1]['outcome']}\n"
-                f"To allow more seconds, set {TIMEOUT_VARIABLE}."
+                f"attempts. Each stopped at Python code that had to be converted:{self._places()}\n"
+                f"To allow more seconds, set {TIMEOUT_VARIABLE}. Each such line that you write "
+                "with tensors saves an attempt."
             )
         self._note(
             attempt, f"not run, as the time in {TIMEOUT_VARIABLE} was up", time.perf_counter()
@@ -207,6 +227,10 @@ class Driver:
         seconds = round(time.perf_counter() - start, 2)
         name = f"{attempt.purpose}, with {attempt.change}" if attempt.change else attempt.purpose
         self._log.append({"attempt": name, "outcome": outcome, "seconds": seconds})
+
+
+def _line_of(error: Exception) -> Line | None:
+    return line_of_meta(getattr(error, "meta", {})) or line_of_error(error)
 
 
 def _report_undone(reason: str) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mmrewrite.capture.inputs import Inputs, replace_tensors
+from mmrewrite.capture.locations import at, line_of_model
 from mmrewrite.capture.signature import describe_outputs, flatten_result, from_file, to_file
 from mmrewrite.capture.speedups.fast_sizes import declare_ranges
 from mmrewrite.capture.weights import knowing_weights, weights_of
@@ -86,6 +87,8 @@ class FlatModel(nn.Module):
         if not signature.outputs:
             raise ExportError(
                 "The model returns no tensor or number, so there is nothing to export."
+                f"{at(line_of_model(self.model))}\n"
+                "Return tensors: alone, or in tuples, lists, dicts or objects."
             )
         observe(signature, sizes)
         return tuple(to_file(tensor) for _, tensor in flatten_result(result)[1])

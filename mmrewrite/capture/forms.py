@@ -122,6 +122,7 @@ class _Steps:
             self.forms[ONNX] if is_onnx else None,
             lambda sizes: formula()(sizes) if exported else 0,
             self.seconds if is_onnx else None,
+            traced is not None,
         )
 
 

@@ -3,49 +3,84 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.export import ExportedProgram
 
 from mmrewrite.capture.captured import Capture, Captured
-from mmrewrite.capture.locations import Line, at, line_of_onnx_node
+from mmrewrite.capture.locations import at, line_of_model
 from mmrewrite.capture.signature import to_file
+from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.capture.speedups.switch import without_speedups
 from mmrewrite.checking import divergence
+from mmrewrite.checking.backend_faults import first_wrong_operator, operator_named_in
 from mmrewrite.checking.bisection import guilty
 from mmrewrite.checking.check import Check
+from mmrewrite.checking.divergence import Divergence
+from mmrewrite.checking.guard_blame import (
+    describe_guards,
+    fixes_a_size,
+    further_guards,
+    guilty_guards,
+)
 from mmrewrite.checking.narrowing import broken_by, narrowed
 from mmrewrite.checking.probing import Failure
 from mmrewrite.checking.reference import Tensors
-from mmrewrite.checking.sizes import describe, readable
 from mmrewrite.core.plugins import Tier
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.report import RuleReport
 from mmrewrite.core.selection import tier_of
+from mmrewrite.core.time_limits import SEARCH_VARIABLE, check_deadline, time_budget
 from mmrewrite.errors import MismatchError, RewriteError
 from mmrewrite.rewriters.context import RewriterContext
 
+AFTERWARDS = 1 / 3  # of the time, for the steps that remain once the line is known
+
 _NEEDLESS = "makes the export wrong, which is right without it"
+_WRONG_PROGRAM = ". The captured program is wrong already."
 _EAGER_KINDS = ("function", "module", "source")
+_UNKNOWN = "Export the model's submodules alone, on that input, to find the one that differs."
+_LEAVES_TORCH = (
+    "A value there was fixed at capture: it leaves torch, as through Python or NumPy, or the code "
+    "acts differently while it is exported. Compute it with torch operators, in the model or in a "
+    "function rule."
+)
+_DRAWN_ONCE = (
+    "Python's and NumPy's random numbers are drawn once, at capture. Draw them with torch, or pass "
+    "them in as an input."
+)
+_MISTRANSLATED = (
+    "Compute that line with other operators, or give the operator a translation by an operator "
+    "rule (docs/operators.md)."
+)
+_AVOID = (
+    "Compute that line with other operators, in the model or in a rule for this backend, or choose "
+    "another backend."
+)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Finding:
+    """What is known of the cause: `text`, then `guards` or the place `found`, then `advice`."""
+
     stage: str | None
     text: str
+    advice: str = ""
+    found: Divergence | None = None
+    guards: Sequence[Assumption] = ()
     culprits: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Inquiry:
-    """Looks for the cause of `failure`. `capture` is None for files that were made earlier.
+    """Looks for the cause of `failure`, for `seconds`. `capture` is None for files made earlier.
 
     `context(without)` has the rules less some, and `export(without)` returns what files made under
-    those give on the failing input. `raw_onnx()` captures again, with nothing optimized.
-    `may_narrow` asks for ranges of sizes within which the file is right, unless a rule is at fault.
+    those give on the failing input; `export_module` does that for a module of the same inputs.
+    `raw_onnx()` captures again, with nothing optimized. `may_narrow` asks for ranges of sizes
+    within which the file is right, unless a rule is at fault.
     """
 
     check: Check
@@ -54,33 +89,179 @@ class Inquiry:
     rules: RuleReport
     context: Callable[[Collection[str]], RewriterContext]
     export: Callable[[Collection[str]], Tensors]
+    export_module: Callable[[torch.fx.GraphModule], Tensors]
     raw_onnx: Callable[[], Captured]
     may_narrow: bool
+    seconds: float
+
+    def __post_init__(self) -> None:
+        self._reference = self.check.prober.judge.reference
+        self._crash = operator_named_in(self.failure.problem, self.capture)
+        unknown = "The stage that introduced it was not found."
+        self._finding = Finding(None, unknown, _UNKNOWN, self._crash)
+        self._sizes = ""
 
     def error(self) -> MismatchError:
+        """Take the steps, the cheapest and likeliest first, and report what they found in time."""
         report_progress("Finding the cause of a mismatch")
-        finding = self._find()
-        failure = self.failure
-        where = failure.name + (f" ({describe(failure.sizes)})" if failure.sizes else "")
-        symptom = "fails in the runtime" if failure.crashed else "is wrong"
+        with time_budget(self.seconds):
+            unfinished = self._take(
+                ("replaying the rules in PyTorch", self._try_rules_in_eager_mode),
+                ("running the captured program", self._try_program),
+                ("exporting without your rules", self._try_own_rules),
+                ("looking for the operator", self._try_operators),
+            )
+            is_located = self._finding.found or self._finding.guards
+            with time_budget(self.seconds * (AFTERWARDS if is_located else 1)):
+                unfinished = unfinished or self._take(
+                    ("looking for sizes that work", self._try_narrowing),
+                    ("ruling out the built-in rules and speed-ups", self._try_built_ins),
+                )
+        ending = unfinished and (
+            f"\nThe search ran out of time while {unfinished}. To give it longer, set "
+            f"{SEARCH_VARIABLE} to more than {self.seconds:.0f} seconds."
+        )
+        hint = "" if self._finding.culprits else self._sizes
         return MismatchError(
-            f"The exported file {symptom} on {where}: {failure.problem}.\n{finding.text}"
-            f"{self._sizes_that_work(finding) or self._values_to_rule_out()}",
-            finding.culprits,
-            finding.stage,
+            f"{self.failure}\n{self._text()}{hint or self._values_to_rule_out()}{ending}",
+            self._finding.culprits,
+            self._finding.stage,
         )
 
-    def _find(self) -> Finding:
+    def _take(self, *steps: tuple[str, Callable[[], None]]) -> str:
+        """Take steps until a rule is found guilty. Return the name of one that ran out of time."""
+        for name, step in steps:
+            if self._finding.culprits:
+                break
+            # Looking for the cause must not hide the mismatch.
+            with time_budget(self.seconds) as budget, contextlib.suppress(Exception):
+                step()
+            self._reference.state.restore()
+            if budget.ran_out:
+                return name
+        return ""
+
+    def _text(self) -> str:
+        finding, model = self._finding, line_of_model(self._reference.model)
+        text, advice, found = finding.text, finding.advice, finding.found
+        if finding.guards:
+            listed, advice = describe_guards(finding.guards, (found and found.line) or model)
+            text += listed
+            if found and found.line not in (None, *(guard.line for guard in finding.guards)):
+                text += f"\nThe result first differs in {found.what}.{at(found.line)}"
+        elif found:
+            verb = "fails" if found is self._crash else "first differs"
+            text += f" It {verb} in {found.what}.{at(found.line or model)}"
+        elif not finding.culprits:
+            text += at(model)
+            advice = advice if finding.stage == "capture" else _UNKNOWN
+        return f"Stage: {finding.stage}{text}\n{advice}" if finding.stage else f"{text}\n{advice}"
+
+    def _try_rules_in_eager_mode(self) -> None:
         if culprits := self._guilty_in_eager_mode():
-            return self._of_rules(culprits, "changes the model's result in PyTorch itself")
+            self._blame_rules(culprits, "changes the model's result in PyTorch itself")
+
+    def _try_program(self) -> None:
+        """Tell a wrong capture from a fault after it, and find the guards or the line."""
+        check, failure, capture = self.check, self.failure, self.capture
+        guards = guilty_guards(check, failure, None)
+        if capture is None or (program := capture.program) is None:
+            self._blame_guards(guards)
+        elif failure.is_of_distribution:
+            if found := self._first_difference(program):
+                self._finding = Finding("capture", _WRONG_PROGRAM, _DRAWN_ONCE, found)
+            else:
+                text = ". The captured program draws the model's numbers, and the file doesn't."
+                self._finding = Finding("conversion", text, _AVOID, divergence.first_draw(program))
+        elif self._program_is_wrong(program):
+            self._finding = Finding("capture", _WRONG_PROGRAM, _LEAVES_TORCH)
+            self._blame_guards(guards)
+            found = self._first_difference(program)
+            self._finding = replace(self._finding, found=found)
+            self._blame_guards(guilty_guards(check, failure, found and found.line))
+        elif capture.conversion_seconds is None and broken_by(check, failure)[1]:
+            # A tracer follows the example itself, and a compiler builds on a size that was fixed.
+            self._blame_guards([g for g in guards if capture.is_traced or fixes_a_size(g)])
+
+    def _first_difference(self, program: ExportedProgram) -> Divergence | None:
+        tensors = self.failure.tensors
+        return divergence.in_capture(self._reference, self.context(()), program, tensors)
+
+    def _blame_guards(self, guards: Sequence[Assumption]) -> None:
+        if guards:
+            guards = [*guards, *further_guards(self.check)]
+            self._finding = Finding(
+                "capture", ", which assumed:", found=self._finding.found, guards=guards
+            )
+
+    def _try_own_rules(self) -> None:
         if culprits := self._guilty_in_export(built_in=False):
-            return self._of_rules(culprits, _NEEDLESS)
-        if finding := self._of_assumptions():
-            return finding
-        finding = None
-        with contextlib.suppress(Exception):  # looking for the cause must not hide the mismatch
-            finding = self._of_stages()
-        return finding or Finding(None, "The stage that introduced it could not be found.")
+            self._blame_rules(culprits, _NEEDLESS)
+
+    def _try_operators(self) -> None:
+        """The program is right: tell the conversion from the runtime, and find the operator."""
+        capture, tensors = self.capture, self.failure.tensors
+        if self._finding.stage or capture is None or capture.program is None:
+            return
+        stage, text, advice = (
+            "runtime",
+            ". The captured program is right, and the backend's result is not.",
+            _AVOID,
+        )
+        if (onnx := capture.onnx) is not None:
+            text = ". The ONNX model is right as it stands, and wrong once the backend has it."
+            if self._fails(lambda: divergence.run_unoptimized(onnx, tensors)):
+                stage, advice = "conversion", _MISTRANSLATED
+                text = ". The captured program is right, and its ONNX model is not."
+        found = self._crash
+        self._finding = Finding(stage, text, advice, found)
+        if stage == "conversion":
+            with contextlib.suppress(RewriteError):
+                found = divergence.in_conversion(self.raw_onnx(), tensors) or found
+        found = found or first_wrong_operator(capture.program, tensors, self.export_module)
+        self._finding = replace(self._finding, found=found)
+        if stage == "conversion" and found and (culprits := self._rules_for(found)):
+            self._blame_rules(culprits, "gives a wrong translation")
+
+    def _try_narrowing(self) -> None:
+        def add_guards(check: Check) -> None:
+            if guards := self._finding.guards:
+                self._finding = replace(self._finding, guards=[*guards, *further_guards(check)])
+
+        if not self.may_narrow or (within := narrowed(self.check, add_guards)) is None:
+            return
+        declared, verified = self.check.prober.signature, within.prober.signature
+        how = "" if verified.conditions else ", or declare them in dynamic_axes"
+        self._sizes = (
+            f"\nSizes that would work: {'; '.join(verified.narrower_than(declared))}. The file "
+            f"passed the check within them. Pass narrow=True to deliver it for these{how}."
+        )
+
+    def _try_built_ins(self) -> None:
+        finding = self._finding
+        if finding.guards or not finding.stage or self.failure.is_of_distribution:
+            return
+        is_traced_to_translation = (
+            finding.stage == "conversion" and finding.found and finding.found.operator
+        )
+        if not is_traced_to_translation and (culprits := self._guilty_in_export(built_in=True)):
+            self._blame_rules(culprits, _NEEDLESS)
+            return
+        with without_speedups():
+            if not self._fails(lambda: self.export(())):
+                self._finding = Finding(
+                    "capture",
+                    ". The file is right without mmrewrite's speed-ups to torch's export, so one "
+                    "of those is at fault.",
+                    "Set MMREWRITE_SPEEDUPS=0 to turn them off.",
+                    finding.found,
+                )
+
+    def _fails(self, outputs: Callable[[], Tensors]) -> bool:
+        try:
+            return self._is_wrong(outputs)
+        except RewriteError:
+            return True
 
     def _is_wrong(self, outputs: Callable[[], Tensors]) -> bool:
         failure = self.failure
@@ -93,13 +274,14 @@ class Inquiry:
         suspects = [
             n for n in self._suspects() if self.rules.rules[n].rule.registry.kind in _EAGER_KINDS
         ]
-        reference, make = self.check.prober.judge.reference, self.context
+        reference, make = self._reference, self.context
         if not suspects:
             return []
         fired: dict[frozenset[str], set[str]] = {}
         others = {n for n, record in self.rules.rules.items() if not record.rule.changes_results}
 
         def fails(enabled: frozenset[str]) -> bool:
+            check_deadline()
             context = make(others - enabled)
             try:
                 return self._is_wrong(
@@ -131,10 +313,7 @@ class Inquiry:
 
         def fails(enabled: frozenset[str]) -> bool:
             without = set(suspects) - enabled
-            try:
-                return not without or self._is_wrong(lambda: self.export(without))
-            except RewriteError:
-                return True
+            return not without or self._fails(lambda: self.export(without))
 
         if not fails(frozenset()):
             return [name for group in guilty(suspects, fails) for name in group]
@@ -143,128 +322,41 @@ class Inquiry:
             n for n in suspects[:8] if len(suspects) > 1 and not fails(frozenset(suspects) - {n})
         ]
 
-    def _of_rules(self, culprits: Sequence[str], how: str, detail: str = "") -> Finding:
+    def _blame_rules(self, culprits: Sequence[str], how: str) -> None:
         lines = [
             f"The rule {name} ({self.rules.rules[name].rule.location}) {how}." for name in culprits
         ]
-        return Finding(
+        self._finding = Finding(
             "rules",
-            "Stage: rules. " + "\n".join(lines) + f"{detail}\nCorrect it; or switch it off with "
-            f"rewrite_config=dict(disable={list(culprits)}); or, if it is meant to change the "
-            "result, declare changes_results=True.",
-            list(culprits),
+            ". " + "\n".join(lines),
+            f"Correct it; or switch it off with rewrite_config=dict(disable={list(culprits)}); or, "
+            "if it is meant to change the result, declare changes_results=True.",
+            self._finding.found,
+            culprits=list(culprits),
         )
 
-    def _of_assumptions(self) -> Finding | None:
-        broken, is_likely = broken_by(self.check, self.failure)
-        if not broken or self.failure.sizes == self.check.prober.sizes:
-            return None
-        if not is_likely and self.capture and not self._program_is_wrong(self.capture.program):
-            return None
-        by_line = {assumption.line: assumption for assumption in reversed(broken)}
-        shown = [assumption for assumption in broken if assumption in by_line.values()][:3]
-        listed = "".join(
-            f"\n  {readable(a):.200}{at(a.line).replace('  at', '    at')}" for a in shown
-        )
-        return Finding(
-            "capture",
-            f"Stage: capture, which assumed:{listed}\n"
-            "Leave the axis fixed, or write a rule that treats all sizes alike.",
-        )
-
-    def _program_is_wrong(self, program: ExportedProgram | None) -> bool:
-        if program is None:
-            return True
+    def _program_is_wrong(self, program: ExportedProgram) -> bool:
         try:
             return self._is_wrong(lambda: divergence.run_program(program, self.failure.tensors))
         except Exception:
             return True
         finally:
-            self.check.prober.judge.reference.state.restore()
+            self._reference.state.restore()
 
-    def _of_stages(self) -> Finding | None:
-        if self.capture is None or (program := self.capture.program) is None:
-            return None
-        onnx, tensors = self.capture.onnx, self.failure.tensors
-        if finding := self._of_speedups():
-            return finding
-        if self._program_is_wrong(program):
-            if culprits := self._guilty_in_export(built_in=True):
-                return self._of_rules(culprits, _NEEDLESS)
-            found = divergence.in_capture(self.check.prober.judge.reference, program, tensors)
-            return Finding(
-                "capture",
-                "Stage: capture. The captured program first differs in "
-                f"{found.what}.{at(found.line)}"
-                "\nLook there for values that leave torch, and for code that acts differently "
-                f"while it is exported. A function rule can replace it.",
-            )
-        if onnx is not None:
-            with contextlib.suppress(RewriteError):
-                if not self._is_wrong(lambda: divergence.run_unoptimized(onnx, tensors)):
-                    return self._of_runtime("The ONNX model is right when it is run as it stands")
-            return self._of_conversion()
-        return self._of_runtime("The captured program is right")
-
-    def _of_speedups(self) -> Finding | None:
-        with contextlib.suppress(RewriteError), without_speedups():
-            if not self._is_wrong(lambda: self.export(())):
-                return Finding(
-                    "capture",
-                    "Stage: capture. The file is right without mmrewrite's speed-ups to torch's "
-                    "export, so one of those is at fault. MMREWRITE_SPEEDUPS=0 turns them off.",
-                )
-        return None
-
-    def _of_runtime(self, premise: str) -> Finding:
-        if culprits := self._guilty_in_export(built_in=True):
-            return self._of_rules(culprits, _NEEDLESS)
-        return Finding(
-            "runtime",
-            f"Stage: runtime. {premise}, so the backend's own conversion, optimization or kernels "
-            f"are at fault.{at(self._line_of_crash())}\nA rule can avoid the operator in question.",
-        )
-
-    def _of_conversion(self) -> Finding:
-        found = None
-        with contextlib.suppress(RewriteError):
-            found = divergence.in_conversion(self.raw_onnx(), self.failure.tensors)
-        place = f" It first differs at {found.what}.{at(found.line)}" if found else ""
-        place = place or at(self._line_of_crash())
-        culprits = self._rules_for(found) if found else self._guilty_in_export(built_in=True)
-        if culprits:
-            return self._of_rules(culprits, "gives a wrong translation", place)
-        return Finding(
-            "conversion",
-            f"Stage: conversion. The captured program is right, and its ONNX model is not.{place}\n"
-            f"A rule for that operator can correct it.",
-        )
-
-    def _rules_for(self, found: divergence.Divergence) -> list[str]:
+    def _rules_for(self, found: Divergence) -> list[str]:
         operator = ".".join(found.operator.split(".")[:2])
         return [
             record.name
             for record in self.rules.fired()
             if record.rule.name == found.rule
-            or any(
-                target.calls and f"{operator}." in f"{target.target.replace('::', '.')}."
-                for target in record.targets
+            or (
+                found.operator
+                and any(
+                    target.calls and f"{operator}." in f"{target.target.replace('::', '.')}."
+                    for target in record.targets
+                )
             )
         ]
-
-    def _line_of_crash(self) -> Line | None:
-        return line_of_node_in(self.failure.problem, self.capture)
-
-    def _sizes_that_work(self, finding: Finding) -> str:
-        within = narrowed(self.check) if self.may_narrow and not finding.culprits else None
-        if within is None:
-            return ""
-        declared, verified = self.check.prober.signature, within.prober.signature
-        how = "" if verified.conditions else ", or declare them in dynamic_axes"
-        return (
-            f"\nSizes that would work: {'; '.join(verified.narrower_than(declared))}. The file "
-            f"passed the check within them. Pass narrow=True to deliver it for these{how}."
-        )
 
     def _values_to_rule_out(self) -> str:
         """Offer the example's range for each input that the failing probe took beyond it."""
@@ -293,11 +385,3 @@ def _span(tensor: torch.Tensor) -> tuple[float, float]:
 
 def _contains(outer: tuple[float, float], inner: tuple[float, float]) -> bool:
     return outer[0] <= inner[0] and inner[1] <= outer[1]
-
-
-def line_of_node_in(message: str, capture: Capture | None) -> Line | None:
-    """A runtime's error names an ONNX node. Find the model's line behind it."""
-    model = capture.onnx if capture else None
-    words = set(re.findall(r"[\w.]+", message))
-    named = (node for node in (model.graph.all_nodes() if model else ()) if node.name in words)
-    return next(map(line_of_onnx_node, named), None)

@@ -128,9 +128,8 @@ class Check:
             draws = ([outputs[index] for outputs in side] for side in (expected, actual))
             if problem := distribution_problem(*draws):
                 problem = f"{name} {problem}"
-                prober.failures.append(
-                    Failure("the example", prober.sizes, prober.example, judge.first, problem)
-                )
+                failure = Failure("the example", prober.sizes, prober.example, judge.first, problem)
+                prober.failures.append(replace(failure, is_given=True, is_of_distribution=True))
                 prober.halted = True
             self.result.not_run.append(
                 f"{name} is random by design, so its values were not compared; only their mean "

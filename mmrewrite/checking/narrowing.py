@@ -20,8 +20,11 @@ LUCKY = 4  # probes that may pass beyond an assumption which is not harmless
 SCANNED = 8  # sizes next to the example's that are tried one by one, before halving
 
 
-def narrowed(check: Check) -> Check | None:
-    """Return a check that passes within narrower ranges, if `check` failed at other sizes only."""
+def narrowed(check: Check, on_round: Callable[[Check], None] = lambda check: None) -> Check | None:
+    """Return a check that passes within narrower ranges, if `check` failed at other sizes only.
+
+    `on_round` is called with the check of each range on the way, which may fail for a new cause.
+    """
     given = [check.prober.signature.sizes_of(tensors) for tensors in check.inputs.values()]
     for _ in range(ROUNDS):
         prober, failure = check.prober, check.failure
@@ -32,7 +35,7 @@ def narrowed(check: Check) -> Check | None:
         signature = _by_assumptions(check, failure) or _by_trial(prober, failure)
         if not signature or not all(map(signature.allows, [prober.sizes, *given])):
             return None
-        check = check.within(signature)
+        on_round(check := check.within(signature))
     return None
 
 

@@ -14,9 +14,10 @@ from mmrewrite.checking.judge import Judge, Verdict
 from mmrewrite.checking.reference import Outcome, Tensors
 from mmrewrite.checking.results import DROPPED, FAILED, PASSED, ProbeResult
 from mmrewrite.checking.runtime_process import RuntimeFailed
-from mmrewrite.checking.sizes import nearest_allowed
+from mmrewrite.checking.sizes import describe, nearest_allowed
 from mmrewrite.checking.values import other_values
 from mmrewrite.core.progress import report_progress
+from mmrewrite.core.quoting import quote
 from mmrewrite.runtime.signature import Signature, Sizes, ValueRange
 from mmrewrite.torch_compat.gpus import gpus_in_use
 
@@ -37,6 +38,14 @@ class Failure:
     problem: str
     crashed: bool = False
     is_given: bool = False  # the user's own input
+    is_of_distribution: bool = False  # of a random output, so that no one call shows it
+
+    def __str__(self) -> str:
+        where = self.name + (f" ({describe(self.sizes)})" if self.sizes else "")
+        if self.crashed:
+            said = quote(self.problem).rstrip(".")
+            return f"The exported file fails in the runtime on {where}: {said}."
+        return f"The exported file is wrong on {where}: {self.problem}."
 
 
 @dataclass
@@ -45,7 +54,8 @@ class Prober:
 
     `largest_value(sizes)` estimates the elements of the model's largest tensor. Each of `watchers`
     is called with the inputs of every probe that passes with no excuse. `plausible` replaces a
-    made-up state, among a probe's inputs, by one that the model can have.
+    made-up state, among a probe's inputs, by one that the model can have. `announce` is called with
+    each failure as soon as it is found.
     """
 
     signature: Signature
@@ -56,6 +66,7 @@ class Prober:
     integer_bits: int = 64
     watchers: list[Callable[[Tensors], None]] = field(default_factory=list)
     plausible: Callable[[Tensors], list[torch.Tensor]] = list
+    announce: Callable[[Failure], None] = lambda failure: None
 
     def __post_init__(self) -> None:
         self.sizes = self.signature.sizes_of(self.example)
@@ -220,6 +231,7 @@ class Prober:
             self.failures.append(
                 Failure(name, sizes, tensors, expected, verdict.problem, bool(crash), is_given)
             )
+            self.announce(self.failures[-1])
             is_fatal = is_given or sizes == self.sizes or (crash is not None and crash.fatal)
             self.halted = is_fatal or len(self.failures) >= 3
             return

@@ -16,9 +16,17 @@ import numpy as np
 import torch
 from torch import nn
 
+from mmrewrite.capture.diagnoses import diagnose
 from mmrewrite.capture.flat_model import call_model
 from mmrewrite.capture.inputs import Inputs
-from mmrewrite.capture.locations import Line, at, current_line, line_of_error
+from mmrewrite.capture.locations import (
+    Line,
+    at,
+    current_line,
+    is_raised_by_model,
+    line_of_error,
+    line_of_model,
+)
 from mmrewrite.capture.model_state import ModelState
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.checking.dictionary import Dictionary, Uses
@@ -32,6 +40,7 @@ from mmrewrite.checking.hazards import (
     time_limit,
 )
 from mmrewrite.checking.noise import FIRST_FACTOR
+from mmrewrite.core.quoting import quote
 from mmrewrite.errors import ExportError, summarize
 from mmrewrite.rewriters.context import RewriterContext
 from mmrewrite.runtime.structure import Layout
@@ -144,12 +153,7 @@ class Reference:
         try:
             return self.run(tensors)
         except Exception as error:
-            shapes = ", ".join("x".join(map(str, tensor.shape)) or "a scalar" for tensor in tensors)
-            line = line_of_error(error, self.model)
-            raise ExportError(
-                f"The model itself rejects the example ({shapes}): {summarize(error)}{at(line)}\n"
-                "Give an example on which it runs in PyTorch."
-            ) from error
+            raise _rejection(error, self.model, tensors) from error
 
     def run(
         self,
@@ -244,6 +248,20 @@ class Reference:
         """Say why no one result is right for these inputs, as after an overflow, if that is so."""
         self.attempt(tensors, through=(overflows := Overflows()))
         return overflows.reason
+
+
+def _rejection(error: Exception, model: nn.Module, tensors: Tensors) -> ExportError:
+    """Explain why the example's run failed: in the model, or in reading its result."""
+    line = line_of_error(error) or line_of_model(model)
+    if is_raised_by_model(error):
+        shapes = ", ".join("x".join(map(str, tensor.shape)) or "a scalar" for tensor in tensors)
+        return ExportError(
+            f"The model itself rejects the example ({shapes}): {quote(error)}{at(line)}\n"
+            "Give an example on which it runs in PyTorch."
+        )
+    known = diagnose(error, line)
+    advice = known.advice if known else "Return only tensors, and numbers that fit in 64 bits."
+    return ExportError(f"The model's result can't be a file's: {quote(error)}{at(line)}\n{advice}")
 
 
 def _has_nan(outcome: Outcome) -> bool:

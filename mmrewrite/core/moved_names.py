@@ -14,10 +14,14 @@ _INTERNALS = ("mmrewrite.torch_compat.", "mmrewrite.onnx.", "mmrewrite.capture."
 _LIBRARIES = ("torch", "onnxscript")
 
 
+class MissingName(ExportError):
+    """A library lacks a name that mmrewrite relies on. The model is not at fault."""
+
+
 def missing_name(name: str, library: str, feature: str) -> ExportError:
     """Return the error for a `name` that the installed `library` lacks, and `feature` needs."""
     version = getattr(sys.modules.get(library), "__version__", "unknown")
-    return ExportError(
+    return MissingName(
         f"This version of {library} ({version}) lacks a name that mmrewrite relies on: {name}. "
         f'It is needed for this: "{feature}" '
         "Upgrade mmrewrite, or install a version that docs/torch.md lists as supported."

@@ -14,12 +14,14 @@ from torch import nn
 from mmrewrite.backends.base import Backend, get_backend
 from mmrewrite.capture.inputs import as_inputs, as_module
 from mmrewrite.capture.model_state import exporting
+from mmrewrite.capture.refusals import explaining, naming_model
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.checking.statefulness import blame_state
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.core.threads import one_at_a_time
+from mmrewrite.deploy.obstacles import add_further_obstacles
 from mmrewrite.deploy.records import (
     BuiltFunction,
     CapturedFunction,
@@ -96,6 +98,7 @@ def export_together(
     with staging_for(folder) as staging, collecting_sections() as sections:
         with Runtime(target, start=check) as runtime, contextlib.ExitStack() as models:
             for model in dict.fromkeys(request.model for request in requests):
+                models.enter_context(explaining("The model could not be exported", model))
                 models.enter_context(exporting(model))
             functions, captures = list[PreparedFunction](), []
             for request in requests:
@@ -120,7 +123,8 @@ def export_together(
 @contextlib.contextmanager
 def _naming(request: Request) -> Iterator[None]:
     try:
-        yield
+        with explaining("The model could not be exported", request.model):
+            yield
     except (ConfigError, ExportError) as error:
         _name_part(request, error)
         raise
@@ -136,15 +140,17 @@ def _capture(function: PreparedFunction) -> CapturedFunction:
     """A capture sees both sides of each branch, and so may find state that no call has shown."""
     while True:
         try:
-            return capture(function)
+            with naming_model(function.request.model):
+                return capture(function)
         except FurtherState as error:
             known = function.request.known_state
             if error.names <= known:
                 raise
             function = prepare_function(replace(function.request, known_state=known | error.names))
-        except ExportError:
+        except ExportError as error:
             if not function.state:
                 blame_state(function.reference, function.tensors)
+            add_further_obstacles(function, error)
             raise
 
 

@@ -18,6 +18,7 @@ from mmrewrite.backends.base import Artifact
 from mmrewrite.capture.binding import bind
 from mmrewrite.capture.inputs import Inputs, as_inputs, as_module
 from mmrewrite.capture.model_state import exporting
+from mmrewrite.capture.refusals import explaining
 from mmrewrite.capture.signature import describe_inputs, from_file
 from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.config import DeployConfig, parse_config
@@ -68,7 +69,7 @@ def check(
     if not path.exists():
         raise ConfigError(f"{path} doesn't exist. Give a work directory or an ONNX file.")
     config = functools.partial(_config, cfg, value_ranges)
-    with exporting(module):
+    with explaining("The model could not be checked", module), exporting(module):
         if path.is_dir():
             folder = deployment_in(path)
             built, advice = _of_work_dir(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from torch import nn
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.forms import RAW_ONNX, RAW_PROGRAM
 from mmrewrite.capture.inputs import Inputs
+from mmrewrite.capture.signature import to_file
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.probing import Run
@@ -28,13 +29,15 @@ from mmrewrite.deploy.stages.build import build
 from mmrewrite.deploy.stages.capture import capture
 from mmrewrite.deploy.stages.prepare import prepare_function
 from mmrewrite.errors import RewriteError
+from mmrewrite.runtime.axes import Axis
 from mmrewrite.runtime.signature import Sizes
 
 _SLOT = "a trial"  # the runtime's slot for files other than the function's own
 
 
 @contextlib.contextmanager
-def _unreported() -> Iterator[None]:
+def unreported() -> Iterator[None]:
+    """Keep what happens inside out of the progress and the report."""
     with listening(None), collecting_sections():
         yield
 
@@ -46,7 +49,7 @@ class Trials:
     function: PreparedFunction
     runtime: Runtime
 
-    @_unreported()
+    @unreported()
     def assumptions_at(self, sizes: Sizes) -> Sequence[Assumption]:
         """Return what a capture at other sizes assumes; nothing, if that capture fails."""
         tensors = resized(self.function.signature, self.function.tensors, sizes)
@@ -55,7 +58,7 @@ class Trials:
             return capture(other, RAW_PROGRAM).capture.assumptions
         return ()
 
-    @_unreported()
+    @unreported()
     def raw_onnx(self) -> Captured:
         """Return an ONNX model whose values are named after the nodes of the decomposed program."""
         return capture(self.function, RAW_ONNX).capture.captured
@@ -66,9 +69,31 @@ class Trials:
             run = self._export(self.function, Path(folder), rules)
             return run(tensors, self.function.first.seconds)[0]
 
-    @_unreported()
-    def export_pieces(self, folder: Path, pieces: nn.Module, operands: Tensors) -> Run:
-        """Export another module, at fixed sizes and in float32, and return what runs its files."""
+    def run_module(self, module: nn.Module, tensors: Tensors) -> Tensors:
+        """Export a module that has the file's inputs, and return its outputs on `tensors`."""
+        signature = self.function.signature
+        example = [to_file(tensor) for tensor in self.function.capture_tensors]
+        axes = [
+            {
+                dim: signature.axes[name]
+                for dim, name in enumerate(spec.shape)
+                if isinstance(name, str)
+            }
+            for spec in signature.inputs
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            run = self.export_pieces(Path(folder), module, example, axes)
+            return run(tensors, self.function.first.seconds)[0]
+
+    @unreported()
+    def export_pieces(
+        self,
+        folder: Path,
+        pieces: nn.Module,
+        operands: Tensors,
+        dynamic_axes: Sequence[Mapping[int, Axis]] | None = None,
+    ) -> Run:
+        """Export another module, in float32, and return what runs its files."""
         config = self.function.request.config
         config = replace(
             config,
@@ -76,10 +101,10 @@ class Trials:
             build=replace(config.build, precision="fp32"),
             ranges={},
         )
-        request = Request(pieces, Inputs(tuple(operands)), config)
+        request = Request(pieces, Inputs(tuple(operands)), config, dynamic_axes)
         return self._export(prepare_function(request), folder)
 
-    @_unreported()
+    @unreported()
     def _export(
         self, function: PreparedFunction, folder: Path, without: Collection[Definition] = ()
     ) -> Run:

@@ -28,6 +28,7 @@ class ExecuTorch(Backend):
     extra = "executorch"
     setting_names = ("xnnpack",)
     bounded_axes = True
+    builds_quickly = True
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)
@@ -52,7 +53,10 @@ class ExecuTorch(Backend):
                 )
         name, program = f"{options.stem}.pte", captured.program
         report_progress("Converting to ExecuTorch")
-        with suspended(), explaining("ExecuTorch failed", graph=program.graph_module):
+        with (
+            suspended(),
+            explaining("ExecuTorch failed", graph=program.graph_module, compiles=True),
+        ):
             edge = self._runnable_edge(program, options.settings.get("xnnpack", True))
             with open(folder / name, "wb") as file:
                 edge.to_executorch().write_to_file(file)

@@ -36,6 +36,7 @@ class OpenVino(Backend):
     precisions = ("fp32", "fp16", "int8")
     setting_names = ("device",)
     integer_bits = 32
+    builds_quickly = True
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)

@@ -14,6 +14,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.printers import PythonPrinter
 
 from mmrewrite.capture.locations import Line, current_line, is_asked_by_model
+from mmrewrite.core.time_limits import check_deadline
 from mmrewrite.runtime.signature import Sizes
 
 Formula = Callable[[Sizes], Any]
@@ -37,6 +38,7 @@ def locating_guards(origin: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `ShapeEnv._get_sloc`, so that each guard keeps the `line` and `is_branch` it came of."""
 
     def get_sloc(*args: Any, **kwargs: Any) -> Any:
+        check_deadline()
         location = origin(*args, **kwargs)
         vars(location)["mmrewrite_source"] = current_line(), is_asked_by_model()
         return location

@@ -14,6 +14,7 @@ from mmrewrite.capture.model_state import ModelState, restoring
 from mmrewrite.capture.signature import to_file
 from mmrewrite.capture.structure import tensors_in
 from mmrewrite.comparison import compare_roughly, identical, tolerance_for
+from mmrewrite.core.quoting import quote
 from mmrewrite.deploy.pipeline.axes import Tensors
 from mmrewrite.deploy.pipeline.effects import Effects, Unstorable
 from mmrewrite.deploy.pipeline.function import (
@@ -24,7 +25,7 @@ from mmrewrite.deploy.pipeline.function import (
 from mmrewrite.deploy.pipeline.parts import Site
 from mmrewrite.deploy.pipeline.recording import AS_BEFORE_THE_SCENARIO
 from mmrewrite.deploy.pipeline.sampling import Call, copy_of, named_arguments
-from mmrewrite.errors import ExportError, MismatchError, summarize
+from mmrewrite.errors import ExportError, MismatchError
 from mmrewrite.runtime.variants import named_values
 
 FURTHER_IN = "Name in parts= the modules that it calls, and this code stays in Python."
@@ -58,8 +59,8 @@ def effects_of(
         raise
     except Exception as error:
         raise ExportError(
-            f"The part {site.path} fails when a recorded call is repeated alone: {summarize(error)}"
-            f"{at(line_of_error(error, model))}\nIt needs something that the scenario sets up "
+            f"The part {site.path} fails when a recorded call is repeated alone: {quote(error)}"
+            f"{at(line_of_error(error))}\nIt needs something that the scenario sets up "
             f"outside its arguments. {FURTHER_IN}"
         ) from error
     before = named_values(named_arguments(model.forward, call))

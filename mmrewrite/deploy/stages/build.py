@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mmrewrite.backends.base import Artifact
 from mmrewrite.backends.onnx_files import leave_weights_on_disk
-from mmrewrite.capture.refusals import explaining
+from mmrewrite.capture.refusals import explaining, naming_model
 from mmrewrite.deploy.records import BuiltFunction, CapturedFunction
 from mmrewrite.deploy.state import save_initial_state
 
@@ -24,7 +24,7 @@ def build(functions: Sequence[CapturedFunction], folder: Path) -> list[BuiltFunc
         first = group[0].function
         forms = {each.function.name: each.capture.captured for each in group}
         failure = f"The {first.backend.name} backend could not build the model"
-        with explaining(failure, first.request.model):
+        with naming_model(first.request.model), explaining(failure, first.request.model):
             artifacts |= first.backend.build_all(forms, folder, first.request.config.build)
     for each in functions:
         save_initial_state(each.function, folder)

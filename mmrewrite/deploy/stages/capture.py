@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -40,11 +41,15 @@ class FurtherState(ExportError):
 
 
 def capture(
-    function: PreparedFunction, form: str | None = None, without: Collection[Definition] = ()
+    function: PreparedFunction,
+    form: str | None = None,
+    without: Collection[Definition] = (),
+    within: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> CapturedFunction:
     """Capture `function`, and leave the model as it was.
 
     To look for a fault, the check asks for another `form` than the backend's, or `without` rules.
+    `within` makes a block that is entered once the rules are on.
     """
     start, request, state = time.perf_counter(), function.request, function.reference.state
     options, ir = request.config.ir, BACKENDS[function.backend.name].ir
@@ -58,7 +63,7 @@ def capture(
     )
     state.restore()  # the functions of a cut model share its attributes
     try:
-        with request.context(without):
+        with request.context(without), within():
             activation = current_activation()
             assert activation is not None
             target = (exporter, opset) if "onnx" in (ir, wanted) else ("program", None)

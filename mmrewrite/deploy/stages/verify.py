@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch.export import ExportedProgram
 
-from mmrewrite.capture.locations import at
+from mmrewrite.capture.locations import at, line_of_model
 from mmrewrite.capture.speedups.allocator import reusing_freed_memory
-from mmrewrite.checking.blame import Inquiry, line_of_node_in
+from mmrewrite.checking.backend_faults import operator_named_in
+from mmrewrite.checking.blame import Inquiry
 from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.check import Check
 from mmrewrite.checking.divergence import run_program
@@ -34,9 +35,11 @@ from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.state.probes import StreamProbes
 from mmrewrite.checking.statefulness import blame_state, check_state
 from mmrewrite.comparison import compare_roughly, tolerance_for
-from mmrewrite.core.progress import report_progress
+from mmrewrite.core.progress import report_failure, report_progress
+from mmrewrite.core.quoting import quote
 from mmrewrite.core.report import RuleReport
 from mmrewrite.core.rule import Definition
+from mmrewrite.core.time_limits import SEARCH_SECONDS, SEARCH_VARIABLE, seconds_in
 from mmrewrite.deploy.records import BuiltFunction, VerifiedFunction
 from mmrewrite.errors import ExportError, MismatchError, RewriteError, summarize
 from mmrewrite.runtime.loader import NotRunnable
@@ -82,6 +85,10 @@ class _Verifier:
         self.capture, self.result = built.capture, CheckResult(not_run=_not_built(built))
         self.program = self.capture.program if self.capture else None
         self.rules = self.capture.plan.report if self.capture else RuleReport()
+        self._is_announced = False
+        # Several steps of the search export the model again, so a large one needs more time.
+        exported = built.captured.seconds + built.seconds if built.captured else 0.0
+        self._search_seconds = seconds_in(SEARCH_VARIABLE) or max(SEARCH_SECONDS, 2 * exported)
 
     def run(self) -> VerifiedFunction:
         run = self._open()
@@ -91,12 +98,14 @@ class _Verifier:
             return VerifiedFunction(self.built, self.result, self.built.signature)
         if run:
             check.isolate = self._suspects
+        narrowing, may_narrow = None, self.function.request.config.ir.narrow
+        if not may_narrow:
+            check.prober.announce = self._announce
         with reusing_freed_memory():
             check.run()
         differs = check.failure or any(verdict.excused for verdict in check.prober.verdicts)
         if differs and not self.function.state:  # a result that drifts looks like rounding
             blame_state(self.function.reference, self.function.tensors)
-        narrowing, may_narrow = None, self.function.request.config.ir.narrow
         if may_narrow and check.failure and (within := narrowed(check)):
             narrowing, check = self._narrowing(within.prober.signature, check), within
             self.result.notes.append(narrowing)
@@ -104,8 +113,14 @@ class _Verifier:
         if self.function.state and self.result.latency_ms:  # without the packing of the state
             self.result.latency_ms["pytorch"] = 1000 * self.function.state.seconds
         if failure := check.failure:
+            self._announce(failure)
             return self.refusing(self._inquiry(check, failure).error(), failure.tensors)
         return VerifiedFunction(self.built, self.result, signature, narrowing=narrowing)
+
+    def _announce(self, failure: Failure) -> None:
+        if not self._is_announced:
+            self._is_announced = True
+            report_failure(f"{failure} Looking for the cause.")
 
     def refusing(self, error: MismatchError, tensors: Tensors) -> VerifiedFunction:
         built = self.built
@@ -131,10 +146,13 @@ class _Verifier:
             self.result.not_run.append(f"The files were not run. {error}")
             return None
         except RuntimeFailed as error:
-            line = line_of_node_in(str(error), self.capture)
+            found = operator_named_in(str(error), self.capture)
+            line = (found and found.line) or line_of_model(self.function.request.model)
             raise ExportError(
-                f"{self.runtime.backend.name} can't load the exported file: {error}{at(line)}\n"
-                "A rule can replace that operator, or cast round it."
+                f"{self.runtime.backend.name} can't load the exported file: "
+                f"{quote(str(error))}{at(line)}\n"
+                "Compute that in another dtype or with other operators, in the model or in a rule "
+                "for this backend."
             ) from None
         return self.runtime.run
 
@@ -240,8 +258,10 @@ class _Verifier:
             rules,
             lambda without: request.context(definitions(without)),
             lambda without: trials.run_without(definitions(without), failure.tensors),
+            lambda module: trials.run_module(module, failure.tensors),
             trials.raw_onnx,
             not request.config.ir.narrow,  # or else that was tried
+            self._search_seconds,
         )
 
     def _rules_that_explain(self, check: Check, failure: Failure) -> RuleReport:
