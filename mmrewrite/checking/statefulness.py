@@ -13,7 +13,9 @@ from mmrewrite.checking.state.lines import line_of_change
 from mmrewrite.checking.state.streams import agree
 from mmrewrite.comparison import identical
 from mmrewrite.errors import MismatchError
+from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.runtime.signature import Signature
+from mmrewrite.torch_compat.watching import dense_tensors
 
 USE_STATEFUL = (
     "Export it with stateful=True, or --stateful, and the runner carries that state from call to "
@@ -25,6 +27,7 @@ _OBSERVING = (
     "model.apply(torch.ao.quantization.disable_observer) first."
 )
 CALLS = 12
+FAR = 10_000  # calls
 
 
 def check_state(
@@ -77,7 +80,7 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
     written, reassigned = state.written(), state.reassigned()
     if not written and not reassigned:
         return
-    moved = {tensor for tensor, before in written.items() if tensor.shape == before.shape}
+    names = [*(state.names[tensor] for tensor in written), *reassigned]
     state.restore()
     fresh = [(tensors, reference.attempt(tensors)) for tensors in calls]
     usable = [(tensors, outcome) for tensors, outcome in fresh if isinstance(outcome, Outcome)]
@@ -85,12 +88,11 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
         _differs(expected, reference.attempt(tensors, restore=False))
         for tensors, expected in (usable * CALLS)[:CALLS]
     )
-    if not depends:
-        state.restore()
-        depends = _reads_what_it_writes(reference, calls[0], moved, first)
+    depends = depends or any(
+        _reads_what_it_moves(reference, calls[0], names, first, steps) for steps in (FAR, -FAR)
+    )
     is_drawn = not depends and _keeps_what_it_draws(reference, calls[0], first)
     if depends or is_drawn:
-        names = [*(state.names[tensor] for tensor in written), *reassigned]
         line = next(filter(None, map(reference.write_lines.get, written)), None)
         state.restore()
         places = map(Memory(reference.model).place_of, names)
@@ -104,23 +106,44 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
         )
 
 
-def _reads_what_it_writes(
-    reference: Reference, tensors: Tensors, moved: set[torch.Tensor], first: Outcome
+def _reads_what_it_moves(
+    reference: Reference, tensors: Tensors, names: Sequence[str], first: Outcome, steps: int
 ) -> bool:
-    """A slow average or a counter takes many calls to show, so put it where they would.
+    """A slow average or a counter takes many calls to show, so put it where `steps` calls would.
 
     The step is the second call's: what the first one clamps or normalises stays where it is.
+    Going back shows an average that has saturated the result. A count is never taken back.
     """
-    buffers = [t for t in moved - reference.state.parameters.keys() if t.dtype is not torch.bool]
-    if not buffers:
+    state = reference.state
+
+    def after_a_call() -> dict[str, torch.Tensor]:
+        reference.run(tensors, restore=False)
+        held = Snapshot(reference.model, state.everything).tensors()
+        return {
+            name: tensor
+            for tensor in dense_tensors(list(held))
+            if f"{(name := held[tensor])}.".startswith(tuple(f"{each}." for each in names))
+            if tensor.is_floating_point() or (steps > 0 and tensor.dtype is not torch.bool)
+        }
+
+    state.restore()
+    settled = {name: tensor.detach().clone() for name, tensor in after_a_call().items()}
+    moving = [
+        (tensor, tensor.detach() - settled[name])
+        for name, tensor in (after_a_call() if settled else {}).items()
+        if name in settled and _has_moved(tensor, settled[name])
+    ]
+    for tensor, step in moving:
+        tensor.data = tensor.detach() + step * steps
+    return bool(moving) and _differs(first, reference.attempt(tensors))
+
+
+def _has_moved(now: torch.Tensor, before: torch.Tensor) -> bool:
+    """By more than rounding, by which a weight that is normalised again and again moves."""
+    if (now.shape, now.dtype) != (before.shape, before.dtype):
         return False
-    reference.run(tensors, restore=False)
-    settled = [tensor.detach().clone() for tensor in buffers]
-    reference.run(tensors, restore=False)
-    with torch.no_grad():
-        for tensor, before in zip(buffers, settled, strict=True):
-            tensor.add_((tensor - before) * 10_000)
-    return _differs(first, reference.attempt(tensors))
+    rounding = 4 * torch.finfo(now.dtype).eps if now.is_floating_point() else 0
+    return not torch.allclose(now, before, rtol=rounding, atol=0, equal_nan=True)
 
 
 def _keeps_what_it_draws(reference: Reference, tensors: Tensors, first: Outcome) -> bool:

@@ -102,3 +102,25 @@ def test_a_changed_input_is_refused_unless_it_is_returned(deploy):
     runner = mmrewrite.load(result.work_dir)
     runner(x, state)
     torch.testing.assert_close(runner(x, state)[0], x * 4)
+
+
+class Average(nn.Module):
+    def __init__(self, rate, read):
+        super().__init__()
+        self.rate, self.read, self.level = rate, read, torch.tensor([2.0])
+
+    def forward(self, x):
+        self.level = self.level * self.rate
+        return x * self.read(self.level)
+
+
+@pytest.mark.parametrize(
+    "model", [Average(0.99999, torch.clone), Average(1.5, lambda level: level.clamp(max=1))]
+)
+def test_an_attribute_that_moves_slowly_or_past_a_limit(deploy, model):
+    with pytest.raises(mmrewrite.MismatchError, match="keeps state between calls in level"):
+        deploy(model, torch.randn(3))
+
+
+def test_an_attribute_that_moves_and_is_not_read(deploy):
+    assert deploy(Average(1.5, lambda level: 2), torch.randn(3)).report.status == "passed"

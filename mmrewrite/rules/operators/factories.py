@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -93,7 +94,15 @@ def logspace_any_length(
 def _stacked(data: Any, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(data, (list, tuple)):
         return torch.stack([_stacked(item, dtype) for item in data])
-    return torch.full((), data, dtype=dtype)
+    return (
+        data.reshape(()).to(dtype) if torch.is_tensor(data) else torch.full((), data, dtype=dtype)
+    )
+
+
+def _dtype_of(number: Any) -> torch.dtype:
+    if torch.is_tensor(number):
+        return number.dtype
+    return torch.int64 if isinstance(number, (int, torch.SymInt)) else torch.get_default_dtype()
 
 
 def _numbers_in(data: Any) -> list[Any]:
@@ -113,8 +122,7 @@ def tensor_of_traced_numbers(origin: Any, *args: Any, **options: Any) -> Any:
     if isinstance(data, TracedArray):
         return data.tensor.to(options.get("device"), dtype, copy=origin.__name__ == "tensor")
     numbers = _numbers_in(data)
-    if origin.__name__ == "tensor" or any(map(torch.is_tensor, numbers)) or not is_traced(numbers):
+    if origin.__name__ == "tensor" or torch.is_tensor(data) or not is_traced(numbers):
         return NotImplemented
-    whole = all(isinstance(number, (int, torch.SymInt)) for number in numbers)
-    dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
+    dtype = dtype or functools.reduce(torch.promote_types, map(_dtype_of, numbers))
     return _stacked(data, dtype).to(options.get("device"))

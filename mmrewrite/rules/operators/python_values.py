@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from mmrewrite.capture.control_flow.subgraphs.size_facts import expr_of
 from mmrewrite.rules.operators.common import capture, static
-from mmrewrite.torch_compat.fake_kernels import is_traced, is_tracing_model
+from mmrewrite.torch_compat.fake_kernels import is_fake, is_traced, is_tracing_model
+from mmrewrite.torch_compat.tracing import storage_of
 
 
 @capture("torch.equal torch.Tensor.equal")
@@ -49,6 +52,36 @@ def distribution_unvalidated(origin: Any, self: Any, *args: Any, **kwargs: Any) 
 def deep_copy_as_clone(origin: Any, x: torch.Tensor, memo: Any) -> Any:
     """Only while the model runs: torch's own copies of a program are left alone."""
     return x.clone() if is_traced(x) and is_tracing_model() else NotImplemented
+
+
+@dataclass(frozen=True)
+class _Address:
+    """Can be compared with another. A kernel that wants the memory gets no number to misuse."""
+
+    storage: int | None
+    offset: str
+
+    def __index__(self) -> int:
+        raise TypeError("Cannot access data pointer of a tensor that is being traced.")
+
+
+@capture("torch.Tensor.data_ptr")
+def address_for_comparing(origin: Any, x: torch.Tensor) -> Any:
+    """Attention layers compare addresses to learn whether query and key are one tensor."""
+    if not is_fake(x) or not is_tracing_model():
+        return NotImplemented
+    return _Address(storage_of(x), str(expr_of(x.storage_offset())))
+
+
+@capture("torch.Tensor.__getitem__ torch.Tensor.__setitem__")
+def byte_mask_as_bool(origin: Any, x: torch.Tensor, index: Any, *value: Any) -> Any:
+    """PyTorch still takes uint8 for a mask, though not while it traces."""
+    items = index if isinstance(index, tuple) else (index,)
+    are_bytes = [isinstance(item, torch.Tensor) and item.dtype is torch.uint8 for item in items]
+    if not any(are_bytes):
+        return NotImplemented
+    masks = (item.bool() if byte else item for item, byte in zip(items, are_bytes, strict=True))
+    return origin(x, tuple(masks), *value)
 
 
 @capture("torch.unravel_index")

@@ -178,6 +178,32 @@ def test_a_deep_copy_is_a_tensor_of_its_own(agrees):
     agrees(model, randn(3), randn(5), fires="deep_copy_as_clone")
 
 
+def test_addresses_can_be_compared(agrees):
+    def model(x, y):
+        pairs = (x, x.view(-1)), (x, y), (x[0], x[1]), (x[1], x[1:])
+        return [a * 2 if a.data_ptr() == b.data_ptr() else -a for a, b in pairs]
+
+    examples = ((randn(n, 3), randn(n, 3)) for n in (3, 2, 5))
+    agrees(model, *examples, fires="address_for_comparing")
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_a_mask_of_bytes(agrees):
+    def model(x):
+        y, mask = x.clone(), (x > 0).byte() * 3
+        y[mask] = x[mask] * 2
+        return y, x[:, mask[0]]
+
+    agrees(model, randn(2, 4), randn(5, 3), -torch.ones(1, 2), fires="byte_mask_as_bool")
+
+
+def test_a_tensor_from_a_list_of_tensors(agrees):
+    def model(x):
+        return torch.as_tensor([x.argmax(), x.shape[0]]), torch.as_tensor([[x[:1], 2]])
+
+    agrees(model, randn(3), randn(1), randn(6), fires="tensor_of_traced_numbers")
+
+
 def test_unravel_index(agrees):
     def model(x):
         return torch.unravel_index(x.flatten(1).argsort().int(), x.shape[1:])
