@@ -9,7 +9,8 @@ import torch
 from mmrewrite.capture.locations import at, current_line
 from mmrewrite.capture.sizes.derived_sizes import example_of
 from mmrewrite.errors import ExportError
-from mmrewrite.rules.operators.common import capture, known, static
+from mmrewrite.rewriters.operator_call import OperatorCall
+from mmrewrite.rules.operators.common import capture, decomposition, known, static
 from mmrewrite.torch_compat.fake_kernels import is_fake
 
 
@@ -37,8 +38,25 @@ def strides_in_memory_order(
             "Call `.contiguous()` before reading the strides, or use `unfold` or indexing."
         )
     start = input.storage_offset() if storage_offset is None else storage_offset
-    flat, skipped = memory.view(-1), owner.storage_offset()
+    skipped = owner.storage_offset()
+    if memory is owner and known(skipped == 0):  # torch can't write through a view of a view
+        return origin(owner, size, stride, start)
+    flat = memory.view(-1)
     return origin(flat if known(skipped == 0) else flat.clone(), size, stride, start - skipped)
+
+
+def _is_in_memory_order(call: OperatorCall) -> bool:
+    return call.input.is_contiguous() and known(call.input.storage_offset() == 0)
+
+
+@decomposition("as_strided_scatter", when=_is_in_memory_order)
+def write_through_strides(
+    call: OperatorCall, x: torch.Tensor, src: torch.Tensor, size: Any, stride: Any, start: Any
+) -> torch.Tensor:
+    places = x.new_full((), 0 if start is None else start, dtype=torch.int64)
+    for count, step in zip(size, stride, strict=True):
+        places = places.unsqueeze(-1) + torch.arange(count, device=x.device) * step
+    return x.flatten().scatter(0, places.flatten(), src.flatten()).view(x.shape)
 
 
 @capture("torch._meta_registrations.meta_copy_")

@@ -42,6 +42,18 @@ def test_strides_count_in_memory(agrees):
     agrees(model, *map(rand, IMAGES), fires="strides_in_memory_order")
 
 
+def test_writing_through_strides(agrees):
+    def model(x):
+        (n, h, w), out = x.shape, x * 2
+        out.as_strided((n, h), (h * w, w), w - 1).copy_(x.sum(2))
+        masked = x * 3
+        masked[0].t().fill_diagonal_(-torch.inf)
+        return out, masked, (x[0] > 0.5).fill_diagonal_(True)
+
+    examples = rand(2, 3, 4), rand(1, 1, 1), rand(3, 5, 2)
+    agrees(model, *examples, fires="write_through_strides")
+
+
 def test_strides_over_gaps_in_memory_are_refused(agrees):
     def model(x):
         return torch.empty_strided((3,), (2,)).copy_(x).as_strided((2,), (4,))
