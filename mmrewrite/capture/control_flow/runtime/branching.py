@@ -149,8 +149,9 @@ class _BranchJoiner(Joiner):
             return forms.Computed(lambda: number(formula))
         test = expr_of(condition) if isinstance(condition, torch.SymBool) else None
         if kinds == {bool} and test is not None and self._usable(test, ours, theirs):
-            either = test | theirs if a is True else (test & ours) | (~test & theirs)
-            return forms.Computed(lambda: number(either.to_nnf(simplify=False)))
+            # torch can't suppose a condition that has a test and its negation in one clause.
+            either = sympy.simplify_logic((test & ours) | (~test & theirs), deep=False)
+            return forms.Computed(lambda: bool(either) if either.is_Atom else number(either))
         return super().number_form(a, b)
 
     def _usable(self, *exprs: Expr) -> bool:
