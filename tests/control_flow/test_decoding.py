@@ -278,6 +278,76 @@ def states_of_two_layers(self, x):
     return x[0] if states[1] is None else states[1][1]
 
 
+class Detector(nn.Module):
+    @torch.no_grad()
+    def forward(self, x):
+        return self.best(x[x[:, 0] > 1])
+
+    def best(self, kept):
+        if len(kept) == 0:
+            return None
+        return kept[kept[:, 0].argmax()], len(kept)
+
+
+DETECTOR = Detector()
+
+
+@quick
+def helper_may_return_none(self, x):
+    found = DETECTOR(x)
+    if found is None:
+        return x[0] * 0
+    row, count = found
+    return row * count
+
+
+def _advanced(self, frame, state):
+    hidden = self.lstm(frame, state)
+    if hidden[0].sum() < 0:
+        return frame, state
+    return hidden[0], hidden
+
+
+@slow
+def state_through_a_helper(self, x):
+    state, outputs = None, []
+    for frame in x:
+        output, state = _advanced(self, frame, state)
+        outputs.append(output)
+    return torch.stack(outputs)
+
+
+def _remember(cache, row):
+    if row[0] > 0:
+        cache["last"] = row
+
+
+@slow
+def helper_fills_a_dict(self, x):
+    cache = {"last": None}
+    for row in x:
+        _remember(cache, row)
+    return -x[0] if cache["last"] is None else cache["last"]
+
+
+@slow
+def appends_to_each_of_a_batch(self, x):
+    hypotheses = [[] for _ in range(len(x))]
+    for t in range(2):
+        for b, word in enumerate(x[:, 2 * t : 2 * t + 2].argmax(1).tolist()):
+            if word != BLANK:
+                hypotheses[b].append(word + t)
+    return tensor([sum(words) + 10 * len(words) for words in hypotheses])
+
+
+@slow
+def appends_to_a_bucket(self, x):
+    buckets = [[], []]
+    for row in x:
+        buckets[int(row[0] > 0)].append(row[1].item())
+    return tensor(buckets[0]), tensor(buckets[1])
+
+
 @slow
 def ctc_with_no_previous(self, x):
     previous, words = None, []

@@ -150,13 +150,17 @@ def changes_what_it_has_listed(x):
 
 def leaves_two_forms(x):
     cache = {"best": None}
-    _keep_the_best(x, cache)
-    return x if cache["best"] is None else x * cache["best"]
+    return _keep_the_best(x, cache) or (x if cache["best"] is None else x * cache["best"])
 
 
 def _keep_the_best(x, cache):
     if x.sum() > 0:  # refused
         cache["best"] = x.max()
+
+
+def keys_by_a_prefix(x):
+    prefix = tuple(x[x[:, 0] > 0, 0].tolist())
+    return {prefix: x}[prefix]  # refused
 
 
 def sorts_rows(x):
@@ -195,6 +199,7 @@ def generates(x):
         (changes_an_item, "changed in place.*Make a new item"),
         (changes_what_it_has_listed, "changed in place.*Make a new item"),
         (leaves_two_forms, "`best` is a float32 tensor of rank 0 or None.*local variable"),
+        (keys_by_a_prefix, "key of a dict.*Keep a list"),
         (sorts_rows, "Pass a `key=`"),
         (leaks, "such as in a global"),
         (writes_to_an_alias, "on only some paths"),

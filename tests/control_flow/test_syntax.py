@@ -65,7 +65,9 @@ def test_random_programs(seed):
     linecache.cache[name] = (1, None, lines, name)
     exec(compile("".join(lines), name, "exec"), scope)
     unjoined = frozenset(draw.sample(range(len(lines)), seed % 3))
-    rewritten = converted(scope["program"], unjoined=unjoined, splits=bool(seed % 2))
+    rewritten = converted(
+        scope["program"], unjoined=unjoined, splits=bool(seed % 2), receives=frozenset(range(99))
+    )
     for a, b in [(draw.randrange(7), draw.randrange(7)) for _ in range(12)]:
         assert outcome(rewritten, a, b) == outcome(scope["program"], a, b), "".join(lines)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import contextlib
 import copy
@@ -24,6 +25,7 @@ from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.regions import Recording
 from mmrewrite.capture.control_flow.syntax.expressions import BUILTINS
 from mmrewrite.capture.control_flow.syntax.nodes import RUNTIME
+from mmrewrite.capture.control_flow.syntax.results import takes_a_result
 from mmrewrite.capture.control_flow.syntax.statements import Request
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.core.selection import Binding
@@ -46,7 +48,9 @@ class Converted:
 
     def wrap(self, origin: Function) -> Function:
         """Return what runs in place of `origin`."""
-        return allowing_variants(self.function) if self.request.splits else self.function
+        return (
+            allowing_variants(self.function, self.origin) if self.request.splits else self.function
+        )
 
 
 @dataclass
@@ -148,7 +152,9 @@ class Conversion:
         """Convert more, if that may get past `error`."""
         found = graph_breaks.breaks_of_error(error)
         if isinstance(error, Unjoinable) and found:
-            return self._unjoin(found[0], error, kind)
+            is_at_a_join = not error.meta  # and not where a function returns
+            is_unjoined = is_at_a_join and self._unjoin(found[0], error, kind)
+            return is_unjoined or (error.reaches_caller and self._pass_up(found, kind))
         if _wants_bool(error) and found:
             return self._request(found[0], kind, wants_bool=found[0].location[1])
         if not size_facts.needs_data(error):
@@ -162,6 +168,21 @@ class Conversion:
         if self._request(stop, kind, unjoined=stop.location[1]):
             return True
         return error.is_held and self._request(stop, kind, splits=True)
+
+    def _pass_up(self, stops: Sequence[GraphBreak], kind: str) -> bool:
+        """Let each function return several forms, up to the next one that goes on to use them."""
+        progress = False
+        for end, last in enumerate(stops, 1):
+            origin = self._origin_at(last)
+            with contextlib.suppress(SourceError):
+                statements = ast.walk(function_tree(origin)) if origin else ()
+                if any(takes_a_result(node, [last.location[1]]) for node in statements):
+                    for stop in stops[:end]:
+                        line = stop.location[1]
+                        progress |= self._request(stop, kind, splits=True, receives=line)
+            if progress:
+                break
+        return progress
 
     def _unjoin_before(self, stop: GraphBreak, kind: str) -> bool:
         """What a branch has made symbolic, such as a kernel's size, is plain within its sides."""
@@ -201,10 +222,13 @@ class Conversion:
         name = stop.code.co_filename
         return next((c for c in self._history if c.function.__code__.co_filename == name), None)
 
+    def _origin_at(self, stop: GraphBreak) -> FunctionType | None:
+        known = self._converted_at(stop)
+        return known.origin if known else stop.function()
+
     def _request(self, stop: GraphBreak, kind: str, **more: int) -> bool:
         """Convert the function at `stop`, with `more` added to the fields of its `Request`."""
-        known = self._converted_at(stop)
-        origin = known.origin if known else stop.function()
+        origin = self._origin_at(stop)
         if origin is None or kind not in self.rules:
             return False
         known = self.converted.get(origin)

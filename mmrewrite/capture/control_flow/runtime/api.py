@@ -9,6 +9,7 @@ from mmrewrite.capture.control_flow.runtime.builtins import (
     and_,
     any_,
     any_of,
+    append_at,
     bool_,
     compare,
     construct,
@@ -33,4 +34,4 @@ from mmrewrite.capture.control_flow.runtime.conditions import expect, not_
 from mmrewrite.capture.control_flow.runtime.indexing import as_index
 from mmrewrite.capture.control_flow.runtime.looping import collect, for_, while_
 from mmrewrite.capture.control_flow.runtime.ordering import first_few, max_, min_, sort, sorted_
-from mmrewrite.capture.control_flow.runtime.splitting import split
+from mmrewrite.capture.control_flow.runtime.splitting import receive, split

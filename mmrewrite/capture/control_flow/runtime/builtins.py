@@ -284,6 +284,17 @@ def pick(items: Any, index: Any) -> Any:
     return _switch(index, len(items), lambda n: items[n])
 
 
+def append_at(lists: Any, index: Any, *args: Any) -> Any:
+    """`lists[index].append(*args)`, where the index or the number of lists may be symbolic."""
+    if isinstance(lists, Rows) and lists.nested:
+        lists[index] = lists[index] + [*args]
+        return None
+    index = _number(index) if type(lists) in (list, tuple) and _is_traced(index) else index
+    if type(lists) in (list, tuple) and isinstance(index, torch.SymInt):
+        return _switch(index, len(lists), lambda n: lists[n].append(*args))
+    return lists[index].append(*args)
+
+
 def _switch(index: Any, count: int, case: Callable[[int], Any]) -> Any:
     """Halve the range with each If, so that they nest no deeper than its logarithm."""
     position = index if truth(index >= 0) is True else (index + count) % count

@@ -59,8 +59,11 @@ class Joiner:
         try:
             return self.form(a, b, slot.name)
         except Unjoinable as error:
-            error.is_held = slot.name != RESULT and not isinstance(slot.holder, (set, DynamicList))
-            if not (error.is_held and self._is_split()):
+            error.reaches_caller = slot.name == RESULT
+            error.is_held = not (
+                error.reaches_caller or isinstance(slot.holder, (set, DynamicList))
+            )
+            if not self._allows_a_variant(error):
                 raise
             if not isinstance(slot.holder, list):
                 return self._either(a, b, slot.name)
@@ -69,10 +72,13 @@ class Joiner:
         pairs = enumerate(zip(a, b, strict=True))
         return forms.Nested(a, {n: self._any_form(*pair, f"{slot.name}.{n}") for n, pair in pairs})
 
-    def _is_split(self) -> bool:
+    def _allows_a_variant(self, error: Unjoinable) -> bool:
         """Whether the paths are statements of a function that is ready for a `Variant`."""
         code = self.memory.functions[0].__code__
-        return code.co_filename in session().splitting and code.co_name != "<lambda>"
+        is_received = session().splitting.get(code.co_filename)
+        if is_received is None or code.co_name == "<lambda>":
+            return False
+        return error.is_held or (error.reaches_caller and is_received)
 
     def _any_form(self, a: Any, b: Any, name: str) -> Form:
         return self.form(a, b, name) if self._fits(a, b) else self._either(a, b, name)

@@ -105,7 +105,10 @@ def _try_rest(steps: Steps, done: int, body: Body, stopped: Test, unused: str) -
 def _unroll(items: Iterable[Any], body: Body, stopped: Test, unused: str) -> None:
     for number, item in enumerate(items):
         if number == MOST:
-            raise Unsupported(f"a loop over Python objects may stop early for at most {MOST} steps")
+            raise Unsupported(
+                f"a loop over Python objects may stop early for at most {MOST} steps. "
+                "Loop over a range or a tensor"
+            )
         if (going := not_(stopped())) is False:
             return
         _step_if(going, body, item, unused)

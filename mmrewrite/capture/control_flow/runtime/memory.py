@@ -61,6 +61,10 @@ class Place:
     key: Any
     variant: Variant
 
+    def holds(self, value: Any) -> bool:
+        """Whether a cell holds `value`."""
+        return not _is_rebound(value, _content(self.holder))
+
     def put(self, value: Any) -> None:
         """Replace what it holds."""
         if isinstance(self.holder, CellType):

@@ -24,6 +24,10 @@ def kind_of_number(value: Any) -> type | None:
     return kind if kind in DTYPES else None
 
 
+class _Unhashable(Unsupported, TypeError):
+    """Code that tries whether a value can be hashed expects a `TypeError`."""
+
+
 class Steps(list[Any]):
     """`count` items, each made from its position by `item`. With no count, there is no end.
 
@@ -78,6 +82,12 @@ class Steps(list[Any]):
         stacked = None if self._stacked is None else lambda: self.as_tensor()[positions]
         return Steps(positions.shape[0], lambda n: self.at(positions[n].item()), stacked)
 
+    def __hash__(self) -> int:  # type: ignore[override]
+        raise _Unhashable(
+            "a sequence of dynamic length can't be a key of a dict or an item of a set. "
+            "Keep a list of (key, value) pairs, and compare the keys with `==`"
+        )
+
     def __repr__(self) -> str:
         return f"<a list of {self.count_of()} items>"
 
@@ -93,7 +103,8 @@ def _refuse(name: str) -> Callable[..., Any]:
 
 
 _UNSUPPORTED = """append clear copy count extend index insert pop remove reverse sort __add__
-__radd__ __iadd__ __mul__ __rmul__ __imul__ __contains__ __setitem__ __delitem__ __eq__ __ne__"""
+__radd__ __iadd__ __mul__ __rmul__ __imul__ __contains__ __setitem__ __delitem__ __eq__ __ne__
+__lt__ __le__ __gt__ __ge__"""
 for _name in _UNSUPPORTED.split():
     setattr(Steps, _name, _refuse(_name))
 

@@ -13,9 +13,12 @@ DATA, SIZES = "data", "sizes"
 
 
 class Unjoinable(Unsupported):
-    """A value has no form that suits both paths. It `is_held` by a variable or a container."""
+    """A value has no form that suits both paths.
 
-    is_held = False
+    It `is_held` by a variable or a container, or it `reaches_caller` when its function returns.
+    """
+
+    is_held = reaches_caller = False
 
 
 @dataclass
@@ -24,7 +27,8 @@ class Session:
 
     `note(kind, text)` reports what became of the model's line that is running. `give_up(error)`
     reports that a branch or loop on sizes is left as the example takes it. `splitting` has the file
-    names of the rewritten functions whose statements may leave a `Variant`.
+    names of the rewritten functions whose statements may leave a `Variant`, and for each, whether
+    its caller can take one. `awaited` is the function that such a caller is about to call.
     """
 
     recording: Recording
@@ -32,7 +36,8 @@ class Session:
     note: Callable[[str, str], None]
     give_up: Callable[[Exception], None]
     read_only: ReadOnly
-    splitting: set[str] = field(default_factory=set)
+    splitting: dict[str, bool] = field(default_factory=dict)
+    awaited: object = None
 
 
 SESSION: ContextVar[Session | None] = ContextVar("mmrewrite_control_flow", default=None)

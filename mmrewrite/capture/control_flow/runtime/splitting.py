@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+from torch import nn
+
 from mmrewrite.capture.control_flow.runtime.branching import branch
 from mmrewrite.capture.control_flow.runtime.memory import Place, PythonState, cells_of, current
-from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, session
+from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, Unjoinable, session
 from mmrewrite.capture.control_flow.runtime.values import describe
-from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported, regions_left_by
+from mmrewrite.capture.control_flow.subgraphs.regions import regions_left_by
 
 Block = Callable[[], Any]
 
@@ -28,25 +31,59 @@ class _ModelRaises(BaseException):
         self.number = number
 
 
-def allowing_variants(function: FunctionType) -> Callable[..., Any]:
-    """Wrap a function whose statements go through `split`. No `Variant` may outlast its call."""
+def allowing_variants(function: FunctionType, origin: FunctionType) -> Callable[..., Any]:
+    """Wrap a function, made from `origin`, whose statements go through `split`.
+
+    A `Variant` may outlast its call only if that was made by `receive`.
+    """
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         if (running := SESSION.get()) is None:
             return function(*args, **kwargs)
-        running.splitting.add(function.__code__.co_filename)
-        result = function(*args, **kwargs)
-        for place in PythonState([lambda: (function, args, kwargs, result)]).variants():
-            forms = " or ".join(describe(value) for _, value in place.variant.options)
-            raise Unsupported(
-                f"when {function.__name__} returns, `{place.key}` is {forms}, as the data has it. "
-                "Keep it in a local variable, or give it one form, such as zeros in place of None",
-                place.variant.node,
-            )
+        is_received, running.awaited = running.awaited is origin, None
+        outer = running.splitting
+        running.splitting = outer | {function.__code__.co_filename: is_received}
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            running.splitting = outer
+        if not is_received:
+            _refuse_variants(function.__name__, lambda: (function, args, kwargs, result))
         return result
 
     return run
+
+
+def _refuse_variants(name: str, visible: Block) -> None:
+    for place in PythonState([visible]).variants():
+        forms = " or ".join(describe(value) for _, value in place.variant.options)
+        error = Unjoinable(
+            f"when {name} returns, `{place.key}` is {forms}, as the data has it. "
+            "Keep it in a local variable, or give it one form, such as zeros in place of None",
+            place.variant.node,
+        )
+        error.reaches_caller = True
+        raise error
+
+
+def receive(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`callee(*args, **kwargs)`, which may give a `Variant` if no other code gets to see that."""
+    if (running := SESSION.get()) is None:
+        return callee(*args, **kwargs)
+    is_module = isinstance(callee, nn.Module) and type(callee).__call__ is nn.Module.__call__
+    function = callee.forward if is_module and not callee._forward_hooks else callee
+    function = getattr(function, "__func__", function)
+    running.awaited = inspect.unwrap(function, stop=lambda wrapper: not _is_grad_mode(wrapper))
+    try:
+        return callee(*args, **kwargs)
+    finally:
+        running.awaited = None
+
+
+def _is_grad_mode(wrapper: Any) -> bool:
+    """Whether a function is what a decorator such as `torch.no_grad()` has made."""
+    return getattr(wrapper, "__globals__", {}).get("__name__") == "torch.utils._contextlib"
 
 
 def split(variables: Block, run: Block, unused: str = "", assigned: str = "") -> Any:
@@ -99,7 +136,7 @@ class _Statement:
                 raise _ModelRaises(number) from error
             raise
         for name, cell in cells_of(self.variables).items():
-            if cell is place.holder and name not in self.assigned:
+            if cell is place.holder and name not in self.assigned and place.holds(value):
                 place.put(place.variant)  # which saves joining it again
         return result
 

@@ -83,7 +83,10 @@ class SubgraphLoop:
             if previous and (trial.common, trial.metas) == (previous.common, previous.metas):
                 return self._emit(trial, going)
             previous = trial
-        raise Unsupported("the variables of this loop change their form with every step")
+        raise Unsupported(
+            "the variables of this loop change their form with every step. "
+            "Give each one the dtype, rank and structure before the loop that it has after a step"
+        )
 
     def _try(self, previous: _Trial | None) -> _Trial:
         trial, memory, joiner = _Trial(Region(self.recording)), self.memory, self.joiner

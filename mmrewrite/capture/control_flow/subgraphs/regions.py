@@ -33,9 +33,12 @@ aten = torch.ops.aten
 _DEPTH = "_mmrewrite_regions"
 _LEAK = (
     "a tensor that was computed in a branch or loop is kept where the conversion doesn't look, "
-    "such as in a global or an iterator"
+    "such as in a global or an iterator. Keep it in a variable or an attribute"
 )
-_LOST = "this writes in place to a tensor that is the same as another on only some paths"
+_LOST = (
+    "this writes in place to a tensor that is the same as another on only some paths. "
+    "Make a new tensor, as in `x = x + y`, or clone it first"
+)
 
 
 class Unsupported(Exception):
@@ -92,7 +95,10 @@ class Recording:
         expr = self.env.replace(expr)
         tracked = self.tracer.sympy_expr_tracker
         if not self.can_compute(expr):
-            raise Unsupported("a size that is needed here can't be computed from the inputs")
+            raise Unsupported(
+                "a size that is needed here can't be computed from the inputs. "
+                "Take it from the shape of a tensor"
+            )
         values = {symbol: tracked[symbol].value for symbol in expr.free_symbols}
         return compute(expr, values)
 
@@ -261,11 +267,17 @@ class Region:
         changed = [node for node in operands if storage_of(_value(node)) in written]
         storages = {storage_of(_value(node)) for node in changed}
         if len(storages) < len(changed):
-            raise Unsupported("a tensor is changed in place here and also used through a view")
+            raise Unsupported(
+                "a tensor is changed in place here and also used through a view. "
+                "Take the view inside the branch or loop"
+            )
         for node in self._own:
             reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
             if reshapes and storage_of(_value(node)) in storages:
-                raise Unsupported(f"{node.target} changes the shape of a tensor from outside")
+                raise Unsupported(
+                    f"{node.target} changes the shape of a tensor from outside the branch or loop. "
+                    "Assign the result of its form without the underscore"
+                )
         return changed
 
     def cut(

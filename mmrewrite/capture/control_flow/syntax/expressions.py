@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Collection
 
 from mmrewrite.capture.control_flow.syntax.nodes import call, contains, deferred, load
+from mmrewrite.capture.control_flow.syntax.results import is_received
 
 BUILTINS = frozenset(
     {"all", "any", "bool", "enumerate", "len", "list", "max", "min", "range", "reversed", "sum"}
@@ -45,6 +46,14 @@ def _extends_a_variable(node: ast.Call) -> bool:
     if not isinstance(node.func, ast.Attribute) or node.func.attr != "extend":
         return False
     return isinstance(node.func.value, ast.Name) and len(node.args) == 1 and not node.keywords
+
+
+def _appends_to_an_item(node: ast.Call) -> bool:
+    """Whether `node` is `lists[index].append(item)`."""
+    if not isinstance(node.func, ast.Attribute) or node.func.attr != "append" or node.keywords:
+        return False
+    index = getattr(node.func.value, "slice", None)
+    return index is not None and not isinstance(index, (ast.Slice, ast.Tuple))
 
 
 class Expressions(ast.NodeTransformer):
@@ -135,6 +144,9 @@ class Expressions(ast.NodeTransformer):
         if name in _CONSUMERS and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
             lazy = name in ("any", "all") and node.lineno not in self.lines
             node.args[0] = first if lazy else ast.ListComp(first.elt, first.generators)
+        if _appends_to_an_item(node):
+            item = vars(node.func)["value"]
+            return call("append_at", *map(self.value, (item.value, item.slice, *node.args)))
         self.generic_visit(node)
         starred = [arg.value for arg in node.args if isinstance(arg, ast.Starred)]
         if name == "zip" and len(starred) == len(node.args) == 1:
@@ -151,6 +163,8 @@ class Expressions(ast.NodeTransformer):
             node.func, node.args = call("sort").func, [node.func.value]
         elif name_of(node.func) in ("nlargest", "nsmallest") and len(node.args) > 1:
             node.func, node.args = call("first_few").func, [node.func, *node.args]
+        elif is_received(node):
+            node.func, node.args = call("receive").func, [node.func, *node.args]
         elif any(node.lineno <= line <= (node.end_lineno or 0) for line in self.wants_bool):
             node.func, node.args = call("with_bools").func, [node.func, *node.args]
         return node

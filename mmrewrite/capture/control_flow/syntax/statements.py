@@ -22,6 +22,7 @@ from mmrewrite.capture.control_flow.syntax.nodes import (
     load,
     placed,
 )
+from mmrewrite.capture.control_flow.syntax.results import is_result, through_variables
 from mmrewrite.source import SourceError
 
 _OBSTACLES = {
@@ -39,7 +40,8 @@ class Request:
 
     `lines` have stopped a capture. The sides of the branches at `unjoined` could not be joined.
     `shadowed` are the builtins that its module or closure gives another meaning. The calls at
-    `wants_bool` need a plain bool. If it `splits`, a value may have another form on each path.
+    `wants_bool` need a plain bool. If it `splits`, a value may have another form on each path,
+    and so may the results of the calls at `receives`.
     """
 
     lines: frozenset[int] = frozenset()
@@ -47,6 +49,7 @@ class Request:
     shadowed: frozenset[str] = frozenset()
     wants_bool: frozenset[int] = frozenset()
     splits: bool = False
+    receives: frozenset[int] = frozenset()
 
 
 def convert(tree: ast.FunctionDef, request: Request) -> None:
@@ -55,11 +58,15 @@ def convert(tree: ast.FunctionDef, request: Request) -> None:
         word = _OBSTACLES.get(type(node))
         if word or (isinstance(node, ast.Name) and node.id in _INTROSPECTION):
             word = word or ast.unparse(node)
-            raise SourceError(f"control flow isn't converted in a function that uses {word}")
+            raise SourceError(
+                f"control flow isn't converted in a function that uses {word}. "
+                "Move the branch or loop to a function of its own"
+            )
     has_docstring = ast.get_docstring(tree) is not None and len(tree.body) > 1
     shared = [node for node in nodes.in_scope(tree.body) if isinstance(node, ast.Nonlocal)]
     outer = {name for node in shared for name in node.names}
     body = lower_jumps(continue_in_branches(tree.body[has_docstring:], request.unjoined))
+    body = through_variables(body, request.receives) if request.splits else body
     parameters = [node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)]
     shadowed = {*request.shadowed, *parameters, *bound_names(body)}
     receiver = parameters[0] if parameters else None
@@ -77,7 +84,7 @@ def convert(tree: ast.FunctionDef, request: Request) -> None:
 
 def _head(node: ast.stmt) -> list[ast.AST]:
     """What a statement evaluates before its blocks. A `while` does that with every step."""
-    if isinstance(node, (ast.While, ast.Delete)):
+    if isinstance(node, (ast.While, ast.Delete)) or is_result(node):
         return []
     if isinstance(node, ast.With):
         return [*node.items]
@@ -105,12 +112,12 @@ class _Statements:
         names = self.read_by(_head(node))
         if not names:
             return self.statement(node)
-        assigned, is_last = bound_names([node]), isinstance(node, ast.Return)
+        assigned = bound_names([node])
         dead = {*assigned, *names} - self.live[node] - self.always_live
         run = self.function(f"_line_{node.lineno}", [], node, binds=assigned)
         run.body[-1:] = self.statement(node)
         result = _split(names, run, unused=dead, assigned=assigned & names)
-        return [run, placed(ast.Return(result) if is_last else ast.Expr(result), node)]
+        return [run, placed(ast.Expr(result), node)]
 
     def read_by(self, parts: list[ast.AST]) -> set[str]:
         return nodes.read_names(parts) if self.splits else set()
