@@ -92,6 +92,28 @@ def letterboxed_yolo():
     return Around(_detect, network).eval(), images, [HW]
 
 
+def diffusers_conditional_unet():
+    """diffusers' conditional UNet, which passes sizes to its upsamplers only at odd sizes."""
+    from diffusers import UNet2DConditionModel
+
+    torch.manual_seed(0)
+    unet = UNet2DConditionModel(
+        block_out_channels=(8, 16, 16),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        norm_num_groups=4,
+        attention_head_dim=2,
+        cross_attention_dim=12,
+    )
+    sizes = (2, 16, 24, 7), (3, 13, 9, 5), (1, 8, 12, 11), (2, 10, 16, 3), (1, 17, 20, 1)
+    inputs = [
+        (torch.randn(batch, 4, h, w), torch.randint(1000, (batch,)), torch.randn(batch, words, 12))
+        for batch, h, w, words in sizes
+    ]
+    return unet.eval(), inputs, [BHW, {0: "batch"}, {0: "batch", 1: "words"}]
+
+
 CASES = {
     name: case
     for name, case in list(globals().items())
