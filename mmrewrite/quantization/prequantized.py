@@ -9,19 +9,12 @@ from torch import nn
 
 from mmrewrite.torch_compat.quantized import operator_name
 from mmrewrite.torch_compat.script_graphs import is_scripted, operators_in, scripted_original
+from mmrewrite.torch_compat.tracing import members_of
 
 _LAYERS = re.compile(r"torch\.ao\.nn\.(intrinsic\.)?quantized\.(?!.*FloatFunctional)")
 _OPERATORS = re.compile(
-    r"(aten::)?(quantized(_decomposed)?::|quantize_per_|quantized_|fake_quantize_)"
+    r"(aten::)?(quantized(_decomposed)?::|quantize_per_|quantized_|fake_quantize_|fused_moving_avg_obs)"
 )
-_FAKE_QUANTIZERS = ("FakeQuantize", "FusedMovingAvgObsFakeQuantize")
-
-
-def is_fake_quantizer(module: nn.Module) -> bool:
-    """Whether a module computes as a `FakeQuantize` of `torch.ao` or of torchao does."""
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    is_torchs = owner.__module__.startswith(("torch.ao.", "torchao.quantization.pt2e."))
-    return is_torchs and owner.__name__ in _FAKE_QUANTIZERS
 
 
 def is_prequantized(model: nn.Module) -> bool:
@@ -40,5 +33,5 @@ def _is_quantized(module: nn.Module) -> bool:
     return (
         any(map(_LAYERS.match, kinds))
         or any(library.startswith("torchao.") for library in weights)
-        or is_fake_quantizer(module)
+        or "fake_quant_enabled" in members_of(module)[1]
     )

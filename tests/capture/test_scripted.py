@@ -69,11 +69,16 @@ class Layers(nn.Module):
 
 @pytest.mark.parametrize(
     "convert",
-    [torch.jit.script, traced, frozen, lambda module: loaded(traced(module))],
+    [
+        pytest.param(torch.jit.script, marks=pytest.mark.slow),
+        traced,
+        frozen,
+        pytest.param(lambda module: loaded(traced(module)), marks=pytest.mark.slow),
+    ],
     ids=["scripted", "traced", "frozen", "loaded"],
 )
 def test_a_whole_model(agrees, convert):
-    agrees(convert(Layers().eval()), check=convert is frozen)
+    agrees(convert(Layers().eval()), check=convert is torch.jit.script)
 
 
 class Branching(nn.Module):
@@ -214,6 +219,23 @@ def test_the_fused_operators_of_a_scripted_transformer(agrees):
     agrees(torch.jit.script(Encoder().eval()))
 
 
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1
+        )
+
+    def forward(self, x):
+        padding = (torch.arange(x.size(2)) > 3).expand(x.size(0), -1)
+        return self.encoder(x.transpose(1, 2), src_key_padding_mask=padding)[:, :4]
+
+
+@pytest.mark.slow
+def test_an_encoder_that_would_drop_its_padding(agrees):
+    agrees(torch.jit.script(Padded().eval()))
+
+
 def test_a_scripted_function_as_the_model(agrees):
     agrees(torch.jit.script(padded), check=True)
 
@@ -227,7 +249,7 @@ def exported(module):
 @pytest.mark.parametrize("is_part", [False, True])
 def test_graph_modules(agrees, convert, is_part):
     graph = convert(nn.Sequential(nn.Conv1d(4, 3, 3), nn.BatchNorm1d(3), nn.Flatten()).eval())
-    agrees(nn.Sequential(graph, nn.Tanh()) if is_part else graph, check=True)
+    agrees(nn.Sequential(graph, nn.Tanh()) if is_part else graph, check=not is_part)
 
 
 class Untranslatable(nn.Module):

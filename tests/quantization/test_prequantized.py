@@ -55,7 +55,10 @@ def mlp():
     return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
 
 
-@pytest.mark.parametrize("qconfig", [ao.default_dynamic_qconfig, ao.per_channel_dynamic_qconfig])
+@pytest.mark.parametrize(
+    "qconfig",
+    [ao.default_dynamic_qconfig, pytest.param(ao.per_channel_dynamic_qconfig, marks=slow)],
+)
 def test_dynamic_linear(agrees, qconfig):
     inputs = [*SEQUENCES, torch.zeros(1, 2, 16), torch.rand(2, 2, 16) / 1e4, -torch.rand(2, 2, 16)]
     agrees(ao.quantize_dynamic(mlp(), {nn.Linear: qconfig}), inputs, SEQUENCE_AXES)
@@ -184,6 +187,18 @@ def test_static(agrees, convert):
     agrees(convert(static(Residual())), IMAGES, IMAGE_AXES)
 
 
+@slow
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+def test_torchvision_passes_the_check(deploy, name):
+    model = getattr(pytest.importorskip("torchvision.models.quantization"), name)(num_classes=10)
+    for module in model.modules():
+        module.momentum = 1.0  # so that one batch gives each batch norm its statistics
+    calibrated(model, (4, 3, 64, 64)).eval().fuse_model()
+    model.qconfig = ao.get_default_qconfig("x86")
+    model = ao.convert(calibrated(ao.prepare(model), (4, 3, 64, 64)))
+    assert matrices(deploy(model, torch.randn(1, 3, 64, 64))) == {"int8"}
+
+
 class Functional(nn.Module):
     def __init__(self):
         super().__init__()
@@ -199,6 +214,7 @@ class Functional(nn.Module):
         return F.linear(F.elu(self.last(torch.tanh(x))), self.weight)
 
 
+@slow
 def test_fx(agrees):
     mapping = ao.get_default_qconfig_mapping("x86")
     prepared = quantize_fx.prepare_fx(Functional().eval(), mapping, (torch.randn(IMAGES[0]),))
@@ -210,6 +226,16 @@ def test_fx(agrees):
 )
 def test_quantization_aware_training(agrees, version, engine):
     agrees(trained(version, engine), IMAGES, IMAGE_AXES)
+
+
+@slow
+@pytest.mark.parametrize("version", [0, 1])
+def test_scripted_fake_quantizers(agrees, version):
+    model = nn.Sequential(nn.Linear(16, 8), nn.Sigmoid())
+    mapping = ao.get_default_qat_qconfig_mapping("x86", version)
+    model = quantize_fx.prepare_qat_fx(model, mapping, (torch.randn(2, 16),))
+    model = calibrated(model, (8, 16)).apply(ao.disable_observer).eval()
+    agrees(torch.jit.script(model), SEQUENCES, SEQUENCE_AXES)
 
 
 @slow
@@ -263,6 +289,38 @@ def test_torchao_int4(agrees):
     assert [each.data_type for each in stored if np.prod(each.dims) > 128] == [
         onnx.TensorProto.INT8
     ] * 2
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.quant, self.layer, self.dequant = ao.QuantStub(), nn.Linear(8, 8), ao.DeQuantStub()
+
+    def forward(self, x):
+        y = self.quant(x)
+        if x.mean() > -1:
+            y = self.layer(y)
+        return self.dequant(y)
+
+
+@slow
+def test_a_branch_between_quantized_layers(agrees):
+    agrees(static(Branching(), fuse=()), [(2, 8), torch.randn(2, 8) - 2], None)
+
+
+def test_a_quantized_result_is_refused(deploy):
+    model = static(nn.Sequential(ao.QuantStub(), nn.Linear(8, 8)), fuse=())
+    with pytest.raises(ExportError, match="DeQuantStub"):
+        deploy(model, torch.randn(2, 8), check=False)
+
+
+def test_below_opset_18_a_dynamic_layer_is_refused(deploy):
+    with pytest.raises(ExportError, match="linear_dynamic"):
+        deploy(
+            ao.quantize_dynamic(mlp()),
+            torch.ones(2, 16),
+            cfg={"onnx_config": {"opset_version": 17}},
+        )
 
 
 def test_a_float_model_that_is_ready_for_torch_ao_is_still_calibrated(deploy):

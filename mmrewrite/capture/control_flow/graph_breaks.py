@@ -64,7 +64,7 @@ def is_models(frame: FrameType) -> bool:
     """Whether a frame runs code that may be converted: the model's, or a rule's."""
     module = frame.f_globals.get("__name__", "")
     if module.startswith(_CONVERTIBLE):
-        return not module.startswith("mmrewrite.rules.operators")
+        return not module.startswith(("mmrewrite.rules.operators", "mmrewrite.rules.quantization"))
     return module.partition(".")[0] not in _MACHINERY and not frame.f_code.co_filename.startswith(
         "<eval"
     )

@@ -67,6 +67,8 @@ class Watcher(TorchFunctionMode):
         self._replaced: set[Any] = set()
 
     def call(self, model: Any, tensors: Sequence[torch.Tensor]) -> Any:
+        if not torch.jit.is_tracing():  # torch's exporter also runs a quantized model untraced
+            return model(*tensors)
         inputs = dict(zip(map(jit_trace.value_number, tensors), self.dims, strict=True))
         self._reads = []
         self._replaced = set(_replaced_code() if torch.onnx.is_in_onnx_export() else ())

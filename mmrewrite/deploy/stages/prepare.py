@@ -18,6 +18,7 @@ from mmrewrite.deploy.precision import apply_precision
 from mmrewrite.deploy.ranges import apply_ranges, apply_value_ranges
 from mmrewrite.deploy.records import PreparedFunction, Request
 from mmrewrite.deploy.state import require_supported, split_axes, with_state, without_state
+from mmrewrite.errors import ExportError
 from mmrewrite.graph.frozen import report_frozen_globals
 from mmrewrite.runtime.binding import check_shapes
 from mmrewrite.runtime.manifest import Part
@@ -55,6 +56,11 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
     axes, state_axes = split_axes(axes, is_stateful)
     reference = Reference(model, example, lambda: request.context(off), is_stateful)
     first = run_initialized(reference, tensors)
+    if any(tensor.is_quantized for tensor in (*tensors, *first.outputs)):
+        raise ExportError(
+            "The model takes or returns a quantized tensor, whose scale a file has no place for. "
+            "Put a QuantStub before its layers and a DeQuantStub after them, or call dequantize()."
+        )
     if stored:
         signature, probed = without_state(stored.signature), enumerate(stored.probed_sizes, 1)
         asked = {f"sizes of the export's probe {number}": sizes for number, sizes in probed}

@@ -44,7 +44,8 @@ def decompile(graph: Graph, name: str) -> FunctionType:
         digest = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
         file = f"<scripted {writer.name} {digest}>"
         linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-        COMPILED_LINES[file] = {n: _readable(p) for n, p in enumerate(places, 1) if p}
+        unknown = next(filter(None, places), Place(torch.__file__, 1))  # a call of a traced module
+        COMPILED_LINES[file] = {n: _readable(p or unknown) for n, p in enumerate(places, 1)}
         scope = {"__name__": "scripted", "torch": torch, "math": math, "script": primitives}
         scope |= writer.constants
         exec(compile(text, file, "exec"), scope)

@@ -125,4 +125,7 @@ def named_tuple(name: str, fields: tuple[str, ...]) -> type:
 
 def unsupported(what: str) -> NoReturn:
     """Stop the capture, if it reaches a statement that could not be decompiled."""
-    raise NotImplementedError(f"this scripted code uses {what}, which can't be exported")
+    raise NotImplementedError(
+        f"this scripted code uses {what}, which can't be exported. Export the Python model, or "
+        "script it again without that, and without optimize_for_inference"
+    )

@@ -94,6 +94,8 @@ ON_TENSORS = {
     "layout": "script.to_code({0}.layout)",
     "is_floating_point": "{0}.is_floating_point()",
     "_convolution": "torch.convolution({0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8})",
+    # As in a capture of Python, `nn.TransformerEncoder` masks its padding and doesn't drop it.
+    "_nested_tensor_from_mask_left_aligned": "False",
     "one_hot": "torch.nn.functional.one_hot({all})",
     "__interpolate": "torch.nn.functional.interpolate({all})",
 }

@@ -7,6 +7,7 @@ import re
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
@@ -14,36 +15,44 @@ from torch.overrides import TorchFunctionMode
 from mmrewrite.capture.python.shadowing import NeedsShadow
 from mmrewrite.capture.sizes.derived_sizes import untraced
 from mmrewrite.capture.sizes.symbolic_builtins import shadow_of
-from mmrewrite.quantization.prequantized import is_fake_quantizer, is_prequantized
-from mmrewrite.rewriters.module_state import ABSENT, store
+from mmrewrite.quantization.prequantized import is_prequantized
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture
 from mmrewrite.rules.operators.sequences import trust_packed_sizes
-from mmrewrite.rules.quantization.torch_ao.fake_quantize import frozen_forward
+from mmrewrite.rules.quantization.torch_ao.fake_quantize import FAKE_QUANTIZERS, still_observing
 from mmrewrite.rules.quantization.torch_ao.layers import OPERATORS, Packed, dequantized, stand_in
-from mmrewrite.rules.quantization.torch_ao.tensors import Quantized, apply, refuse
+from mmrewrite.rules.quantization.torch_ao.tensors import Function, Quantized, apply, refuse
 from mmrewrite.torch_compat.fake_kernels import is_traced
 from mmrewrite.torch_compat.quantized import in_order, is_packed, operator_name, weight_of
-from mmrewrite.torch_compat.tracing import members_of
+from mmrewrite.torch_compat.script_graphs import scripted_original
+from mmrewrite.torch_compat.tracing import members_of, version_of
 
 _RECURRENT = "torch.ao.nn.quantized.dynamic.modules.rnn"
-_OF_A_GRID = re.compile(r"(scale|zero_point)(_\d+)?$")
+_SETTINGS = re.compile(r"(scale|zero_point|min_val|max_val|(observer|fake_quant)_enabled)(_\d+)?$")
+_NUMBERS: dict[str, Function] = {"__float__": float, "__int__": int, "item": lambda number: number}
 
 
 class _QuantizedMode(TorchFunctionMode):
-    """Runs quantized operators on stand-ins, and gives them their scales as plain numbers.
+    """Runs quantized operators on stand-ins, and gives them the values of their settings.
 
-    A scale is a buffer, which has no value during the capture, so its value is noted before.
+    Scales and switches are buffers, which have no values during the capture, so it keeps them.
     """
 
     def __init__(self, model: nn.Module):
-        self._numbers = [
-            (module, name, buffer.item())
+        self._settings = [
+            (module, name, _setting(module, name))
             for module in model.modules()
             for name, buffer in members_of(module)[1].items()
-            if _OF_A_GRID.search(name) and buffer is not None and buffer.numel() == 1
+            if _SETTINGS.search(name) and buffer is not None
         ]
         self._packed: dict[int, Packed] = {}
+        self._real: dict[int, tuple[Tensor, str, Tensor]] = {}
+
+    def begin(self, call: contextlib.ExitStack) -> None:
+        """Note what the capture has put in the place of each setting, and enter for this call."""
+        traced = ((members_of(module)[1][name], name, x) for module, name, x in self._settings)
+        self._real = {id(entry[0]): entry for entry in traced}
+        call.enter_context(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator_name(func), kwargs or {}
@@ -53,23 +62,48 @@ class _QuantizedMode(TorchFunctionMode):
             refuse(name)
         if Quantized in types:
             return apply(func, *args, **kwargs)
-        if name in ("__float__", "__int__", "item") and (n := self._number(args[0])) is not None:
-            return {"__float__": float, "__int__": int}.get(name, type(n))(n)
-        if name == "dequantize" and getattr(args[0], "is_quantized", False):  # a weight
+        if name in FAKE_QUANTIZERS:
+            x, *rest = in_order(name, args, kwargs)
+            if not is_traced(rest := [self._find(each)[1] for each in rest]):
+                return FAKE_QUANTIZERS[name](x, *rest)
+        elif name in _NUMBERS and not isinstance(number := self._stand_in(args[0]), Tensor):
+            return _NUMBERS[name](number)
+        elif name in ("__getitem__", "select") and self._find(args[0])[0].endswith("_enabled"):
+            return self._switch(args[0])
+        elif name == "dequantize" and getattr(args[0], "is_quantized", False):  # a weight
             with untraced():
                 weight = weight_of(args[0])
             return dequantized(weight)
         return func(*args, **kwargs)
 
+    def _find(self, value: Any) -> tuple[str, Any]:
+        """Return the name and the real tensor of a setting that the model hasn't written to."""
+        is_known = id(value) in self._real and not version_of(value)
+        return self._real[id(value)][1:] if is_known else ("", value)
+
     def _stand_in(self, value: Any) -> Any:
         if is_packed(value):  # in scripted code
             return self._packed.setdefault(hash(value), Packed(value))
-        number = self._number(value) if isinstance(value, Tensor) else None
-        return stand_in(value) if number is None else number
+        name, real = self._find(value)
+        if name and real.numel() == 1:
+            with untraced():
+                return real.item()
+        return stand_in(value)
 
-    def _number(self, tensor: Tensor) -> float | None:
-        held = (n for module, name, n in self._numbers if members_of(module)[1].get(name) is tensor)
-        return next(held, None)
+    def _switch(self, buffer: Tensor) -> Tensor:
+        """The capture knows the value of a tensor that is made of a number."""
+        is_on = self._stand_in(buffer)
+        if is_on and self._find(buffer)[0] == "observer_enabled":
+            still_observing()
+        return torch.tensor(is_on)
+
+
+def _setting(module: nn.Module, name: str) -> Tensor:
+    """An observer of a fixed grid, such as a sigmoid's, might as well be off."""
+    buffer: Tensor = members_of(module)[1][name]
+    observer = scripted_original(getattr(module, "activation_post_process", None))
+    is_fixed = "FixedQParams" in getattr(observer, "original_name", type(observer).__name__)
+    return torch.zeros_like(buffer) if is_fixed and name == "observer_enabled" else buffer
 
 
 @capture(EXPORT)
@@ -79,18 +113,15 @@ def quantized_layers(export: Any, record: Any, model: Any, *args: Any, **kwargs:
     record.fire()
     with contextlib.ExitStack() as undo:
         for module in model.modules():
-            attributes = vars(module)
-            new: dict[str, Any] = {n: Packed(x) for n, x in attributes.items() if is_packed(x)}
-            if is_fake_quantizer(module):
-                new["forward"] = frozen_forward(module)
+            for name, value in list(vars(module).items()):
+                if is_packed(value):
+                    undo.callback(_set, module, name, value)
+                    _set(module, name, Packed(value))
             if type(module).__module__ == _RECURRENT:  # which takes `int` of a packed batch's size
                 NeedsShadow(vars(sys.modules[_RECURRENT]), "int", shadow_of(int, ())).apply(undo)
-            for name, value in new.items():
-                undo.callback(_put_back, module, name, attributes.get(name, ABSENT))
-                attributes[name] = value
         # Entered inside the call, the mode comes before those of the capture.
         mode, call = _QuantizedMode(model), undo.enter_context(contextlib.ExitStack())
-        undo.enter_context(model.register_forward_pre_hook(lambda *_: _enter(call, mode)))
+        undo.enter_context(model.register_forward_pre_hook(lambda *_: mode.begin(call)))
         undo.enter_context(model.register_forward_hook(lambda *_: call.close(), always_call=True))
         return export(model, *args, **kwargs)
 
@@ -109,9 +140,5 @@ def trust_quantized_packed_sizes(origin: Any, *args: Any) -> Any:
     return trust_packed_sizes(origin, *args)
 
 
-def _enter(call: contextlib.ExitStack, mode: TorchFunctionMode) -> None:
-    call.enter_context(mode)
-
-
-def _put_back(module: nn.Module, name: str, value: object) -> None:
-    store(vars(module), name, value)
+def _set(module: nn.Module, name: str, value: object) -> None:
+    vars(module)[name] = value

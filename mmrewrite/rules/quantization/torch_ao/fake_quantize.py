@@ -1,42 +1,47 @@
-"""The `FakeQuantize` modules of quantization-aware training, as Q and DQ on their present grids."""
+"""The fake quantization of quantization-aware training, as Q and DQ on the present grids."""
 
 from __future__ import annotations
 
-import copy
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from mmrewrite.capture.sizes.derived_sizes import untraced
-from mmrewrite.rules.quantization.torch_ao.tensors import Grid
+from mmrewrite.rules.quantization.torch_ao.tensors import Function, Grid
 
 
-def frozen_forward(module: Any) -> Callable[[Tensor], Tensor]:
-    """Return what the module does now, without reading its switches and its grid from tensors."""
-    observer = type(module.activation_post_process).__name__
-    if module.observer_enabled.item() and observer != "FixedQParamsObserver":
-        return _still_observing
-    if not module.fake_quant_enabled.item():
-        return lambda x: x
-    axis, limits = module.ch_axis, (module.quant_min, module.quant_max)
-    if type(module).__name__.startswith("Fused"):  # each call works the grid out from the range
-        count = module.scale.numel()
-        module = copy.deepcopy(module)
-        module(torch.zeros([1] * max(axis, 0) + [count, 1]))
-    return functools.partial(_round, module.scale.clone(), module.zero_point.clone(), axis, *limits)
-
-
-def _still_observing(x: Tensor) -> Tensor:
+def still_observing() -> NoReturn:
+    """Stop the capture at an observer that is on."""
     raise NotImplementedError(
         "the observer of a FakeQuantize is still on, so each call would change its scale. Call "
         "model.apply(torch.ao.quantization.disable_observer) first"
     )
 
 
-def _round(scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, x: Tensor) -> Tensor:
+def _fused(x: Tensor, observes: Tensor, rounds: Tensor, *rest: Any) -> Tensor:
+    """Each call works the grid out from the observed range, and writes it to its arguments."""
+    _, low, high, axis, *_ = rest[4:]
+    with untraced():
+        if observes.item():
+            still_observing()
+        if not rounds.item():
+            return x
+        state = [tensor.clone() for tensor in rest[:4]]
+        sample = torch.zeros([1] * max(axis, 0) + [state[2].numel(), 1])
+        torch.fused_moving_avg_obs_fake_quant(sample, observes, rounds, *state, *rest[4:])
+    return _per_channel(x, state[2], state[3], axis, low, high)
+
+
+def _per_tensor(x: Tensor, scale: Any, zero: Any, low: int, high: int) -> Tensor:
+    with untraced():
+        scale, zero = torch.as_tensor(scale), torch.as_tensor(zero)
+    return _per_channel(x, scale, zero, 0, low, high)
+
+
+def _per_channel(
+    x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int
+) -> Tensor:
     dtype = torch.uint8 if low >= 0 else torch.int8
     if (
         zeros.is_floating_point()
@@ -53,3 +58,11 @@ def _round(scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, x: Ten
         return grid.quantize(x).dequantize()
     operators, grids = torch.ops.quantized_decomposed, (scales, zeros, axis, low, high, dtype)
     return operators.dequantize_per_channel(operators.quantize_per_channel(x, *grids), *grids)  # type: ignore[no-any-return]
+
+
+# Each takes the real values of the buffers that hold its grid.
+FAKE_QUANTIZERS: dict[str, Function] = {
+    "fused_moving_avg_obs_fake_quant": _fused,
+    "fake_quantize_per_tensor_affine": _per_tensor,
+    "fake_quantize_per_channel_affine": _per_channel,
+}
