@@ -82,12 +82,12 @@ def letterboxed_yolo():
     for layer in network.modules():  # or the signal dies away, and all scores tie
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
-            nn.init.constant_(layer.weight, 0.1)
+            nn.init.constant_(layer.weight, 0.25)
     with torch.no_grad():
         network.train()(torch.cat([image for (image,) in _photos(*[(96, 96)] * 16)]))
         for branch in network.model[-1].cv3:
-            branch[-1].weight *= 6
-            branch[-1].bias.fill_(-1.5)
+            branch[-1].weight *= 2
+            branch[-1].bias.fill_(-1.3)
     images = _photos((60, 90), (120, 75), (96, 96), (200, 310))
     return Around(_detect, network).eval(), images, [HW]
 

@@ -49,8 +49,9 @@ def fixed_if_constant(size: Any) -> Any:
 
     if not isinstance(size, torch.SymInt) or size_facts.follows_data(size.node.expr):
         return size
+    env: Any = size.node.shape_env
     example = example_of(size)
-    if size_facts.witness(size.node.shape_env, sympy.Ne(size.node.expr, example)) is not None:
+    if size_facts.witness(env, sympy.Ne(size.node.expr, example)) is not None:
         return size
     assume(size == example)
     return example

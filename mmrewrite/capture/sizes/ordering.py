@@ -76,9 +76,14 @@ def sorted_(
     if torch.compiler.is_dynamo_compiling():
         return sorted(iterable, key=key, reverse=reverse)
     items = list(iterable)
-    scores = [key(item) for item in items] if key else list(items)
+    return in_order(items, [key(item) for item in items] if key else None, reverse)
+
+
+def in_order(unsorted: Sequence[Any], keys: Sequence[Any] | None, reverse: Any) -> list[Any]:
+    """Sort items by `keys`, one for each, or else by themselves."""
+    items, scores = list(unsorted), list(keys or unsorted)
     is_open = any(map(_is_symbolic, scores)) and len(items) <= _MOST_SORTED
-    if not is_open or not all(map(_is_scalar, scores)) or (key and not _are_alike(items)):
+    if not is_open or not all(map(_is_scalar, scores)) or (keys and not _are_alike(items)):
         order = sorted(range(len(items)), key=scores.__getitem__, reverse=reverse)
         return [items[place] for place in order]
     for last in range(len(items) - 1, 0, -1):  # a bubble sort, which is stable
@@ -86,10 +91,10 @@ def sorted_(
             pair = slice(place, place + 2)
             (a, b), (x, y) = scores[pair], items[pair]
             scores[pair] = _of_two(bool(reverse), a, b), _of_two(not reverse, b, a)
-            if key:
+            if keys:
                 swap = b > a if reverse else b < a
                 items[pair] = _either(swap, y, x), _either(swap, x, y)
-    return items if key else scores
+    return items if keys else scores
 
 
 def _is_symbolic(item: Any) -> bool:
@@ -127,9 +132,10 @@ def _of_two(largest: bool, first: Any, second: Any) -> Any:
     if type(bound) is float and not math.isfinite(bound):
         return first if math.isnan(bound) else bound if beats(bound, 0) else number
     if isinstance(number, torch.SymInt) and type(bound) is float and bound.is_integer():
-        hint = number.node.hint  # `min(n, 1e9)` is an index, if the example's result is an int
+        hint: Any = number.node.hint  # `min(n, 1e9)` is an index, if it is one in the example
         bound = int(bound) if hint is not None and beats(hint, bound) else bound
-    return (torch.sym_max if largest else torch.sym_min)(number, bound)
+    formula: Function = torch.sym_max if largest else torch.sym_min
+    return formula(number, bound)
 
 
 def _may_be_nan(number: Any) -> bool:

@@ -102,7 +102,7 @@ def _shadow_of_member(value: Any) -> Any:
     name = value.__name__
     if name in symbolic_math.FUNCTIONS and value is vars(math)[name]:
         return _Shadow(value, symbolic_math.FUNCTIONS[name])
-    if value is vars(np).get(name):
+    if name in vars(np) and value is vars(np)[name]:
         return _Shadow(value, functools.partial(symbolic_numpy.call, value))
     return None
 

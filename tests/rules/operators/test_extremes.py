@@ -39,6 +39,15 @@ def test_values_with_nan_in_either_place(agrees):
     agrees(model, *map(torch.tensor, pairs), fires="min_and_max_as_formulas")
 
 
+def test_in_a_function_whose_branches_are_converted(agrees):
+    def model(x):
+        short, long = sorted(x.shape)
+        side = min((4, 8, 16), key=lambda n: abs(n - long))
+        return x * side * (short / long if x.sum() > 0 else max(0.5, short / long))
+
+    agrees(model, *(sign * torch.rand(shape) for shape in SHAPES for sign in (1, -1)))
+
+
 def test_an_adaptive_step(agrees):
     def solve(y):
         t, dt = 0.0, 0.1

@@ -20,6 +20,7 @@ from mmrewrite.capture.control_flow.runtime.sequences import kind_of_number
 from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION
 from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
 from mmrewrite.capture.control_flow.subgraphs.size_facts import SYMBOLIC
+from mmrewrite.capture.sizes.ordering import in_order
 
 Key = Callable[[Any], Any] | None
 
@@ -30,7 +31,7 @@ def sorted_(iterable: Iterable[Any], /, *, key: Key = None, reverse: bool = Fals
     items, keys = _keyed(iterable, key)
     if _need_the_graph(keys):
         return stored([items]).selected(_order(keys, reverse))
-    return [items[n] for n in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+    return in_order(items, key and keys, reverse)
 
 
 def sort(items: Any, **options: Any) -> Any:
@@ -64,7 +65,8 @@ def _extreme(largest: bool, *args: Any, key: Key = None, default: Any = _NO_DEFA
     items, keys = _keyed(items, key)
     if _need_the_graph(keys):
         return stored([items]).at(_order(keys, largest)[0].item())
-    return items[plain(range(len(items)), key=keys.__getitem__)]
+    ready = iter(keys)  # the builtin makes a formula of a choice among numbers
+    return plain(items, key=lambda _: next(ready))
 
 
 max_, min_ = functools.partial(_extreme, True), functools.partial(_extreme, False)
@@ -81,8 +83,6 @@ def _extreme_value(largest: bool, items: Any) -> Any:
     if not all(isinstance(item, torch.Tensor) or kind_of_number(item) for item in items):
         return None
     if not any(isinstance(item, torch.Tensor) for item in items):
-        if any(isinstance(item, torch.SymFloat) for item in items):
-            return functools.reduce(torch.sym_max if largest else torch.sym_min, items)
         return (max if largest else min)(items)
     beats = operator.gt if largest else operator.lt
     return functools.reduce(lambda best, item: torch.where(beats(item, best), item, best), items)
@@ -94,7 +94,7 @@ def _keyed(iterable: Iterable[Any], key: Key) -> tuple[Any, Any]:
 
 
 def _need_the_graph(keys: Any) -> bool:
-    """Keys that follow the sizes alone are compared in Python, and the check tests the order."""
+    """Keys that follow the sizes alone give a formula, or are compared under a guard."""
     if is_long(keys):
         return True
     traced = (leaf for leaf in tree_leaves(keys) if isinstance(leaf, (torch.Tensor, *SYMBOLIC)))
