@@ -59,6 +59,13 @@ def keep_constants_in_use() -> None:
             alias.meta = dict(next(iter(node.users)).meta)
 
 
+def is_in_graph(tensor: torch.Tensor) -> bool:
+    """Whether a graph is being recorded, and has a node for this tensor."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return (mode := get_proxy_mode()) is not None and tensor in mode.tracer.tensor_tracker
+
+
 def is_fake(value: object) -> bool:
     """Whether `value` is a fake tensor."""
     return isinstance(value, FakeTensor)
