@@ -11,7 +11,7 @@ import torch
 
 from mmrewrite.capture.inputs import Inputs, parameters_of, positional_names
 from mmrewrite.capture.structure import Flattener, Path
-from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 from mmrewrite.runtime.axes import Axis, read_axes
 from mmrewrite.runtime.signature import Signature, TensorSpec
 from mmrewrite.runtime.structure import Layout, constant
@@ -27,6 +27,12 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 def to_file(tensor: torch.Tensor) -> torch.Tensor:
     """In a file, complex tensors have a last axis of 2, and bfloat16 is float32 for NumPy."""
+    if tensor.is_nested:
+        raise ExportError(
+            "A nested tensor can't be an input or an output of a file.\n"
+            "Take or return its values() and offsets(), and call nested_tensor_from_jagged in "
+            "forward; or return to_padded_tensor()."
+        )
     tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())

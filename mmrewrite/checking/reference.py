@@ -152,6 +152,8 @@ class Reference:
             return self.run(copies, under=watching(), clone=False)
         try:
             return self.run(tensors)
+        except ExportError:  # the model ran, but a file can't give its result
+            raise
         except Exception as error:
             raise _rejection(error, self.model, tensors) from error
 

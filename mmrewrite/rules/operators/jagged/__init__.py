@@ -1,0 +1,1 @@
+"""Nested tensors with one ragged axis, which ONNX lacks, as their values and offsets."""
