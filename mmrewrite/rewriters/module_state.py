@@ -7,7 +7,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from mmrewrite.runtime.structure import children
 from mmrewrite.torch_compat.script_graphs import is_scripted
 from mmrewrite.torch_compat.tracing import is_uninitialized
 
+T = TypeVar("T")
 ABSENT = object()
 WHOLE = ...  # as a key, all the items of a container
 _MUTABLE = (dict, OrderedDict, defaultdict, list, deque, set)
@@ -47,11 +48,15 @@ class Snapshot:
 
     def tensors(self) -> dict[torch.Tensor, str]:
         """Name each tensor that the tree held, as a parameter, a buffer or anywhere else."""
+        return self.instances(torch.Tensor)
+
+    def instances(self, kind: type[T]) -> dict[T, str]:
+        """Name each object of a class that the tree held."""
         return {
             value: join(path, key)
             for path, _, before in self.containers
             for key, value in _items(before)
-            if isinstance(value, torch.Tensor)
+            if isinstance(value, kind)
         }
 
     def arrays(self) -> dict[str, np.ndarray]:

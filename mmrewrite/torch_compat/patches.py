@@ -87,6 +87,10 @@ class TorchPatch(enum.Enum):
         "torch.{_subclasses.fake_impls.infer_size,_refs._broadcast_shapes}",
         "broadcast a dynamic size that is 1 in the example",
     )
+    SEEDED_DRAWS = (
+        "torch.fx.experimental.proxy_tensor.proxy_call",
+        "record the numbers of a generator that the model seeds",
+    )
     LINALG_CHECKS = (
         "torch._higher_order_ops.effects.has_effects",
         "let a decomposition drop the error checks of `torch.linalg`",
