@@ -200,6 +200,18 @@ def scale_factor_of_size(
     return _resize_by(input, counts, torch.stack([*map(as_tensor, factors)]), mode, antialias)
 
 
+@capture("torch.nn.Upsample.__init__", ir="onnx")
+def upsample_made_in_forward(
+    origin: Any, self: Any, size: Any = None, scale_factor: Any = None, *args: Any, **named: Any
+) -> Any:
+    """The layer would make a plain float of its factor."""
+    if not is_traced(scale_factor):
+        return NotImplemented
+    origin(self, size, None, *args, **named)
+    self.scale_factor = scale_factor
+    return None
+
+
 @translation("mmrewrite::resize_by")
 def resample_by_computed_factors(
     g: Builder, x: Value, counts: Sequence[Size], factors: Value, mode: str, antialias: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ import torch
 from mmrewrite.capture.locations import at, current_line
 from mmrewrite.capture.sizes.derived_sizes import example_of
 from mmrewrite.errors import ExportError
+from mmrewrite.onnx.builder import Builder, Value, constant
 from mmrewrite.rewriters.operator_call import OperatorCall
-from mmrewrite.rules.operators.common import capture, decomposition, known, static
+from mmrewrite.rules.operators.common import capture, decomposition, known, static, translation
 from mmrewrite.torch_compat.fake_kernels import is_fake
 
 
@@ -29,8 +31,7 @@ def strides_in_memory_order(
     base = input._base
     is_traced_view = base is not None and has_proxy_slot(base, mode.tracer)
     owner = base if base is not None and is_traced_view and base.dtype is input.dtype else input
-    order = sorted(range(owner.ndim), key=lambda dim: -(example_of(owner.stride(dim)) or 0))
-    memory = owner if owner.is_contiguous() else owner.permute(order)
+    memory = owner if owner.is_contiguous() else owner.permute(_memory_order(owner))
     if not memory.is_contiguous():
         raise ExportError(
             "The model calls as_strided on a tensor with gaps in memory, and a file doesn't have "
@@ -66,6 +67,20 @@ def copy_into_any_strides(origin: Any, target: torch.Tensor, *args: Any, **kwarg
         return NotImplemented
     origin(target.new_empty(target.shape), *args, **kwargs)
     return target
+
+
+@translation("sym_stride.int")
+def stride_from_sizes(g: Builder, x: Value, dim: int) -> Value:
+    """A stride is the product of the sizes that lie further in."""
+    example, order = g.call.input, _memory_order(g.call.input)
+    if not example.permute(order).is_contiguous():
+        raise NotImplementedError("A file has no strides for a tensor with gaps in memory.")
+    return constant(math.prod(map(x.size, order[order.index(dim % x.ndim) + 1 :])))
+
+
+def _memory_order(x: torch.Tensor) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    return sorted(range(x.ndim), key=lambda dim: -(example_of(x.stride(dim)) or 0))
 
 
 def _moves_nothing(x: torch.Tensor, size: Any, stride: Any) -> bool:

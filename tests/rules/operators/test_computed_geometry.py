@@ -18,6 +18,7 @@ def test_a_scale_factor_from_a_size_or_a_value(agrees):
             *(F.interpolate(x, scale_factor=factor, mode=mode) for mode in modes),
             F.interpolate(x, scale_factor=(factor, 1.5), mode="bilinear", antialias=True),
             F.interpolate(x, scale_factor=factor, mode="bilinear", align_corners=True),
+            torch.nn.Upsample(scale_factor=factor)(x),
             F.interpolate(x, scale_factor=x.max().item() + 1, mode="bilinear"),
         ]
 
@@ -52,6 +53,14 @@ def test_writing_through_strides(agrees):
 
     examples = rand(2, 3, 4), rand(1, 1, 1), rand(3, 5, 2)
     agrees(model, *examples, fires="write_through_strides")
+
+
+def test_the_strides_of_an_input(agrees):
+    def frames(x):
+        y = x.transpose(0, 2)
+        return y.as_strided((len(y) - 2, 3, *y.shape[1:]), (y.stride(0), *y.stride()))
+
+    agrees(frames, *map(rand, IMAGES), fires="stride_from_sizes")
 
 
 def test_strides_over_gaps_in_memory_are_refused(agrees):
