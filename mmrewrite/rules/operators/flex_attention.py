@@ -77,7 +77,9 @@ def flex_attention_unfused(
     result = weights.to(query.dtype) @ value.to(query.dtype)
     if not (return_lse or return_aux):
         return result
-    total = scores.logsumexp(-1).masked_fill(is_blind, -INF)
+    # ONNX Runtime's ReduceLogSumExp underflows where -inf stands beside very low scores.
+    total = (scores - largest.unsqueeze(-1)).exp().sum(-1).log() + largest
+    total = total.masked_fill(is_blind, -INF)
     if return_aux is None:
         return result, total
     return result, AuxOutput(
