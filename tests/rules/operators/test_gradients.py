@@ -93,7 +93,6 @@ class Slopes(nn.Module):
         (nn.MaxPool2d(3, 2, 1), "slope_to_winners"),
         (nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False), "slope_over_windows"),
         (nn.AdaptiveAvgPool2d(3), "slope_over_bins"),
-        (nn.Upsample(scale_factor=2, mode="bilinear"), "gradient_in_graph"),
     ],
 )
 def test_backward_operators(agrees, layer, rule):

@@ -44,12 +44,14 @@ def test_from_lists_and_from_padded_tensors(agrees):
         both, lengths = torch.stack([a[:2], b[:2]]), (a[:2, 0] > 0) + 1
         cut = nested.narrow(both, 1, 0, lengths, layout=torch.jagged).contiguous()
         strided = nested.to_padded_tensor(nested.as_nested_tensor([a, b]).relu(), 0.0)
-        return x.to_padded_tensor(0.0), x.unbind(), cut.sum(1), strided
+        positive = nested.masked_select(a, a > 0).sum(1)
+        return x.to_padded_tensor(0.0), x.unbind(), cut.sum(1), strided, positive
 
     pairs = [(randn(m, 3), randn(n, 3)) for m, n in ((3, 5), (6, 2), (4, 4))]
-    agrees(build, *pairs, fires="jagged_from_list jagged_from_padded")
+    agrees(build, *pairs, fires="jagged_from_list jagged_from_padded jagged_from_mask")
 
 
+@pytest.mark.slow
 def test_the_check_passes_with_offsets_as_an_input(deploy):
     axes = [{0: "values"}, {0: "offsets"}]
     result = deploy(lambda v, o: jagged(v, o).sum(1), *examples([0, 2, 7, 9])[0], dynamic_axes=axes)

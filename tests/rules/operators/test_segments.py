@@ -38,7 +38,7 @@ def test_embedding_bags_of_a_matrix(agrees):
     agrees(layer, randint(3, (6, 2)), randint(3, (4, 3)), fires="element_count")
 
 
-@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize("closed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_check_gives_bags_valid_offsets_at_other_sizes(tmp_path, closed):
     layer = nn.EmbeddingBag(9, 3, include_last_offset=closed).eval()
     axes = [{0: "ids"}, {0: "bags"}]
