@@ -33,6 +33,13 @@ def _spread(
 ) -> Tensor:
     """The transposed convolution, onto an input whose last elements the stride may have skipped."""
     zeros = [0] * len(sizes)
+    margins = [d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding, strict=True)]
+    if set(stride) == {1} and min(margins) >= 0:  # then it is a convolution by the mirrored kernel
+        mirrored = weight.flip(list(range(2, weight.ndim))).unflatten(0, (groups, -1))
+        mirrored = mirrored.transpose(1, 2).flatten(0, 1)
+        return aten.convolution(
+            slope, mirrored, None, stride, margins, dilation, False, zeros, groups
+        )
     whole = aten.convolution(slope, weight, None, stride, zeros, dilation, True, zeros, groups)
     return _cut(F.pad(whole, [n for step in stride[::-1] for n in (0, step - 1)]), padding, sizes)
 

@@ -89,6 +89,7 @@ class Slopes(nn.Module):
     ("layer", "rule"),
     [
         (nn.Conv2d(2, 4, (3, 2), 2, 1, (1, 2), groups=2), "convolution_slopes"),
+        (nn.Conv2d(2, 4, (2, 3), 1, 1, (1, 2), groups=2), "convolution_slopes"),
         (nn.ConvTranspose2d(2, 4, 2, 2, 1, 1, groups=2), "convolution_slopes"),
         (nn.MaxPool2d(3, 2, 1), "slope_to_winners"),
         (nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False), "slope_over_windows"),
