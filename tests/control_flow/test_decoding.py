@@ -28,6 +28,7 @@ class Model(nn.Module):
         torch.manual_seed(1)
         self.embed, self.out = nn.Embedding(4, 4), nn.Linear(4, 4)
         self.gru, self.lstm = nn.GRUCell(4, 4), nn.LSTMCell(4, 4)
+        self.rnn = nn.LSTM(4, 4)
         self.out.weight.data *= 4
         self.body = body
 
@@ -268,6 +269,17 @@ def transducer_with_state_on_an_object(self, x):
 
 
 @slow
+def state_on_the_model(self, x):
+    self.hidden, outputs = None, []
+    for frame in x:
+        if frame[0] > 0:
+            output, self.hidden = self.rnn(frame[None], self.hidden)
+            outputs.append(output)
+    self.hidden = None
+    return torch.cat(outputs) if outputs else x[:0]
+
+
+@slow
 def states_of_two_layers(self, x):
     states = [None, None]
     for frame in x:
@@ -359,6 +371,25 @@ def ctc_with_no_previous(self, x):
 
 
 @slow
+def ctc_prefixes_are_merged(self, x):
+    beams = [([], 1.0)]
+    for row in x.softmax(1):
+        grown = []
+        for prefix, score in beams:
+            for token in range(2):
+                longer, known = prefix if token == BLANK else [*prefix, token], -1
+                for place, (other, _) in enumerate(grown):
+                    if other == longer:
+                        known = place
+                if known >= 0:
+                    grown[known] = (longer, grown[known][1] + score * row[token].item())
+                else:
+                    grown.append((longer, score * row[token].item()))
+        beams = sorted(grown, key=lambda beam: -beam[1])[:2]
+    return tensor(beams[0][0], dtype=torch.long), beams[0][1]
+
+
+@slow
 def ctc_words(self, x):
     words, word = [], []
     for token in x.argmax(1).tolist():
@@ -414,6 +445,9 @@ class Instances:
         self.names.add(name)
         vars(self)[name] = value
 
+    def __len__(self):
+        return len(self.boxes)
+
     def __getitem__(self, index):
         return Instances(**{name: getattr(self, name)[index] for name in self.names})
 
@@ -432,7 +466,26 @@ def joins_objects_with_sets(self, x):
         found.labels = found.boxes.argmax(1)
     else:
         found.labels = found.boxes.argmin(1)
-    return found[:2].boxes, found[:2].labels
+    return found[:2].boxes, found[:2].labels * (2 if len(found) > 1 else 3)
+
+
+@slow
+def adds_a_field_to_either_object(self, x):
+    found = Instances(boxes=x)
+    if x[:, 0].max() > 1:
+        found = found[x[:, 0] > 1]
+        found.labels = found.boxes.argmax(1)
+    else:
+        found.labels = found.boxes.argmin(1)
+    return found[:3].boxes, found[:3].labels
+
+
+@slow
+def adds_a_field_on_one_side(self, x):
+    found = Instances(boxes=x)
+    if x.sum() > 0:
+        found.weights = x[:, :1]
+    return found.boxes * found.weights if "weights" in found.names else -found.boxes
 
 
 @slow
@@ -458,7 +511,7 @@ def causal_unless_one_token(self, x):
 
 @slow
 def flags_as_arguments(self, x):
-    order = x.argsort(dim=1, descending=len(x) % 2 == 0)
+    order = x.sort(dim=1, descending=len(x) % 2 == 0).indices
     return order, torch.topk(x, 2, 1, bool(x.sum() > 0))[0]
 
 
@@ -477,6 +530,16 @@ def size_is_passed_on_if_odd(self, x):
             size = skip.shape[2:]
         x = skip + F.interpolate(x, size, 2.0 if size is None else None)
     return x
+
+
+def _mask(length):
+    return None if length <= 2 else torch.ones(length, length).tril().bool()
+
+
+@slow
+def mask_from_a_helper(self, x):
+    mask = _mask(x.shape[0])
+    return F.scaled_dot_product_attention(x[None], x[None], x[None], mask)
 
 
 @slow

@@ -21,6 +21,7 @@ from mmrewrite.capture.control_flow.runtime.list_mode import ListMode, padding_r
 from mmrewrite.capture.control_flow.runtime.read_only import ReadOnly
 from mmrewrite.capture.control_flow.runtime.session import DATA, SESSION, SIZES, Session, Unjoinable
 from mmrewrite.capture.control_flow.runtime.splitting import allowing_variants
+from mmrewrite.capture.control_flow.runtime.unknown_set import UsedAfterJoin
 from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.regions import Recording
 from mmrewrite.capture.control_flow.syntax.expressions import BUILTINS
@@ -58,7 +59,7 @@ class Attempt:
     """What one capture came across."""
 
     notes: dict[tuple[str, int, str, str], None] = field(default_factory=dict)
-    given_up: list[tuple[GraphBreak | None, Exception]] = field(default_factory=list)
+    given_up: list[tuple[list[GraphBreak], Exception]] = field(default_factory=list)
     assumed: dict[tuple[Any, int], tuple[GraphBreak, bool]] = field(default_factory=dict)
 
 
@@ -127,7 +128,7 @@ class Conversion:
             self.attempt.notes[*stop.location, kind, text] = None
 
     def _give_up(self, error: Exception) -> None:
-        self.attempt.given_up.append((graph_breaks.current_break(), error))
+        self.attempt.given_up.append((graph_breaks.current_breaks(), error))
 
     def _watching(self, origin: Function) -> Function:
         def log_guard(env: Any, prefix: str, condition: Any, *args: Any, **kwargs: Any) -> Any:
@@ -157,6 +158,8 @@ class Conversion:
             return is_unjoined or (error.reaches_caller and self._pass_up(found, kind))
         if _wants_bool(error) and found:
             return self._request(found[0], kind, wants_bool=found[0].location[1])
+        if isinstance(error, UsedAfterJoin):
+            return any(self._unjoin_before(stop, kind) for stop in found)
         if not size_facts.needs_data(error):
             return False
         if found and self._request(found[0], kind):
@@ -196,9 +199,13 @@ class Conversion:
     def learn_from_sizes(self) -> bool:
         """Convert more, if the last capture followed the example where there is another course."""
         progress = False
-        for stop, error in self.attempt.given_up:
-            if isinstance(error, Unjoinable) and not graph_breaks.breaks_of_error(error) and stop:
-                progress |= self._unjoin(stop, error, SIZES)
+        for stops, error in self.attempt.given_up:
+            if isinstance(error, Unjoinable) and not graph_breaks.breaks_of_error(error) and stops:
+                # A library's None, as for a mask that it can do without, is mostly a shortcut.
+                is_passed_up = error.reaches_caller and not stops[0].is_in_library
+                progress |= self._unjoin(stops[0], error, SIZES) or (
+                    is_passed_up and self._pass_up(stops, SIZES)
+                )
             else:
                 progress |= self.learn_from_error(error, SIZES)
         for stop, is_test in self.attempt.assumed.values():
@@ -234,7 +241,7 @@ class Conversion:
         known = self.converted.get(origin)
         request = known.request if known else Request(shadowed=_shadowed(origin))
         for name, item in (more or {"lines": stop.location[1]}).items():
-            value = item if item is True else getattr(request, name) | {item}
+            value: Any = item if item is True else getattr(request, name) | {item}
             request = dataclasses.replace(request, **{name: value})
         if known and request.splits != known.request.splits:
             request = dataclasses.replace(request, unjoined=frozenset())  # they may be needless now
@@ -258,9 +265,9 @@ class Conversion:
         for file, number, kind, text in self.attempt.notes:
             self.rules[kind].record.fire(f"{file}:{number}: {text}")
             rows.append(_row(file, number, text))
-        for stop, error in self.attempt.given_up:
-            if stop and all(stop.location != note[:2] for note in self.attempt.notes):
-                rows.append(_row(*stop.location, f"It follows the example. {summarize(error)}"))
+        for stops, error in self.attempt.given_up:
+            if stops and all(stops[0].location != note[:2] for note in self.attempt.notes):
+                rows.append(_row(*stops[0].location, f"It follows the example. {summarize(error)}"))
         for kind in {item.kind for item in self.converted.values()}:
             if not self.rules[kind].record.calls:
                 self.rules[kind].record.fire()
@@ -272,7 +279,7 @@ class Conversion:
 
 def _wants_bool(error: BaseException) -> bool:
     """Whether torch has turned down an argument that stands for a bool."""
-    return isinstance(error, TypeError) and bool(re.search("SymBool|must be bool", str(error)))
+    return isinstance(error, TypeError) and bool(re.search(r"SymBool|\bbool\b", str(error)))
 
 
 def _row(file: str, number: int, outcome: str) -> dict[str, str]:

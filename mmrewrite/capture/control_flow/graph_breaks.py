@@ -91,6 +91,11 @@ def breaks_of_error(error: BaseException) -> list[GraphBreak]:
     return list(_breaks(reversed(list(traceback.walk_tb(error.__traceback__)))))
 
 
+def current_breaks() -> list[GraphBreak]:
+    """Return the places in the model that are running now, the innermost first."""
+    return list(_breaks(traceback.walk_stack(sys._getframe())))
+
+
 def current_break() -> GraphBreak | None:
     """Return the innermost place in the model that is running now."""
     return next(_breaks(traceback.walk_stack(sys._getframe())), None)

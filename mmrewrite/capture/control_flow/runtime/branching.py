@@ -139,6 +139,7 @@ def _emit(joiner: _BranchJoiner, common: Sequence[forms.Form], values: Sequence[
 class _BranchJoiner(Joiner):
     condition: Truth
     regions: Sequence[Region]
+    withholds_sets = True
 
     def number_form(self, a: Any, b: Any) -> forms.Form:
         condition, number = self.condition, self.recording.number

@@ -15,7 +15,14 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from mmrewrite.capture.control_flow.runtime.branching import branch
-from mmrewrite.capture.control_flow.runtime.conditions import Truth, as_flag, is_flag, not_, truth
+from mmrewrite.capture.control_flow.runtime.conditions import (
+    Truth,
+    as_flag,
+    is_flag,
+    not_,
+    own_method,
+    truth,
+)
 from mmrewrite.capture.control_flow.runtime.dynamic_list import DynamicList
 from mmrewrite.capture.control_flow.runtime.looping import is_long, listed
 from mmrewrite.capture.control_flow.runtime.memory import PythonState
@@ -136,7 +143,9 @@ def bool_(value: Any = False) -> Truth:
 def len_(items: Any) -> Any:
     if isinstance(items, Steps):
         return items.count_of()
-    return items.shape[0] if is_long(items) else len(items)
+    if isinstance(items, torch.Tensor):
+        return items.shape[0] if is_long(items) else len(items)
+    return (own_method(items, "__len__") or len)(items)
 
 
 def _number(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ def truth(value: Any) -> Truth:
         return bool(value)
     if isinstance(value, Steps):
         value = value.count_of()
+    elif not isinstance(value, (torch.Tensor, *size_facts.SYMBOLIC)):
+        method = own_method(value, "__bool__" if hasattr(type(value), "__bool__") else "__len__")
+        value = method(value) if method else value
     if isinstance(value, torch.Tensor) and DATA in current.kinds:
         return _truth_of_tensor(value)
     if not isinstance(value, size_facts.SYMBOLIC):
@@ -31,6 +35,12 @@ def truth(value: Any) -> Truth:
     if known is not None:
         return known
     return value if kind_of(value) in current.kinds else bool(value)
+
+
+def own_method(value: Any, name: str) -> FunctionType | None:
+    """Return a special method that is written in Python, and so may give a symbolic value."""
+    method = getattr(type(value), name, None)
+    return method if isinstance(method, FunctionType) else None
 
 
 def _truth_of_tensor(tensor: torch.Tensor) -> Truth:

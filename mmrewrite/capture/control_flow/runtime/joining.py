@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import sympy
 import torch
@@ -22,6 +22,7 @@ from mmrewrite.capture.control_flow.runtime.records import (
 from mmrewrite.capture.control_flow.runtime.rows import row_type
 from mmrewrite.capture.control_flow.runtime.sequences import Steps, kind_of_number
 from mmrewrite.capture.control_flow.runtime.session import Unjoinable, session
+from mmrewrite.capture.control_flow.runtime.unknown_set import UnknownSet
 from mmrewrite.capture.control_flow.runtime.values import (
     DEEPEST,
     UNSET,
@@ -47,6 +48,7 @@ class Joiner:
     recording: Recording
     memory: PythonState
     outer: frozenset[Any]
+    withholds_sets: ClassVar[bool] = False  # an object's set that differs becomes an `UnknownSet`
 
     def is_outer(self, expr: Expr) -> bool:
         return bool(expr.free_symbols <= self.outer)
@@ -59,6 +61,9 @@ class Joiner:
         try:
             return self.form(a, b, slot.name)
         except Unjoinable as error:
+            is_variable = any(value is slot.holder for value in self.memory.variables())
+            if isinstance(slot.holder, set) and not is_variable and self.withholds_sets:
+                return forms.Fixed(UnknownSet(slot.name))
             error.reaches_caller = slot.name == RESULT
             error.is_held = not (
                 error.reaches_caller or isinstance(slot.holder, (set, DynamicList))
@@ -114,6 +119,8 @@ class Joiner:
         """Return a form that both values have, or raise `Unjoinable` about the variable `name`."""
         if are_equal(a, b):
             return forms.Fixed(set(a) if type(a) is set and a is not b else a)
+        if unknown := [value for value in (a, b) if isinstance(value, UnknownSet)]:
+            return forms.Fixed(unknown[0])
         if isinstance(a, Variant) or isinstance(b, Variant):
             return self._either(a, b, name)
         objects = [self.memory.original(value) for value in (a, b) if value is not UNSET]

@@ -15,6 +15,7 @@ from torch import nn
 from mmrewrite.capture.control_flow.runtime.dynamic_list import DynamicList
 from mmrewrite.capture.control_flow.runtime.sequences import Steps
 from mmrewrite.capture.control_flow.runtime.session import session
+from mmrewrite.capture.control_flow.runtime.unknown_set import UnknownSet
 from mmrewrite.capture.control_flow.runtime.values import UNSET, parts_of, rebuilt
 from mmrewrite.capture.control_flow.runtime.variant import Variant
 from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
@@ -171,7 +172,11 @@ class PythonState:
                 keys = (
                     k for k in before | now if _is_rebound(before.get(k, UNSET), now.get(k, UNSET))
                 )
-                others += [Slot(identity, key, holder, f"{name}.{key}") for key in keys]
+                others += [
+                    Slot(identity, key, holder, f"{name}.{key}")
+                    for key in keys
+                    if key not in _CACHES
+                ]
             elif isinstance(holder, list) or _is_rebound(before, _content(holder)):
                 slot = Slot(identity, None, holder, name)
                 (lists if isinstance(holder, list) else others).append(slot)
@@ -221,6 +226,8 @@ class PythonState:
                     holder.pop(slot.key, None)
                 else:
                     holder[slot.key] = value
+            elif isinstance(value, UnknownSet) and isinstance(holder, set):
+                self._replace(holder, value)
             elif isinstance(value, DynamicList) and type(holder) is list:
                 self.supersede(holder, value)
             else:
@@ -228,14 +235,17 @@ class PythonState:
 
     def supersede(self, old: list[Any], rows: DynamicList) -> None:
         """Put a list of dynamic length wherever `old` is held."""
+        self._replace(old, rows)
+        old[:] = [_Superseded(rows)]
+
+    def _replace(self, old: Any, new: Any) -> None:
         for holder, _, _ in self._saved.values():
             if isinstance(holder, CellType) and _content(holder) is old:
-                holder.cell_contents = rows
+                holder.cell_contents = new
             elif isinstance(holder, dict) or type(holder) is list:
                 items = holder.items() if isinstance(holder, dict) else enumerate(holder)
                 for key in [key for key, item in items if item is old]:
-                    holder[key] = rows
-        old[:] = [_Superseded(rows)]
+                    holder[key] = new
 
     def restore(self) -> Changes:
         """Put everything back as it was. Returns what `read_after` needs to see it again."""
@@ -264,6 +274,7 @@ class PythonState:
 
 
 _LEAVES = (torch.Tensor, str, int, float, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
+_CACHES = ("_flat_weights", "_flat_weight_refs")  # which an LSTM or a GRU makes again if need be
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
 
 

@@ -97,8 +97,13 @@ def _need_the_graph(keys: Any) -> bool:
     """Keys that follow the sizes alone give a formula, or are compared under a guard."""
     if is_long(keys):
         return True
-    traced = (leaf for leaf in tree_leaves(keys) if isinstance(leaf, (torch.Tensor, *SYMBOLIC)))
-    return SESSION.get() is not None and len(keys) > 1 and DATA in map(kind_of, traced)
+    return SESSION.get() is not None and len(keys) > 1 and any(map(_is_data, tree_leaves(keys)))
+
+
+def _is_data(key: Any) -> bool:
+    if isinstance(key, torch.Tensor):
+        return getattr(key, "constant", None) is None
+    return is_long(key) or (isinstance(key, SYMBOLIC) and kind_of(key) == DATA)
 
 
 def _order(keys: Any, descending: bool) -> torch.Tensor:

@@ -160,12 +160,15 @@ class Expressions(ast.NodeTransformer):
         elif name_of(node.func) in TENSOR_TYPES and len(node.args) == 1 and not node.keywords:
             return call("construct", node.func, *node.args)
         elif isinstance(node.func, ast.Attribute) and node.func.attr == "sort" and not node.args:
-            node.func, node.args = call("sort").func, [node.func.value]
+            node.args = [node.func.value]
+            node.func = call("sort").func
         elif name_of(node.func) in ("nlargest", "nsmallest") and len(node.args) > 1:
             node.func, node.args = call("first_few").func, [node.func, *node.args]
         elif is_received(node):
             node.func, node.args = call("receive").func, [node.func, *node.args]
-        elif any(node.lineno <= line <= (node.end_lineno or 0) for line in self.wants_bool):
+        if name not in BUILTINS and any(
+            node.lineno <= line <= (node.end_lineno or 0) for line in self.wants_bool
+        ):
             node.func, node.args = call("with_bools").func, [node.func, *node.args]
         return node
 

@@ -84,7 +84,7 @@ def convert(tree: ast.FunctionDef, request: Request) -> None:
 
 def _head(node: ast.stmt) -> list[ast.AST]:
     """What a statement evaluates before its blocks. A `while` does that with every step."""
-    if isinstance(node, (ast.While, ast.Delete)) or is_result(node):
+    if isinstance(node, ast.While) or is_result(node):
         return []
     if isinstance(node, ast.With):
         return [*node.items]
