@@ -13,6 +13,9 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 from torch.onnx._internal.exporter import _capture_strategies, _flags
 
+from mmrewrite.torch_compat.fake_kernels import Function, is_data_dependent
+from mmrewrite.torch_compat.operators import COMPOSITE
+
 _RECURRENT = (torch.ops.aten.lstm.input, torch.ops.aten.gru.input)
 
 
@@ -52,6 +55,25 @@ def looping_over_time() -> Iterator[None]:
         forget_kernels()
 
 
+@contextlib.contextmanager
+def _recurring_at_any_size(is_dynamic: bool) -> Iterator[None]:
+    """Trace an LSTM or GRU as a loop, as the ONNX exporter does.
+
+    That fails on sizes that follow the data. Those keep the kernel that a rule has installed.
+    """
+
+    def choose(ruled: Function, looped: Function, x: torch.Tensor, *rest: object) -> object:
+        return (ruled if is_data_dependent(*x.shape) else looped)(x, *rest)
+
+    before = {layer: layer.py_kernels.get(COMPOSITE) for layer in _RECURRENT}
+    with _capture_strategies._patch_dynamic_shape_rnn_decompositions(is_dynamic):
+        for layer, ruled in before.items():
+            if ruled and is_dynamic:  # torch puts the earlier kernel back
+                looped = layer.py_kernels[COMPOSITE]
+                layer.py_kernels[COMPOSITE] = functools.partial(choose, ruled, looped)
+        yield
+
+
 def recurs_at_any_length(program: ExportedProgram) -> bool:
     """Whether a program has an LSTM or GRU whose sequences vary in length."""
     calls = (node.args for node in program.graph.nodes if node.target in _RECURRENT)
@@ -86,7 +108,7 @@ def export_program(
     with contextlib.ExitStack() as stack:
         stack.enter_context(size_oblivious())
         if for_onnx:
-            stack.enter_context(_capture_strategies._patch_dynamic_shape_rnn_decompositions(shapes))
+            stack.enter_context(_recurring_at_any_size(shapes is not None))
         return export(module, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 Function = Callable[..., Any]
 
@@ -77,6 +78,11 @@ def rebind(tensor: torch.Tensor, value: torch.Tensor) -> None:
     tracked[tensor] = tracked[value]
     if isinstance(tensor, FakeTensor) and isinstance(value, FakeTensor):
         tensor.data, tensor.constant = value, value.constant
+
+
+def is_data_dependent(*sizes: int | torch.SymInt) -> bool:
+    """Whether any of `sizes` is one that only the data will tell."""
+    return bool(free_unbacked_symbols(sizes))
 
 
 def new_size() -> Any:

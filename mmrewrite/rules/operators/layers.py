@@ -21,7 +21,7 @@ from mmrewrite.rules.operators.common import (
     may_be_empty,
     translation,
 )
-from mmrewrite.torch_compat.fake_kernels import is_traced
+from mmrewrite.torch_compat.fake_kernels import is_data_dependent, is_traced
 
 F = torch.nn.functional
 
@@ -56,6 +56,41 @@ def attention_any_rank(
     enable_gqa: bool,
 ) -> torch.Tensor:
     """Stock takes only tensors of four axes."""
+    return _attention(q, k, v, mask, dropout, causal, scale, enable_gqa)
+
+
+@capture("torch.nn.functional.scaled_dot_product_attention")
+def attention_over_selection(
+    origin: object,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """PyTorch's own asks whether its arguments are empty, which here only the data can tell."""
+    if query.is_nested or all(
+        not is_data_dependent(size) or known(size > 0)
+        for size in (*query.shape, *key.shape, *value.shape)
+    ):
+        return NotImplemented
+    return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)

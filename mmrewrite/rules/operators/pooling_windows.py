@@ -1,4 +1,4 @@
-"""Pools whose window is computed from a dynamic size. ONNX takes a window only as a constant."""
+"""Pools of a dynamic size or window. ONNX takes a window only as a constant."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mmrewrite.rules.operators.common import INF, capture, known, per_axis, static
+from mmrewrite.torch_compat.fake_kernels import is_traced
 
 _F = "torch.nn.functional"
 
@@ -74,6 +75,25 @@ def maximum_over_dynamic_window(
         return NotImplemented
     lowest = -INF if input.is_floating_point() else torch.iinfo(input.dtype).min
     return _pooled(input, _rank(origin), (kernel_size, stride, padding), torch.amax, lowest)
+
+
+@capture(f"{_F}.max_pool1d")
+def maximum_along_dynamic_length(
+    origin: Any,
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """PyTorch's kernel for one axis fixes the sizes at the example's. That for two doesn't."""
+    if return_indices or not is_traced(input) or static(*input.shape):
+        return NotImplemented
+    settings = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
+    pairs = ([across, *per_axis(along, 1)] for across, along in settings)
+    return torch.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
 
 
 def _all_are(values: Any, wanted: int) -> bool:
