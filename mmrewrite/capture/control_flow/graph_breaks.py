@@ -27,7 +27,7 @@ _CONVERTIBLE = (
     "mmrewrite.libraries.",
     "torch.nn.modules.transformer",
 )
-_SEQUENCE_MAKERS = {"range", "tolist", "unbind", "split", "chunk", *TENSOR_TYPES}
+_SEQUENCE_MAKERS = {"range", "list", "tuple", "tolist", "unbind", "split", "chunk", *TENSOR_TYPES}
 
 
 @dataclass(frozen=True)

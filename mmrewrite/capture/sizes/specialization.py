@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from mmrewrite.capture.sizes.assumptions import Assumption
 from mmrewrite.runtime.signature import Signature, Sizes
 
-_GROWTH = (2, 4)
+_GROWTH = (2, 4, 8, 16)
 
 
 def _accidental_guards(
