@@ -63,8 +63,12 @@ class GuardProbes:
 
     def _probed_beyond(self, assumption: Assumption, start: Sizes) -> Sequence[Sizes]:
         """The sizes of the probes beyond it. One may pass by luck, so some get more."""
+
+        def is_past(sizes: Sizes) -> bool:
+            return not choose.holds(assumption, sizes)
+
         prober, name = self.prober, f"beyond {choose.readable(assumption):.60}"
-        past = [sizes for sizes in prober.probed() if not choose.holds(assumption, sizes)]
+        past = list(filter(is_past, prober.probed()))
         telling = {describe(sizes) for sizes in past if choose.is_telling(assumption, sizes)}
         wanted = 2 if assumption.is_branch or len(assumption.axes) > 1 else 1
         for _ in range(wanted - len(telling)):
@@ -73,7 +77,7 @@ class GuardProbes:
             middle = len(untried) // 2 if past else 0  # the boundary has had its probe
             untried = untried[middle:] + untried[:middle]
             untried.sort(key=lambda sizes: not choose.is_telling(assumption, sizes))
-            past += filter(None, [prober.at_sizes(name, untried[:TRIES], True)])
+            past += filter(None, [prober.at_sizes(name, untried[:TRIES], True, is_past)])
         return past
 
     def _verdict(self, assumption: Assumption, start: Sizes) -> tuple[str | None, Sizes | None]:

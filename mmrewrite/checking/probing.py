@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ import torch
 from mmrewrite.capture.signature import is_integer, to_array
 from mmrewrite.capture.sizes.resizing import resized
 from mmrewrite.checking.judge import Judge, Verdict
+from mmrewrite.checking.linked_inputs import LinkedInputs
 from mmrewrite.checking.reference import Outcome, Tensors
 from mmrewrite.checking.results import DROPPED, FAILED, PASSED, ProbeResult
 from mmrewrite.checking.runtime_process import RuntimeFailed
@@ -25,6 +27,7 @@ from mmrewrite.torch_compat.gpus import gpus_in_use
 AFFORDABLE = 2**25
 
 Run = Callable[[Tensors, float], tuple[list[torch.Tensor], float]]
+Test = Callable[[Sizes], bool]
 
 
 @dataclass
@@ -80,6 +83,13 @@ class Prober:
         self._rejected: list[Sizes] = []
         self._accepted: dict[tuple[object, ...], bool] = {}  # by the edge inputs' fingerprints
 
+    @functools.cached_property
+    def _linked(self) -> LinkedInputs:
+        def accepts(tensors: Tensors) -> bool:
+            return isinstance(self.judge.reference.attempt(tensors, self.judge.first), Outcome)
+
+        return LinkedInputs(self.signature, self.example, accepts)
+
     def within(self, signature: Signature) -> Prober:
         """A new prober for narrower ranges, which keeps the results that lie in them."""
         other = replace(self, signature=signature)
@@ -106,13 +116,19 @@ class Prober:
         choices = (tensors for style in styles for tensors in self._variants(self.example, style))
         return self._first_accepted(name, choices) is not None
 
-    def at_sizes(self, name: str, choices: Iterable[Sizes], quiet: bool = False) -> Sizes | None:
-        """Probe at the first of `choices` that the model accepts, and return it."""
+    def at_sizes(
+        self, name: str, choices: Iterable[Sizes], quiet: bool = False, serves: Test | None = None
+    ) -> Sizes | None:
+        """Probe at the first of `choices` that the model accepts, and return the sizes probed.
+
+        Where the inputs' values and sizes are linked, these may be only near the choice. `serves`
+        says whether such sizes will do.
+        """
         allowed = filter(None, (nearest_allowed(self.signature, sizes) for sizes in choices))
         choices = [sizes for sizes in allowed if sizes not in self._rejected]
         if done := next((s for s in choices[:1] if s in self.probed()), None):
             return done
-        return self._first_accepted(name, self._inputs_at(choices), quiet)
+        return self._first_accepted(name, self._inputs_at(choices, serves), quiet)
 
     def at_edge(self, name: str, tensors: Tensors, excuse: str | None = None) -> bool:
         """Probe with values that may be far from the example's. Say whether the model takes them.
@@ -145,6 +161,7 @@ class Prober:
         return {"pytorch": 1000 * eager, "deployed": 1000 * deployed}
 
     def cost(self, sizes: Sizes) -> int:
+        sizes = sizes if sizes == self.sizes else self._linked.sizes_near(sizes)
         inputs = (math.prod(spec.shape_at(sizes)) for spec in self.signature.inputs)
         try:
             return max(self.largest_value(sizes), *inputs, 1)
@@ -174,9 +191,12 @@ class Prober:
         if len({tensor.is_floating_point() for tensor in tensors}) > 1:
             yield self.fresh(tensors, style, floats_only=True)
 
-    def _inputs_at(self, choices: Sequence[Sizes]) -> Iterator[Tensors]:
+    def _inputs_at(self, choices: Sequence[Sizes], serves: Test | None) -> Iterator[Tensors]:
         for sizes in choices:
             if sizes not in self._rejected and sizes not in self.probed():
+                will_do = serves is None or serves(self._linked.sizes_near(sizes))
+                if will_do and (linked := self._linked.inputs_near(sizes)):
+                    yield self.fresh(linked, "near", floats_only=True)
                 tensors = resized(self.signature, self.example, sizes)
                 yield from self._variants(tensors, "near")
                 yield self.bounded(tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -109,11 +110,9 @@ class SizeProbes:
             {**start, **{name: axes[name].nearest(sizes[axis.name]) for name in twins}}
             for sizes in choose.alone(axis, start, upwards=True)
         ]
-        if (
-            choices
-            and not prober.at_sizes(f"larger {axis.name}", choices, True)
-            and not prober.halted
-        ):
+        name = f"larger {axis.name}"
+        moved = prober.at_sizes(name, choices, True, lambda sizes: sizes[axis.name] != size)
+        if choices and not moved and not prober.halted:
             self.limits.append(Axis(axis.name, size, max(size, 1)))
             self.result.not_run.append(
                 f"The model rejected every other size tried for {axis.name}, so load() allows only "
@@ -125,10 +124,11 @@ class SizeProbes:
         prober, axes, start = self.prober, self.prober.signature.axes, self.prober.sizes
         for pair in itertools.islice(itertools.combinations(axes, 2), PAIRS):
             for long, short in (pair, pair[::-1]):
-                if not any(sizes[long] > sizes[short] > 1 for sizes in prober.probed()):
+                is_ordered = functools.partial(_is_above, long, short)
+                if not any(map(is_ordered, prober.probed())):
                     choices = choose.ordered(axes[long], axes[short], start)
                     affordable = filter(self._is_within_reach, choices)
-                    prober.at_sizes(f"{long} above {short}", affordable, True)
+                    prober.at_sizes(f"{long} above {short}", affordable, True, is_ordered)
 
     def _probe_long(self, axis: Axis) -> None:
         """Make one axis as long as the model takes and time allows, with the others short."""
@@ -158,3 +158,7 @@ class SizeProbes:
         if growth <= GROWTH:
             return prober.is_affordable(sizes) or prober.cost(sizes) <= MOST_ELEMENTS
         return prober.cost(sizes) <= LONG_ELEMENTS and products <= LONG_PRODUCTS
+
+
+def _is_above(long: str, short: str, sizes: Sizes) -> bool:
+    return sizes[long] > sizes[short] > 1

@@ -87,6 +87,12 @@ def any_of_nothing(g: Builder, x: Value, dim: Any = None, keepdim: bool = False)
     return x.any(dim, keepdim)
 
 
+@decomposition("_is_all_true")
+def all_true(call: OperatorCall, x: torch.Tensor) -> torch.Tensor:
+    """What `torch._check_tensor_all` asks. Like an `assert`, the check itself is left out."""
+    return x.all()
+
+
 def _changes_dtype(call: OperatorCall) -> bool:
     return call.dtype not in (None, call.input.dtype) or not call.input.ndim or call.dim is None
 
