@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
-import functools
+from types import CodeType
 from typing import Any
 
 from mmrewrite.plugins import replaces
 from mmrewrite.source import SourceError, compile_function, function_tree
+
+_REORDERED: dict[CodeType, Any] = {}
 
 
 @replaces("transformers.integrations.sdpa_attention.sdpa_attention_forward", uses="repeat_kv")
@@ -37,8 +39,14 @@ def length_is_asked_last(
     )
 
 
-@functools.lru_cache(maxsize=1)
 def _reordered(function: Any) -> Any:
+    """Return one function for one code, so that what a capture converts in it stays converted."""
+    if function.__code__ not in _REORDERED:
+        _REORDERED[function.__code__] = _reorder(function)
+    return _REORDERED[function.__code__]
+
+
+def _reorder(function: Any) -> Any:
     try:
         tree = function_tree(function)
     except SourceError:
