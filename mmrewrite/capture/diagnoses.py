@@ -22,6 +22,12 @@ class Diagnosis(NamedTuple):
 
 _NEEDS_DATA = r"GuardOnDataDependent|DataDependentOutput"
 _IN_PYTHON = "Python code needs a value that only the input's data can give"
+_READS_MEMORY = Diagnosis(
+    r"data pointer|UntypedStorage|dlpack",
+    "code reads a tensor's memory directly, which a capture can't follow",
+    "Compute the same with torch operators, in the model or in a function rule. For a kernel of "
+    "your own, give the function that calls it a symbolic rule.",
+)
 
 # The first that fits is taken.
 _DIAGNOSES = [
@@ -61,12 +67,8 @@ _DIAGNOSES = [
         "a custom operator doesn't declare the shapes of its results",
         "Declare them with torch.library.register_fake, and give the operator a symbolic rule.",
     ),
-    Diagnosis(
-        r"data pointer|UntypedStorage|dlpack",
-        "code reads a tensor's memory directly, which a capture can't follow",
-        "Compute the same with torch operators, in the model or in a function rule. For a kernel "
-        "of your own, give the function that calls it a symbolic rule.",
-    ),
+    _READS_MEMORY,
+    _READS_MEMORY._replace(pattern="", code=r"data_ptr\("),
     Diagnosis(
         r"__array_interface__|(?i:numpy)",
         None,

@@ -157,14 +157,21 @@ def line_of_error(error: BaseException) -> Line | None:
     return _in_frames(frames_of(error))
 
 
+def line_of_function(function: Any) -> Line | None:
+    """The line at which a function or a method is defined, if it is written in Python."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code and Line(*original_location(code.co_filename, code.co_firstlineno))
+
+
 def line_of_model(model: object) -> Line | None:
     """For a fault of no one line: where `forward` is defined, or else the user's call of us."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    codes = (getattr(inspect.unwrap(each.forward), "__code__", None) for each in modules)
-    code = next((c for c in codes if not (c and c.co_filename.startswith(_OURS))), None)
-    defined = code and Line(*original_location(code.co_filename, code.co_firstlineno))
-    if defined and not is_library(defined.file):
-        return defined
+    defined = None
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        defined = line_of_function(getattr(module, "forward", None))
+        if defined and not is_library(defined.file):
+            return defined
+        if not type(module).__module__.startswith("mmrewrite."):  # else it wraps the user's
+            break
     callers = ((frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(None))
     return _choose(each for each in callers if _is_users(each[0]) and each[0][0] != "<") or defined
 

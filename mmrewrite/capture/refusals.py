@@ -88,7 +88,7 @@ def explaining(
 
 
 @contextlib.contextmanager
-def naming_model(model: torch.nn.Module) -> Iterator[None]:
+def naming_model(model: object) -> Iterator[None]:
     """Give a refusal that has no line of its own the line that defines the model."""
     try:
         yield

@@ -9,7 +9,7 @@ import ast
 import contextlib
 import inspect
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
 
@@ -22,8 +22,7 @@ from mmrewrite.rewriters.interception import TABLE, redirect
 from mmrewrite.rewriters.sites import site_of
 from mmrewrite.source import compile_function, function_tree
 
-_STUB, _RESULT = "_mmrewrite_stub", "return"
-_Key = tuple[FunctionType, int]  # a function, and the index of a statement of its body
+_RESULT = "return"
 
 
 @contextlib.contextmanager
@@ -52,95 +51,104 @@ def finding_functions(lines: Collection[Line], found: dict[Line, FunctionType]) 
             found[line] = function
 
 
+class _Stub:
+    """One statement. The rewritten function calls `enter` and `keep`, or else `replay`."""
+
+    def __init__(self, statements: Sequence[ast.stmt]):
+        """`statements` are it and the rest of its function. If it may return, it stands for all."""
+        self.returns = any(isinstance(node, ast.Return) for node in _own_nodes(statements[0]))
+        covered = statements if self.returns else statements[:1]
+        names = [n for each in covered for n in _own_nodes(each) if isinstance(n, ast.Name)]
+        self.read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+        self._stored = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        self.results: list[dict[str, object]] = []
+        self.calls = 0
+
+    def enter(self, scope: Mapping[str, object]) -> None:
+        self.read &= scope.keys()
+
+    def keep(self, scope: Mapping[str, object]) -> None:
+        changed = {name for name in self.read if type(scope.get(name)) in (list, dict, set)}
+        self.results.append(_cloned({n: scope[n] for n in (self._stored | changed) & scope.keys()}))
+
+    def keep_result(self, result: object) -> object:
+        self.results.append(_cloned({_RESULT: result}))
+        return result
+
+    def replay(self, *read: object) -> dict[str, object]:
+        for tensor in filter(torch.is_tensor, pytree.tree_leaves(read)):
+            torch.ops.aten._assert_async.msg(tensor, "")  # or what computes it would be dead code
+        self.calls += 1
+        return _cloned(self.results[min(self.calls, len(self.results)) - 1])
+
+    def recorded(self, name: str, rest: list[ast.stmt]) -> list[ast.stmt]:
+        """Return the statement and those after it, with calls that keep its results."""
+        enter = _at(rest[0], f"{name}.enter(locals())")
+        if not self.returns:
+            return [enter, rest[0], _at(rest[0], f"{name}.keep(locals())"), *rest[1:]]
+        rest = [*rest, _at(rest[-1], "return")]
+        for node in [node for statement in rest for node in _own_nodes(statement)]:
+            if isinstance(node, ast.Return):
+                keep = ast.Attribute(ast.Name(name), "keep_result")
+                node.value = ast.Call(keep, [node.value or ast.Constant(None)], [])
+        return [enter, *rest]
+
+    def replaced(self, name: str, rest: list[ast.stmt]) -> list[ast.stmt]:
+        """Return the statements, with a call that gives the kept results in place of the first."""
+        call = f"{name}.replay({', '.join(sorted(self.read))})"
+        if not self.results:
+            return rest
+        if self.returns:
+            return [_at(rest[0], f"return {call}[{_RESULT!r}]")]
+        names = sorted(set.intersection(*map(set, self.results)))
+        return [_at(rest[0], f"[{', '.join(names)}] = map({call}.get, {names})"), *rest[1:]]
+
+
 class Stubs:
     """Stubs for the statements at some lines. Run the model under `recording`, then `replaying`.
 
-    A statement is one of its function's own body, with all that is nested in it. One that may
-    return stands for the rest of the function.
+    A statement is one of its function's own body, with all that is nested in it.
     """
 
     def __init__(self, functions: Mapping[Line, FunctionType]):
-        self._values: dict[_Key, list[dict[str, object]]] = {}
-        self._calls: dict[_Key, int] = {}
+        self._stubs: dict[FunctionType, dict[int, _Stub]] = {}
         for line, function in functions.items():
-            for index, statement in enumerate(function_tree(function).body):
+            body = function_tree(function).body
+            for index, statement in enumerate(body):
                 if statement.lineno <= line.number <= (statement.end_lineno or 0):
-                    self._values[function, index] = []
+                    self._stubs.setdefault(function, {})[index] = _Stub(body[index:])
 
     def __len__(self) -> int:
-        return len(self._values)
+        return sum(map(len, self._stubs.values()))
 
     def recording(self) -> AbstractContextManager[None]:
         """Return a block in which the statements run, and their results are kept."""
-        return self._redirected(is_replay=False)
+        return self._rewritten(_Stub.recorded)
 
     def replaying(self) -> AbstractContextManager[None]:
         """Return a block in which the statements give the kept results, in turn."""
-        return self._redirected(is_replay=True)
+        return self._rewritten(_Stub.replaced)
 
     def rewind(self, *_: object) -> None:
         """Start again at the first results, for a new call of the model."""
-        self._calls.clear()
+        for stubs in self._stubs.values():
+            for stub in stubs.values():
+                stub.calls = 0
 
     @contextlib.contextmanager
-    def _redirected(self, is_replay: bool) -> Iterator[None]:
+    def _rewritten(
+        self, edit: Callable[[_Stub, str, list[ast.stmt]], list[ast.stmt]]
+    ) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for origin in dict.fromkeys(function for function, _ in self._values):
+            for origin, stubs in self._stubs.items():
+                tree, names = function_tree(origin), {}
+                for index in sorted(stubs, reverse=True):
+                    names[name := f"_mmrewrite_stub_{index}"] = stubs[index]
+                    tree.body[index:] = edit(stubs[index], name, tree.body[index:])
                 if (site := site_of(origin)).key not in TABLE.get():  # else a rule has it
-                    function = self._rewritten(origin, is_replay)
+                    function = compile_function(tree, origin, names)
                     redirect(undo, site, lambda _, new=function: new)  # type: ignore[misc]
             yield
-
-    def _rewritten(self, origin: FunctionType, is_replay: bool) -> FunctionType:
-        tree = function_tree(origin)
-        for index in sorted(
-            (i for function, i in self._values if function is origin), reverse=True
-        ):
-            kept, statement = self._values[origin, index], tree.body[index]
-            returns = any(isinstance(node, ast.Return) for node in _own_nodes(statement))
-            if not is_replay:
-                tree.body[index:] = _recorded(tree.body[index:], index, returns)
-            elif kept and returns:
-                tree.body[index:] = _at(statement, f"return {_STUB}({index})[{_RESULT!r}]")
-            elif kept:
-                names = sorted(set.intersection(*map(set, kept)))
-                values = f"map({_STUB}({index}).get, {names})"
-                tree.body[index : index + 1] = _at(statement, f"[{', '.join(names)}] = {values}")
-
-        def record(
-            index: int, scope: Mapping[str, object], stored: str = "", read: str = ""
-        ) -> object:
-            changed = [n for n in read.split() if type(scope.get(n)) in (list, dict, set)]
-            names = [name for name in (*stored.split(), *changed) if name in scope]
-            self._values[origin, index].append(_cloned({name: scope[name] for name in names}))
-            return scope.get(_RESULT)
-
-        def replay(index: int) -> dict[str, object]:
-            kept, done = self._values[origin, index], self._calls.get((origin, index), 0)
-            self._calls[origin, index] = done + 1
-            return _cloned(kept[min(done, len(kept) - 1)])
-
-        return compile_function(tree, origin, {_STUB: replay if is_replay else record})
-
-
-def _recorded(rest: list[ast.stmt], index: int, returns: bool) -> list[ast.stmt]:
-    """Have the first of the statements pass on its variables, or all of them their result."""
-    if not returns:
-        names = [node for node in _own_nodes(rest[0]) if isinstance(node, ast.Name)]
-        stored = " ".join(name.id for name in names if isinstance(name.ctx, ast.Store))
-        read = " ".join(name.id for name in names)
-        return [
-            rest[0],
-            *_at(rest[0], f"{_STUB}({index}, locals(), {stored!r}, {read!r})"),
-            *rest[1:],
-        ]
-    rest = [*rest, *_at(rest[-1], "return")]
-    for node in [node for statement in rest for node in _own_nodes(statement)]:
-        if isinstance(node, ast.Return):
-            result = ast.unparse(node.value) if node.value else "None"
-            call = f"{_STUB}({index}, {{{_RESULT!r}: ({result})}}, {_RESULT!r})"
-            node.value = ast.parse(call, mode="eval").body
-    return rest
 
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -151,8 +159,8 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from _own_nodes(child)
 
 
-def _at(statement: ast.stmt, text: str) -> list[ast.stmt]:
-    return [ast.copy_location(new, statement) for new in ast.parse(text).body]
+def _at(statement: ast.stmt, text: str) -> ast.stmt:
+    return ast.copy_location(ast.parse(text).body[0], statement)
 
 
 def _cloned(values: dict[str, object]) -> dict[str, object]:

@@ -7,7 +7,7 @@ import itertools
 import operator
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -95,35 +95,43 @@ def in_capture(
 ) -> Divergence | None:
     """Find the first line whose result in the program is not the model's, or at which that fails.
 
-    Rules and converted branches add values of their own. So a line counts only if neither its last
-    value in the program nor its last in the model comes up anywhere on the other side.
+    Rules add values of their own. So a line differs only if neither its last value in the program
+    nor its last in the model comes up on the other side.
     """
     eager = _values_by_line(reference, rules, tensors)
+    everywhere = [value for results in eager.values() for value in results]
     values, failed = _values(program, tensors)
     captured: dict[Line | None, list[torch.Tensor]] = {}
     for node, value in values.items():
         captured.setdefault(line_of_meta(node.meta), []).append(value)
-    strayed = None  # to a line that the model doesn't run, as a converted branch may do harmlessly
+    # Lines with a new value that can't be compared. They count if nothing right comes after them.
+    unpaired: Line | None = None
+    outside_torch: Line | None = None
     runs = itertools.groupby(values, lambda node: line_of_meta(node.meta))
     for line, nodes in runs if reference.takes_modes else ():
         check_deadline()
         *_, last = nodes
-        if line is None or eager.get(line) == []:  # the model computes it outside torch
+        if line is None:
             continue
-        if line not in eager:
-            strayed = strayed or line
-        elif _is_among(values[last], eager, line) or _is_among(eager[line][-1], captured, line):
-            strayed = None
+        if line not in eager or _ends_a_block(last):
+            unpaired = unpaired or (None if _is_among(values[last], everywhere) else line)
+        elif not eager[line]:
+            outside_torch = outside_torch if _is_among(values[last], everywhere) else line
+        elif _is_among(values[last], eager[line]) or _is_among(eager[line][-1], captured[line]):
+            unpaired = outside_torch = None
         else:
-            return _in_module(reference.model, strayed or line)
-    found = line_of_meta(failed.meta) if failed else strayed
+            return _in_module(reference.model, unpaired or line)
+    found = line_of_meta(failed.meta) if failed else unpaired or outside_torch
     return found and _in_module(reference.model, found)
 
 
-def _is_among(
-    value: torch.Tensor, by_line: Mapping[Line | None, Sequence[torch.Tensor]], line: Line
-) -> bool:
-    others = itertools.chain(by_line.get(line, ()), *by_line.values())
+def _ends_a_block(node: torch.fx.Node) -> bool:
+    """Whether a node is a result of a branch or a loop."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else None
+    return source is not None and getattr(source.target, "namespace", "") != "aten"
+
+
+def _is_among(value: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
     alike = (x for x in others if (x.shape, x.dtype) == (value.shape, value.dtype))
     return any(agree(other, value) for other in alike)
 

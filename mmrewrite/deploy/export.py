@@ -102,7 +102,7 @@ def export_together(
                 models.enter_context(exporting(model))
             functions, captures = list[PreparedFunction](), []
             for request in requests:
-                with _naming(request):
+                with _naming(request), naming_model(request.model):
                     functions += prepare(request, staging)
             for function in functions:
                 with _naming(function.request):
@@ -112,7 +112,8 @@ def export_together(
         further: Sequence[str] = ()
         if finish and not verdicts[-1].error:
             try:
-                further = finish(make_loadable(verdicts, report_on(subject, verdicts)))
+                with naming_model(subject):
+                    further = finish(make_loadable(verdicts, report_on(subject, verdicts)))
             except MismatchError as error:
                 error.report = report_on(subject, verdicts, sections)
                 error.report.error = str(error)

@@ -28,7 +28,8 @@ FARTHEST = 2**14  # that a probe moves a counter to
 _DIFFERS = (
     "The exported file is wrong on {name}: {problem}.\nStage: capture. Each call is right for the "
     "state that it is given, so small errors add up, or the model depends on more than the values "
-    "in {{}}, such as on two of them sharing memory.{{}}"
+    "in {{}}, such as on two of them sharing memory.{{}}\nGive each piece of state a tensor of "
+    "its own. If it is errors that add up, keep that state in float64, or reset it now and then."
 )
 
 

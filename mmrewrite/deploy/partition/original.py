@@ -110,8 +110,9 @@ class Original:
         if plain.error is None and difference(self.survey.result, plain.result):
             names = sorted(rule.name for rule in holders.values())
             raise MismatchError(
-                f"The rules that hold the marks, {', '.join(names)}, change the model's results. "
-                "Correct them, or declare them with changes_results=True.",
+                f"The rules that hold the marks, {', '.join(names)}, change the model's results."
+                + "".join(f"\n  at {rule.location}" for rule in holders.values())
+                + "\nCorrect them, or declare them with changes_results=True.",
                 names,
                 "rules",
             )

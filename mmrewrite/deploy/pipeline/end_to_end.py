@@ -12,6 +12,7 @@ import numpy as np
 import PIL.Image
 import torch
 
+from mmrewrite.capture.locations import at
 from mmrewrite.capture.signature import to_file
 from mmrewrite.capture.structure import children, map_tensors, tensors_in
 from mmrewrite.checking.judge import ORDINARY
@@ -126,7 +127,9 @@ class EndToEnd:
         blame = f"The part {names} alone" if len(guilty) == 1 else f"Each of the parts {names}"
         blame = f"{blame} causes this." if guilty else f"It takes several of {names} to cause this."
         return MismatchError(
-            f"Each file passed its own check, but on the deployed parts {problem}. {blame}\n"
+            f"Each file passed its own check, but on the deployed parts {problem}. {blame}"
+            + "".join(at(site.line) for site in (guilty or sites)[:4])
+            + "\n"
             + AS_BEFORE_THE_SCENARIO
         )
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from mmrewrite.capture.model_state import exporting, restoring
+from mmrewrite.capture.refusals import naming_model
 from mmrewrite.checking.statefulness import USE_STATEFUL
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.config.pipeline import PipelineConfig, parse_pipeline
@@ -65,7 +66,7 @@ def export_pipeline(
     options = parse_pipeline(config, parts, dynamic_axes)
     precisions = {config.build.precision, *options.precision.values()}
     usable_backend([_at_precision(config, precision) for precision in sorted(precisions)])
-    with one_at_a_time():
+    with one_at_a_time(), naming_model(app):
         application = _Application(app, scenario, config, options)
         variants = application.record()
     with _in_terms_of_parts(variants):

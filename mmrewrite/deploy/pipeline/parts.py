@@ -8,12 +8,13 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType, ModuleType, new_class
 from typing import Any
 
 from torch import nn
 
+from mmrewrite.capture.locations import Line, line_of_function
 from mmrewrite.errors import ConfigError, did_you_mean
 from mmrewrite.rewriters.module_state import attributes
 
@@ -35,6 +36,12 @@ class Site:
     path: str
     owner: Any
     attribute: str
+
+    @property
+    def line(self) -> Line | None:
+        """Where the function is defined."""
+        line = line_of_function(getattr(self.owner, self.attribute))
+        return line and replace(line, module=self.path)
 
 
 def modules_in(app: object) -> dict[str, nn.Module]:

@@ -60,8 +60,8 @@ def effects_of(
     except Exception as error:
         raise ExportError(
             f"The part {site.path} fails when a recorded call is repeated alone: {quote(error)}"
-            f"{at(line_of_error(error))}\nIt needs something that the scenario sets up "
-            f"outside its arguments. {FURTHER_IN}"
+            f"{at(line_of_error(error) or site.line)}\nIt needs something that the scenario sets "
+            f"up outside its arguments. {FURTHER_IN}"
         ) from error
     before = named_values(named_arguments(model.forward, call))
     for path, value in arguments.values.items():  # a write through `.data` shows only in values
@@ -85,7 +85,7 @@ def require_same_results(
             if problem := compare_roughly(want, got, tolerance_for(want.dtype)).problem:
                 raise MismatchError(
                     f"The part {site.path} alone gives another result than in the scenario: "
-                    f"its output {problem}.\n{AS_BEFORE_THE_SCENARIO}",
+                    f"its output {problem}.{at(site.line)}\n{AS_BEFORE_THE_SCENARIO}",
                     stage="capture",
                 )
 

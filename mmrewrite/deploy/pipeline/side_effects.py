@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mmrewrite.capture.locations import at
 from mmrewrite.capture.structure import map_tensors
 from mmrewrite.deploy.pipeline.end_to_end import Rerun, differences
 from mmrewrite.deploy.pipeline.parts import Interceptor, Site, call_unchanged
@@ -67,8 +68,8 @@ def refuse_side_outputs(writes: Mapping[Site, Writes], rerun: Rerun, expected: R
         if not differences(expected, rerun(plain))[1]:
             raise ExportError(
                 f"The part {site.path} sets its attribute {', '.join(own.names[:4])}, and the "
-                "application or another part reads that. A file sets no attribute. Return the "
-                "value, or name in parts= the modules that it calls."
+                "application or another part reads that. A file sets no attribute."
+                f"{at(site.line)}\nReturn the value, or name in parts= the modules that it calls."
             )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from mmrewrite.backends.base import get_backend
 from mmrewrite.capture.binding import as_tensor as as_input
 from mmrewrite.capture.inputs import Inputs
+from mmrewrite.capture.locations import at
 from mmrewrite.capture.signature import describe_inputs
 from mmrewrite.capture.structure import tensors_in
 from mmrewrite.checking.reference import generator_states
@@ -75,7 +76,7 @@ def variants_of(
         ]
     except Unstorable as error:
         raise ExportError(
-            f"No file can stand for the part {site.path}: {error}. {FURTHER_IN}"
+            f"No file can stand for the part {site.path}: {error}.{at(site.line)}\n{FURTHER_IN}"
         ) from None
 
 
