@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mmrewrite.capture.sizes.derived_sizes import example_of
-from mmrewrite.core.report import RuleRecord
+from mmrewrite.core.report import TargetRecord
 from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_capture import EXPORT
 from mmrewrite.rules.operators.common import capture, known
@@ -19,7 +19,7 @@ from mmrewrite.torch_compat.patches import TorchPatch
 
 
 @capture(EXPORT)
-def broadcast_as_the_example(export: Any, record: RuleRecord, *args: Any, **kwargs: Any) -> Any:
+def broadcast_as_the_example(export: Any, record: TargetRecord, *args: Any, **kwargs: Any) -> Any:
     """torch takes no dynamic size for 1, not even that of `x[:, 1:2]`. The check tests this."""
 
     def assuming_ones(origin: Callable[..., Any]) -> Callable[..., Any]:
