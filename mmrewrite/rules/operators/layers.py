@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.capture.sizes.derived_sizes import example_of
 from mmrewrite.onnx.builder import Builder, Value, arange, constant, loop, maximum, where
 from mmrewrite.onnx.builder.value import sizes
 from mmrewrite.rewriters.operator_call import OperatorCall
@@ -15,6 +16,7 @@ from mmrewrite.rules.operators.arithmetic import log_add_exp
 from mmrewrite.rules.operators.common import (
     INF,
     along,
+    aten,
     capture,
     decomposition,
     known,
@@ -139,6 +141,19 @@ def batch_norm_without_statistics(origin: Any, x: torch.Tensor, *args: Any, **kw
     """Outside training the batch's statistics are empty, and stock returns the running ones."""
     y, mean, precision = origin(x, *args, **kwargs)
     return (y, x.new_zeros(0), x.new_zeros(0)) if known(mean.numel() == 0) else (y, mean, precision)
+
+
+@capture("torch.batch_norm", ir="onnx")
+def batch_norm_of_any_count(
+    origin: Any, x: torch.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
+) -> Any:
+    """torch asks whether the input is empty, which the data may decide."""
+    training, momentum, eps, _ = rest
+    if training or not is_traced(x) or example_of(x.numel()) is not None:
+        return NotImplemented
+    return aten._native_batch_norm_legit_no_training(
+        x, weight, bias, mean, variance, momentum, eps
+    )[0]
 
 
 def _is_soft(call: OperatorCall) -> bool:

@@ -110,3 +110,11 @@ def test_gated_layers_keep_any_length_beside_an_item(agrees, kind, bias):
 def test_an_lstm_with_projections(agrees):
     layer = nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2)
     agrees(layer, randn(2, 5, 3), randn(3, 9, 3), fires="lstm_with_projection")
+
+
+def test_batch_norm_of_the_rows_that_the_data_selects(agrees):
+    norm = torch.nn.BatchNorm1d(3).eval()
+    norm.running_mean.normal_()
+    norm.running_var.uniform_(0.5, 2)
+    examples = torch.randn(6, 3, 2), torch.ones(1, 3, 4), -torch.ones(2, 3, 1)
+    agrees(lambda x: norm(x[x[:, 0, 0] > 0]), *examples, fires="batch_norm_of_any_count")

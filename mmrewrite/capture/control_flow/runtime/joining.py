@@ -223,7 +223,8 @@ class Joiner:
             if isinstance(item, Fill):
                 dtype, device, dims = self._filled(item, *counterpart)[0]
                 shape = [self.recording.number(dim) for dim in dims]
-                item = torch.scalar_tensor(item.value, dtype=dtype, device=device).expand(shape)
+                value = torch.scalar_tensor(item.value, dtype=dtype, device=device)
+                item = value.expand(shape).clone()  # a step may write to it
             tensors.append(item)
         return tensors
 

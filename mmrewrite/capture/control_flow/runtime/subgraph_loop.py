@@ -15,6 +15,7 @@ from mmrewrite.capture.control_flow.runtime.joining import Joiner
 from mmrewrite.capture.control_flow.runtime.memory import PythonState, Slot
 from mmrewrite.capture.control_flow.runtime.rows import Rows, gathered
 from mmrewrite.capture.control_flow.runtime.session import session
+from mmrewrite.capture.control_flow.runtime.values import DEEPEST, are_equal, parts_of
 from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.control_flow.subgraphs.flow_operators import (
     LOOP,
@@ -32,6 +33,20 @@ _COUNTER = TensorMeta(torch.int64, torch.device("cpu"), ())
 
 class _LoopJoiner(Joiner):
     at_start: Any = None  # the symbols' ranges when the step began
+    parameters: Sequence[torch.Tensor] = ()  # what the step was handed
+
+    def form(self, a: Any, b: Any, name: str, depth: int = 0) -> forms.Form:
+        """What a step changes in place, as `total += x` does, is still carried."""
+        if self._holds_a_parameter(a) and are_equal(a, b):
+            return self._differing(a, b, name, depth)
+        return super().form(a, b, name, depth)
+
+    def _holds_a_parameter(self, value: Any, depth: int = 0) -> bool:
+        if isinstance(value, torch.Tensor):
+            return any(value is parameter for parameter in self.parameters)
+        is_plain = type(value) in (list, tuple, dict) and depth < DEEPEST
+        parts = (parts_of(value) or {}).values() if is_plain else ()
+        return any(self._holds_a_parameter(part, depth + 1) for part in parts)
 
     def bounds(self, expr: Any) -> tuple[int | None, int | None]:
         """What a step requires of its inputs needn't hold if there is no step."""
@@ -95,7 +110,7 @@ class SubgraphLoop:
             trial.parameters = self.recording.parameters(
                 [_COUNTER, *(previous.metas if previous else ())]
             )
-            tensors = iter(trial.parameters)
+            tensors, joiner.parameters = iter(trial.parameters), trial.parameters
             number = forms.Number(int, 0).unpack(tensors)
             memory.write({slot: form.unpack(tensors) for slot, form in carried.items()})
             joiner.at_start = dict(self.recording.env.var_to_range)
