@@ -26,16 +26,16 @@ pipe = StableDiffusionPipeline(
         CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **text_sizes)
     ),
     unet=UNet2DConditionModel(
-        sample_size=16,
+        sample_size=8,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         cross_attention_dim=32,
         **widths,
     ),
     vae=AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 2,
-        up_block_types=("UpDecoderBlock2D",) * 2,
-        **widths,
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        **widths | {"block_out_channels": (16,) * 4},
     ),
     scheduler=EulerDiscreteScheduler(steps_offset=1),
     safety_checker=None,
@@ -51,6 +51,7 @@ def scenario():
 
 
 def unseen():
+    """The latents are 5 by 8, though the scenario had only even sizes."""
     torch.manual_seed(1)
     prompts = ["a bird", "a boat", "a hill"]
     return pipe(prompts, height=40, width=64, num_inference_steps=8, output_type="np").images
