@@ -39,9 +39,9 @@ _DIAGNOSES = [
     ),
     Diagnosis(
         _NEEDS_DATA,
-        "it branches on the input's data, and that branch can't be converted for this backend",
+        "it branches on the input's data, and that branch was not converted",
         "Compute both sides and choose with torch.where, or use torch.cond or torch.while_loop. "
-        "The backends that build from ONNX convert a plain `if` or `while` themselves.",
+        "A plain `if` or `while` is converted only for ONNX, as docs/control-flow.md lists.",
         code=r"\b(if|elif|while)\b",
     ),
     Diagnosis(

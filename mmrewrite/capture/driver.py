@@ -165,8 +165,8 @@ class Driver:
             f"The capture was given up after {BREAKS} attempts, each stopped by Python code that "
             f"needs a value from the input's data:{self._places()}\n"
             "Keep those values in tensors, in the model or in a function rule, starting with the "
-            "first line. Where a line comes up many times, its function is recursive or is made "
-            "anew on each call: write it as a loop, in a function that is defined once."
+            "first line. If a line comes up many times because its function calls itself, write "
+            "that as a loop."
         )
 
     def _places(self) -> str:

@@ -50,7 +50,7 @@ def first_wrong_operator(
     @functools.cache
     def fails_up_to(last: int) -> bool:
         done = set(nodes[: last + 1])
-        live = [n for n in nodes[:last] if not done.issuperset(filter(_goes_on, n.users))]
+        live = [n for n in nodes[:last] if any(_goes_on(u) and u not in done for u in n.users)]
         try:
             return bool(wrong_among([*live, nodes[last]]))
         except RuntimeFailed:

@@ -122,7 +122,7 @@ def in_capture(
         else:
             return _in_module(reference.model, unpaired or line)
     found = line_of_meta(failed.meta) if failed else unpaired or outside_torch
-    return found and _in_module(reference.model, found)
+    return _in_module(reference.model, found) if found else None
 
 
 def _ends_a_block(node: torch.fx.Node) -> bool:
