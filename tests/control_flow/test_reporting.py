@@ -207,8 +207,9 @@ def generates(x):
     ],
 )
 def test_refusal_names_the_reason_and_the_line(body, reason, tmp_path):
-    with pytest.raises(ExportError, match=f"(?s){reason}.*{re.escape(__file__)}.*# refused"):
+    with pytest.raises(ExportError, match=f"(?s){reason}") as refusal:
         export(body, tmp_path)
+    assert refusal.match(f"{re.escape(__file__)}.*# refused")
 
 
 @torch.library.custom_op("flow_test::same", mutates_args=())
