@@ -82,6 +82,15 @@ def sorted_without_a_key(self, x):
 
 
 @slow
+def extends_an_item_under_a_branch(self, x):
+    paths = [(0.0, [START])]
+    for t, row in enumerate(x):
+        if row[0] > 0:
+            paths.append((row[1].item(), [*paths[t % len(paths)][1], t]))
+    return tensor(max(paths)[1])
+
+
+@slow
 def least_or_default(self, x):
     found = [(row, row[0]) for row in x if row[0] > 1]
     return min(found, key=lambda pair: pair[1], default=(x[0] * 0, x[0, 0]))

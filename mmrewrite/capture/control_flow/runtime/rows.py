@@ -155,7 +155,9 @@ def _metas(item: Any, name: str) -> Iterator[_Meta]:
     elif isinstance(item, torch.Tensor):
         yield _Meta(item.dtype, meta_of(item).dims, False)
     elif isinstance(item, Rows) or type(item) is list:
-        count = expr_of(item.count_of() if isinstance(item, Rows) else len(item))
+        # As a formula, since a sum of symbolic numbers would be recorded outside their branch.
+        stored, tail = (item.stored_count(), item.tail) if isinstance(item, Rows) else (0, item)
+        count = expr_of(stored) + len(tail)
         for meta in _item_metas([item], name):
             if meta.axis is not None or (meta.nested and not meta.numbers):
                 raise _unlike(name, "are lists of lists, or of tensors that differ in size")
