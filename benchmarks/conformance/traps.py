@@ -57,7 +57,7 @@ class Heads(nn.Module):
 
     def forward(self, x, task):
         key = str(task.item())
-        return (self.heads.get(key, self.default))(x)
+        return (self.heads[key] if key in self.heads else self.default)(x)  # noqa: SIM401
 
 
 def str_of_item():
