@@ -22,7 +22,7 @@ from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.checking.runtime_process import RuntimeFailed
 from mmrewrite.errors import RewriteError
 from mmrewrite.torch_compat.export_program import runnable
-from mmrewrite.torch_compat.watching import Call, dense_tensors, is_operator
+from mmrewrite.torch_compat.watching import Call, dense_tensors, is_operator, is_vmapped
 
 # Values pass through these as they are, like those of a view.
 _COPIES = ("alias", "cat", "clone", "copy", "dropout", "lift_fresh_copy", "repeat", "stack")
@@ -103,6 +103,8 @@ def _distinct_operations(module: GraphModule, example: Tensors) -> list[_Operati
         call = call_of(node, values)
         is_direct = all(s.op in ("placeholder", "get_attr") for s in sources)
         if (is_direct and node.graph is module.graph) or len(sources) != len(call.tensors):
+            return
+        if any(map(is_vmapped, call.tensors)):  # these can't be used outside their vmap
             return
         operation = _Operation(node, call, [varies(source) for source in sources])
         options = torch.fx.node.map_arg(

@@ -96,3 +96,8 @@ class Intercept(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.handle(Call(func, tuple(args), kwargs or {}))
+
+
+def is_vmapped(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` stands for a batch of tensors, inside `torch.vmap`."""
+    return torch._C._functorch.is_batchedtensor(tensor)

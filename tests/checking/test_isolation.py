@@ -75,3 +75,10 @@ def test_testing_alone_leaves_the_model_and_the_counts_as_they_were(deploy):
     layer = nn.Linear(6, 6)
     report = deploy(lambda x: torch.abs(layer(x).sigmoid()), torch.randn(2, 6)).report
     assert report.rules["identity"].calls == 1 and layer.weight.grad is None
+
+
+def test_operators_inside_a_vmap_are_left_to_the_whole_model(deploy):
+    def model(x):
+        return torch.vmap(lambda row: (row.sin() + row.cos()).exp())(x)
+
+    assert deploy(model, torch.randn(3, 4)).report.status == "passed"

@@ -1,10 +1,14 @@
-"""Mixtures of experts, which sort the tokens by expert and then multiply group by group."""
+"""Mixtures of experts, which give each expert the tokens that were routed to it."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from mmrewrite import OPERATOR_REWRITERS
+from mmrewrite.plugins import replaces
 from mmrewrite.rewriters.onnx_builder import Builder, Value, cat
 
 
@@ -21,3 +25,24 @@ def rows_by_expert(g: Builder, x: Value, weights: Value, ends: Value) -> Value:
         parts.append(g.op("MatMul", x.slice(0, start, end), weights.take(0, expert)))
         start = end
     return cat(parts).pad(0, 0, x.size(0) - start)
+
+
+@replaces(
+    "transformers.models.switch_transformers.modeling_switch_transformers"
+    ".SwitchTransformersExperts.forward",
+    uses="expert_ nonzero index_add_",
+)
+def switch_to_every_expert(
+    origin: object,
+    self: torch.nn.ModuleDict,
+    hidden_states: Tensor,
+    selected_experts: Tensor,
+    routing_weights: Tensor,
+) -> Tensor:
+    """The original looks each busy expert up by its name. Here an idle one runs, on no tokens."""
+    result = torch.zeros_like(hidden_states)
+    for number in range(selected_experts.shape[2]):
+        token, slot = torch.where(selected_experts[:, :, number])
+        output = self[f"expert_{number}"](hidden_states[token]) * routing_weights[token, slot, None]
+        result = result.index_add(0, token, output.to(result.dtype))
+    return result
