@@ -10,7 +10,7 @@ from mmrewrite.checking.branches import Branches
 from mmrewrite.checking.guard_probes import GuardProbes
 from mmrewrite.checking.isolation import Suspect
 from mmrewrite.checking.probing import Failure, Prober
-from mmrewrite.checking.randomness import DRAWS, distribution_problem, random_outputs
+from mmrewrite.checking.randomness import DRAWS, distribution_problem, is_repeatable, random_outputs
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import FAILED, NOT_RUN, PASSED, CheckResult
 from mmrewrite.checking.size_probes import SizeProbes
@@ -53,6 +53,7 @@ class Check:
         prober.watchers += [self.branches.record] if self.branches else []
         random = self._set_aside_random_outputs()
         prober.at_inputs("the example", prober.example, prober.judge.first)
+        self._require_repeatable()
         self._compare_distributions(random)
         for name, tensors in self.inputs.items():
             prober.at_inputs(name, tensors)
@@ -117,6 +118,22 @@ class Check:
         judge.unjudged = {*judge.unjudged, *random}
         return random
 
+    def _require_repeatable(self) -> None:
+        """A model that moves by itself would have any difference excused as rounding."""
+        prober, judge = self.prober, self.prober.judge
+        is_excused = any(verdict.excused for verdict in prober.verdicts)
+        if is_excused and not is_repeatable(judge.reference, prober.example):
+            self._fail_at_random(
+                "the model's own result changes from call to call under one seed, as with a clock "
+                "or a generator that nothing seeds, and a file can't follow that"
+            )
+
+    def _fail_at_random(self, problem: str) -> None:
+        prober = self.prober
+        failure = Failure("the example", prober.sizes, prober.example, prober.judge.first, problem)
+        prober.failures.append(replace(failure, is_given=True, is_of_distribution=True))
+        prober.halted = True
+
     def _compare_distributions(self, random: set[int]) -> None:
         prober, judge = self.prober, self.prober.judge
         if not random or prober.failures or judge.abstains:
@@ -127,10 +144,7 @@ class Check:
             name = judge.name(index)
             draws = ([outputs[index] for outputs in side] for side in (expected, actual))
             if problem := distribution_problem(*draws):
-                problem = f"{name} {problem}"
-                failure = Failure("the example", prober.sizes, prober.example, judge.first, problem)
-                prober.failures.append(replace(failure, is_given=True, is_of_distribution=True))
-                prober.halted = True
+                self._fail_at_random(f"{name} {problem}")
             self.result.not_run.append(
                 f"{name} is random by design, so its values were not compared; only their mean "
                 f"and spread over {DRAWS} calls were."

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
+from mmrewrite.checking.state.streams import agree
 from mmrewrite.comparison import identical
 
 DRAWS = 32
@@ -23,6 +24,17 @@ def random_outputs(reference: Reference, tensors: Tensors, first: Outcome) -> se
         for index, output in enumerate(first.outputs)
         if any(index >= len(other) or not identical(output, other[index]) for other in others)
     }
+
+
+def is_repeatable(reference: Reference, tensors: Tensors) -> bool:
+    """Whether two calls under one seed agree, whatever new memory holds or threads do."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        return agree(reference.run(tensors).outputs, reference.run(tensors).outputs)
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
 def distribution_problem(

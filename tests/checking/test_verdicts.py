@@ -205,3 +205,12 @@ def test_an_assumption_too_far_to_probe_limits_the_range(deploy):
         )
     with pytest.raises(ExportError, match="outside"):
         mmrewrite.load(result.work_dir)(torch.zeros(1).expand(10**8 + 1))
+
+
+def test_a_model_that_moves_by_itself_is_not_excused_as_rounding(deploy):
+    def model(x):
+        return x * np.random.default_rng().uniform(1, 2, 8).mean()
+
+    with pytest.raises(mmrewrite.MismatchError, match="changes from call to call under one seed"):
+        deploy(model, torch.randn(4, 4))
+    assert not torch.are_deterministic_algorithms_enabled()
