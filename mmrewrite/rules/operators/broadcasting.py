@@ -41,7 +41,8 @@ def broadcast_as_the_example(export: Any, record: TargetRecord, *args: Any, **kw
 
 
 def _is_1_by_chance(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and size.node.hint == 1 and not known(size == 1)
+    is_one = isinstance(size, torch.SymInt) and bool(size.node.hint == 1)
+    return is_one and not known(size == 1)
 
 
 def _settle(size: Any) -> None:

@@ -92,8 +92,8 @@ def maximum_along_dynamic_length(
     if return_indices or not is_traced(input) or static(*input.shape):
         return NotImplemented
     settings = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
-    pairs = ([across, *per_axis(along, 1)] for across, along in settings)
-    return torch.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
+    size, step, pad, gap = ([across, *per_axis(along, 1)] for across, along in settings)
+    return torch.max_pool2d(input.unsqueeze(-2), size, step, pad, gap, ceil_mode).squeeze(-2)
 
 
 def _all_are(values: Any, wanted: int) -> bool:
