@@ -93,7 +93,11 @@ class Driver:
         if larger := larger_sizes(signature, self._best.assumptions, signature.sizes_of(tensors)):
             conversion = last.conversion and last.conversion.fork()
             tensors = tuple(resized(signature, tensors, larger))
-            yield replace(last, purpose=_LARGER, change="", tensors=tensors, conversion=conversion)
+            attempt, before = replace(last, purpose=_LARGER, change="", tensors=tensors), self._best
+            yield replace(attempt, conversion=conversion)
+            # It may have met a loop over a size that was taken for 1 in the example.
+            if self._best is before and conversion and conversion.learn_from_sizes():
+                yield replace(attempt, change="control flow converted", conversion=conversion)
 
     def _converting(self, first: Attempt) -> Iterator[Attempt]:
         """Yield `first`, and then as long as that helps, the same with more branches on sizes."""
