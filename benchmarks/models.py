@@ -1,6 +1,6 @@
 """Our checked export beside stock's unchecked one: each one's verdict and time, model by model.
 
-    python benchmarks/models.py [zoo|sweep] [--only A,B] [--without-stock] [--write docs/models.md]
+    python benchmarks/models.py [SUITE] [--only A,B] [--without-stock] [--write docs/models.md]
 
 The verdict is conformance/judge.py's, from inputs of three sizes. Time is CPU time at one thread,
 ours with the check's process. Results are added to --results, so a run can be taken up again.
@@ -25,6 +25,7 @@ CONFORMANCE = Path(__file__).with_name("conformance")
 sys.path.insert(0, str(CONFORMANCE))
 import judge  # noqa: E402
 
+SUITES = ("zoo", "sweep", "more_transformers")
 PRELOADED = (
     "torch.onnx._internal.exporter._compat onnxscript.optimizer onnxruntime torchvision timm "
     "transformers.modeling_utils mmrewrite.deploy.export mmrewrite.builtin"
@@ -104,7 +105,7 @@ def listing(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suite", nargs="?", choices=("zoo", "sweep"), default="zoo")
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="zoo")
     parser.add_argument("--only", type=lambda text: text.split(","), help="measure these afresh")
     parser.add_argument("--recorded", action="store_true", help="measure nothing more")
     parser.add_argument("--without-stock", action="store_true")
