@@ -9,6 +9,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.fixture
+def refusals_are_clear():
+    """The usual fixture gives `ExportError` another signature, and nothing is refused here."""
+
+
 @pytest.fixture(scope="module")
 def api(tool):
     return tool("public_api")

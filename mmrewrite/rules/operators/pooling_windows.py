@@ -89,7 +89,8 @@ def maximum_along_dynamic_length(
     return_indices: bool = False,
 ) -> Any:
     """PyTorch's kernel for one axis fixes the sizes at the example's. That for two doesn't."""
-    if return_indices or not is_traced(input) or static(*input.shape):
+    has_fixed_window = not is_traced(kernel_size, stride, padding)
+    if return_indices or not (has_fixed_window and is_traced(input)) or static(*input.shape):
         return NotImplemented
     settings = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
     size, step, pad, gap = ([across, *per_axis(along, 1)] for across, along in settings)
