@@ -168,11 +168,12 @@ class Inquiry:
         if capture is None or (program := capture.program) is None:
             self._blame_guards(guards)
         elif failure.is_of_distribution:
-            if found := self._first_difference(program):
+            found, draw = self._first_difference(program), divergence.first_draw(program)
+            if found or not draw:  # one call may agree by chance
                 self._finding = Finding("capture", _WRONG_PROGRAM, _DRAWN_ONCE, found)
             else:
                 text = ". The captured program draws the model's numbers, and the file doesn't."
-                self._finding = Finding("conversion", text, _AVOID, divergence.first_draw(program))
+                self._finding = Finding("conversion", text, _AVOID, draw)
         elif self._program_is_wrong(program):
             self._finding = Finding("capture", _WRONG_PROGRAM, _LEAVES_TORCH)
             self._blame_guards(guards)
