@@ -1,1 +1,3 @@
-"""OpenMMLab: the model source `mmengine:CONFIG`."""
+from mmrewrite.libraries.openmmlab.imports import import_codebase
+
+__all__ = ["import_codebase"]

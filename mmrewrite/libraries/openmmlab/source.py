@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from mmrewrite import ConfigError, plugins
-from mmrewrite.plugins import Example, ModelRequest, SourcedModel, import_library, open_image
+from mmrewrite.libraries.openmmlab.imports import import_codebase, repair_imports
+from mmrewrite.plugins import Example, ModelRequest, SourcedModel, open_image
 
 
 def _recognize(module: torch.nn.Module, trust_code: bool) -> SourcedModel | None:
@@ -24,6 +25,7 @@ def from_model_config(request: ModelRequest) -> SourcedModel:
     """Build the config's `model` through mmengine's registry, with its test pipeline."""
     from mmengine.registry import MODELS, DefaultScope
 
+    repair_imports()  # for the config's `custom_imports`
     cfg, notes = plugins.read_model_config(request.name, request.options)
     if not hasattr(cfg.get("model"), "get"):
         raise ConfigError(
@@ -32,7 +34,7 @@ def from_model_config(request: ModelRequest) -> SourcedModel:
         )
     scope = cfg.get("default_scope")
     if scope and scope != "mmengine":
-        import_library(scope)
+        import_codebase(scope)
     model = copy.deepcopy(cfg.model)
     if cfg.get("data_preprocessor") and not model.get("data_preprocessor"):
         model["data_preprocessor"] = cfg.data_preprocessor  # as mmengine's Runner does
