@@ -18,6 +18,8 @@ from mmrewrite.core.rule import DEFAULT, Rule
 from mmrewrite.core.targets import LibraryAbsent, TargetMissing
 from mmrewrite.errors import ConfigError, RuleError, did_you_mean
 
+_REPLAY = "a replay"  # the pattern that the report gives for a rule which the check switched off
+
 # Stored configs disable rules by `module.name`, so a module that moves keeps its former name too.
 _FORMER_MODULES = {
     "mmrewrite.libraries.": "mmrewrite.rules.",
@@ -75,6 +77,14 @@ def tier_of(rule: Rule) -> Tier:
     return plugin.tier if plugin else Tier.USER
 
 
+def left_out_of_replay(plan: Plan, env: Environment) -> list[Rule]:
+    """Return the users' and plugins' rules that only `env.without` keeps from applying."""
+    records = (record for rule in plan.report.rules.values() for record in rule.targets)
+    rules = (r.rule for r in records if r.status == "disabled" and repr(_REPLAY) in r.reason)
+    theirs = (rule for rule in rules if tier_of(rule) is not Tier.BUILTIN)
+    return [rule for rule in theirs if not _unmet_condition(rule, env)]
+
+
 def _check_backend(rules: Sequence[Rule], backend: str) -> None:
     if backend == DEFAULT or backend in BACKENDS:
         return
@@ -87,7 +97,7 @@ def _check_backend(rules: Sequence[Rule], backend: str) -> None:
 def _disabled(rules: Sequence[Rule], env: Environment) -> dict[tuple[str, str], str]:
     """Map each definition that is switched off to the pattern that did it."""
     names = unique_names(rules) if env.disable else {}
-    disabled = dict.fromkeys(env.without, "a replay")
+    disabled = dict.fromkeys(env.without, _REPLAY)
     for pattern in env.disable:
         matches = [d for d, name in names.items() if _matches(name, pattern)] or [
             rule.definition

@@ -13,7 +13,7 @@ from mmrewrite.core.conditions import Checker
 from mmrewrite.core.environment import Environment
 from mmrewrite.core.plugins import Tier
 from mmrewrite.core.registry import Body
-from mmrewrite.core.selection import tier_of
+from mmrewrite.core.selection import left_out_of_replay, tier_of
 from mmrewrite.core.targets import TargetMissing
 from mmrewrite.rewriters.context import current_activation
 from mmrewrite.rewriters.sites import site_of
@@ -64,9 +64,15 @@ def replaces(function: str, *, uses: str) -> Callable[[Body], Body]:
     return declare
 
 
-def overridden_targets() -> list[str]:
-    """Return the targets, as dotted names, of the users' and plugins' rules now in force."""
+def overridden_targets(replayed: bool = False) -> list[str]:
+    """Return the targets, as dotted names, of the users' and plugins' rules now in force.
+
+    With `replayed`, so are those that the check has switched off to run the original model.
+    """
     activation = current_activation()
-    selected = activation.plan.bindings.values() if activation else ()
-    rules = (binding.rule for bindings in selected for binding in bindings)
+    if activation is None:
+        return []
+    rules = [binding.rule for each in activation.plan.bindings.values() for binding in each]
+    if replayed:
+        rules += left_out_of_replay(activation.plan, activation.env)
     return [rule.label for rule in rules if tier_of(rule) is not Tier.BUILTIN]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from mmrewrite.config.documents import literal, read_text
 from mmrewrite.core.annotations import signature_of
+from mmrewrite.core.registry import all_rules
 from mmrewrite.deploy.sources.base import Example, Size, SourcedModel
 from mmrewrite.deploy.sources.checkpoints import require_file
 from mmrewrite.deploy.sources.images import IMAGE_SUFFIXES, plain_images
@@ -58,6 +59,8 @@ def read_inputs(
         for p in signature.parameters.values()
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
+    if _has_new_forward(model.module):
+        signature = _with_defaults(signature)
     required = [p for p in parameters if signature.parameters[p].default is signature.empty]
     items = [_classify(text, parameters) for text in given]
     example = Example()
@@ -169,6 +172,21 @@ def prepare(model: SourcedModel, kind: str, batch: Sequence[Any], size: Size | N
         f"The input {batch[0][:60]!r} is neither a file nor a shape such as 1x3x224x224, and the "
         "model has no tokenizer to read it as text."
     )
+
+
+def _has_new_forward(module: object) -> bool:
+    """A rule that changes what `forward` does may well take fewer arguments."""
+    methods = tuple(f".{each.__name__}.forward" for each in type(module).__mro__)
+    return any(rule.changes_results and rule.label.endswith(methods) for rule in all_rules())
+
+
+def _with_defaults(signature: inspect.Signature) -> inspect.Signature:
+    """Make every parameter but the first optional."""
+    given = list(signature.parameters.values())
+    for index, each in enumerate(given):
+        if index and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            given[index] = each.replace(default=None)
+    return signature.replace(parameters=given)
 
 
 def _joined(example: Example, part: Example, name: str | None) -> Example:

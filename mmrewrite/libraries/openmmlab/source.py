@@ -78,9 +78,12 @@ def _sample(
     if not pipeline:
         pixels = torch.from_numpy(np.array(open_image(path, size)))
         return {"inputs": pixels.permute(2, 0, 1).flip(0).contiguous()}  # OpenMMLab reads BGR
-    open_image(path)  # for a clear error, where the pipeline would give an obscure one
+    image = open_image(path)  # for a clear error, where the pipeline would give an obscure one
+    given = {"img_path": str(path), "img_id": 0}
+    if scope == "mmpose":  # a top-down model crops a person's box, here the whole image
+        given |= {"bbox": np.float32([[0, 0, *image.size]]), "bbox_score": np.ones(1, np.float32)}
     with DefaultScope.overwrite_default_scope(scope):
-        return Compose(pipeline)({"img_path": str(path), "img_id": 0})
+        return Compose(pipeline)(given)
 
 
 def _batched(inputs: Any, size: tuple[int, int] | None) -> Any:

@@ -32,8 +32,8 @@ class TaskIs(Checker):
         return getattr(task, "value", task) == self.task and not section.get("raw_outputs")
 
 
-def outputs_of(task: str, base: str) -> Callable[[Outputs], Outputs]:
-    """Decorate the function that gives `task`'s outputs for every model of the class `base`.
+def outputs_of(task: str, *bases: str) -> Callable[[Outputs], Outputs]:
+    """Decorate the function that gives `task`'s outputs for every model of the classes `bases`.
 
     The check's reference runs it too, with no other rule, and so gets the unrewritten `predict`.
     """
@@ -48,13 +48,14 @@ def outputs_of(task: str, base: str) -> Callable[[Outputs], Outputs]:
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(rule, name, getattr(outputs, name))
         options: dict[str, Any] = {"extra_checkers": TaskIs(task), "changes_results": True}
-        FUNCTION_REWRITERS.register_rewriter(f"{base}.forward", **options)(rule)
+        for base in bases:
+            FUNCTION_REWRITERS.register_rewriter(f"{base}.forward", **options)(rule)
         return outputs
 
     return declare
 
 
 def _has_own_rule(model: Any) -> bool:
-    """A user's rule on a subclass's `forward` expects the raw outputs from its original."""
+    """A user's rule on `forward` expects the raw outputs from its original, as does its check."""
     methods = tuple(f".{each.__name__}.forward" for each in type(model).__mro__)
-    return any(f".{target}".endswith(methods) for target in overridden_targets())
+    return any(f".{target}".endswith(methods) for target in overridden_targets(replayed=True))
