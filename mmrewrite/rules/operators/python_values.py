@@ -94,3 +94,9 @@ def unravel_any_shape(origin: Any, indices: torch.Tensor, shape: Any) -> Any:
         coordinates.append(indices.long() % size)
         indices = indices.long() // size
     return tuple(reversed(coordinates))
+
+
+@capture("torch._shape_as_tensor")
+def shape_as_tensor(origin: Any, x: torch.Tensor) -> torch.Tensor:
+    """The kernel reads the sizes as plain numbers."""
+    return torch.tensor(list(x.shape), dtype=torch.int64, device="cpu")
