@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmrewrite.capture.sizes.derived_sizes import derived_size, example_of, untraced
     from mmrewrite.checking.lazy_attributes import register_lazy_attributes
     from mmrewrite.core.conditions import Checker
+    from mmrewrite.core.sections import add_note
     from mmrewrite.deploy.sources.base import (
         Example,
         ModelRequest,
@@ -54,6 +55,7 @@ __all__ = [
     "Task",
     "TaskFiles",
     "TaskPart",
+    "add_note",
     "batch_images",
     "derived_size",
     "did_you_mean",

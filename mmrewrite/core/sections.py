@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+NOTE = "Note"  # the title of a section that the report lists among its notes
+
 
 @dataclass(frozen=True)
 class Panel:
@@ -46,6 +48,11 @@ def add_section(section: Section) -> bool:
         return False
     sections.append(section)
     return True
+
+
+def add_note(text: str) -> None:
+    """Add a sentence to the notes of the export under way, once. Outside an export, do nothing."""
+    add_section(Section(NOTE, [text]))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from mmrewrite.checking.results import FAILED, PASSED
 from mmrewrite.config import DeployConfig
 from mmrewrite.core.report import RuleRecord, RuleReport
-from mmrewrite.core.sections import Section
+from mmrewrite.core.sections import NOTE, Section
 from mmrewrite.deploy.records import VerifiedFunction
 from mmrewrite.deploy.report import PartReport, Report, Stage
 from mmrewrite.deploy.state import state_section
@@ -23,7 +23,9 @@ def report_on(
     precisions = {verdict.built.function.request.precision for verdict in verdicts}
     precision = "mixed" if request.variant and len(precisions) > 1 else request.precision
     report = Report(type(model).__name__, request.config.backend, precision)
-    report.stages, report.sections = list(_stages(verdicts)), list(sections)
+    report.stages = list(_stages(verdicts))
+    report.sections = [section for section in sections if section.title != NOTE]
+    report.notes += [section.text[0] for section in sections if section.title == NOTE]
     report.notes += request.config.ignored if verdicts[0].built.capture else ()
     for verdict in verdicts:
         built, capture = verdict.built, verdict.built.capture

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import torch
 
 from mmrewrite.core.activation import Lowering
 from mmrewrite.core.selection import Binding
+from mmrewrite.core.targets import TargetMissing, find
 from mmrewrite.errors import RuleError
 from mmrewrite.onnx import exporter as onnx_exporter
 from mmrewrite.onnx import opaque_call
@@ -130,12 +132,27 @@ def _carry_autograd_functions(ruled: dict[type, Binding], lowering: Lowering) ->
     def translate_opaque(tensors: Sequence[Any], number: int) -> Any:
         return calls[number].translate(calls[number], tensors)
 
+    replaced = _replaced_forwards(lowering)
     for function in _subclasses(torch.autograd.Function):
         binding = next((ruled[base] for base in function.__mro__ if base in ruled), None)
-        if binding or hasattr(function, "symbolic"):  # forward, as callers hold `apply` bound
+        has_own = hasattr(function, "symbolic") and function not in replaced
+        if binding or has_own:  # forward, as callers hold `apply` bound
             make = functools.partial(carry, function, binding)
             apply_patch(lowering.undo, TorchPatch.OPAQUE_FUNCTIONS, make, on=function)
     lowering.translations[opaque_call.OPERATOR] = translate_opaque
+
+
+def _replaced_forwards(lowering: Lowering) -> list[Any]:
+    """The classes whose `forward` a capture rule replaces. It stands above their own symbolic."""
+    rules = (
+        binding.rule for some in lowering.activation.plan.bindings.values() for binding in some
+    )
+    owners = []
+    for rule in rules:
+        if rule.options.get("form") == "capture" and rule.label.endswith(".forward"):
+            with contextlib.suppress(TargetMissing):
+                owners.append(find(rule.label, may_import=False).owner)
+    return owners
 
 
 def _subclasses(kind: Any) -> set[Any]:
