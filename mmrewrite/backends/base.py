@@ -42,6 +42,7 @@ class Backend(Loader):
     symmetric_int8: ClassVar[bool] = False  # its Q/DQ must be int8 with a zero point of 0
     bounded_axes: ClassVar[bool] = False  # each dynamic axis needs a largest size
     builds_quickly: ClassVar[bool] = False  # so a trial build can list the operators that it lacks
+    keeps_onnx: ClassVar[bool] = True  # False if ONNX is only a step, and its opset of no concern
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         """Raise `ConfigError` for what this backend can't do. Runs before any slow work."""

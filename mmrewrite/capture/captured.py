@@ -84,3 +84,4 @@ class Capture:
     largest_value: Callable[[Sizes], int]
     conversion_seconds: float | None  # from `program` to `onnx`, if that is how `onnx` was made
     is_traced: bool = False  # TorchScript's tracer made a form, which `program` then says little of
+    opset_node: ir.Node | None = None  # what keeps `onnx` above the opset that was wanted

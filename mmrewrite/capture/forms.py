@@ -27,6 +27,7 @@ from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ExportError
 from mmrewrite.onnx import exporter
+from mmrewrite.onnx.opsets.conversion import lower_opset
 from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.torch_compat.fx_nodes import nodes_of
 from mmrewrite.torch_compat.patches import TorchPatch
@@ -100,6 +101,10 @@ class _Steps:
                 )
             model = exporter.translate(program, lowering, registry, self.call.optimize)
         exporter.rename(model, best.signature, best.symbols.names)
+        if lowering.wanted_opset:
+            positive = [name for name, axis in best.signature.axes.items() if axis.min != 0]
+            model, node = lower_opset(model, lowering.wanted_opset, positive)
+            lowering.opset_node = node or lowering.opset_node
         self.seconds = time.perf_counter() - start
         return model
 
@@ -123,6 +128,7 @@ class _Steps:
             lambda sizes: formula()(sizes) if exported else 0,
             self.seconds if is_onnx else None,
             traced is not None,
+            lowering.opset_node,
         )
 
 

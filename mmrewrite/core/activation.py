@@ -36,6 +36,7 @@ class Lowering:
 
     `exporter` is "dynamo" or "torchscript" for the two ONNX exporters, and "program" when a
     backend takes the `ExportedProgram` itself. A pass returns the program or model to go on with.
+    `opset` is that of the graph that rules see, which is lowered to `wanted_opset` after them.
     Leaving the `with` block undoes whatever was patched for this export.
     """
 
@@ -48,6 +49,8 @@ class Lowering:
     translations: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     onnx_passes: list[Pass] = field(default_factory=list)  # on the onnx_ir.Model
     undo: ExitStack = field(default_factory=ExitStack)
+    wanted_opset: int | None = None
+    opset_node: Any = None  # the ONNX node that needs a higher opset than the wanted one
 
     def __enter__(self) -> Lowering:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +20,11 @@ from mmrewrite.checking.runtime_process import Runtime
 from mmrewrite.checking.statefulness import blame_state
 from mmrewrite.config import DeployConfig, parse_config
 from mmrewrite.core.moved_names import explaining_moved_names
+from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import collecting_sections
 from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.deploy.obstacles import add_further_obstacles
+from mmrewrite.deploy.opsets import capture_for_opset, refuse_higher_opset
 from mmrewrite.deploy.records import (
     BuiltFunction,
     CapturedFunction,
@@ -31,7 +34,7 @@ from mmrewrite.deploy.records import (
 )
 from mmrewrite.deploy.reporting import report_on
 from mmrewrite.deploy.stages.build import build
-from mmrewrite.deploy.stages.capture import FurtherState, capture
+from mmrewrite.deploy.stages.capture import FurtherState
 from mmrewrite.deploy.stages.prepare import prepare, prepare_function
 from mmrewrite.deploy.stages.publish import ExportResult, make_loadable, publish
 from mmrewrite.deploy.stages.verify import unverified, verify
@@ -100,15 +103,16 @@ def export_together(
             for model in dict.fromkeys(request.model for request in requests):
                 models.enter_context(explaining("The model could not be exported", model))
                 models.enter_context(exporting(model))
-            functions, captures = list[PreparedFunction](), []
-            for request in requests:
-                with _naming(request), naming_model(request.model):
-                    functions += prepare(request, staging)
-            for function in functions:
-                with _naming(function.request):
-                    captures.append(_capture(function))
-            built = build(captures, staging)
-            verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
+            for may_trace in (True, False):
+                built = _build(requests, staging, may_trace)
+                verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
+                last = verdicts[-1].built.captured
+                if not (verdicts[-1].error and last and last.has_alternative):
+                    break
+                report_progress("The traced file is wrong. Exporting without the tracer")
+                shutil.rmtree(staging)
+                staging.mkdir()
+                sections.clear()
         further: Sequence[str] = ()
         if finish and not verdicts[-1].error:
             try:
@@ -119,6 +123,18 @@ def export_together(
                 error.report.error = str(error)
                 raise
         return publish(verdicts, report_on(subject, verdicts, sections), folder, check, further)
+
+
+def _build(requests: Sequence[Request], staging: Path, may_trace: bool) -> list[BuiltFunction]:
+    functions, captures = list[PreparedFunction](), []
+    for request in requests:
+        with _naming(request), naming_model(request.model):
+            functions += prepare(request, staging)
+    for function in functions:
+        with _naming(function.request):
+            captures.append(_capture(function, may_trace))
+            refuse_higher_opset(captures[-1])
+    return build(captures, staging)
 
 
 @contextlib.contextmanager
@@ -137,12 +153,12 @@ def _name_part(request: Request, error: Exception) -> None:
         error.args = (f"In the part {request.config.build.stem}: {error}",)
 
 
-def _capture(function: PreparedFunction) -> CapturedFunction:
+def _capture(function: PreparedFunction, may_trace: bool) -> CapturedFunction:
     """A capture sees both sides of each branch, and so may find state that no call has shown."""
     while True:
         try:
             with naming_model(function.request.model):
-                return capture(function)
+                return capture_for_opset(function, may_trace)
         except FurtherState as error:
             known = function.request.known_state
             if error.names <= known:

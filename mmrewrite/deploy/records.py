@@ -42,6 +42,7 @@ class Request:
     variant: Variant | None = None
     conditions: Sequence[str] = ()  # that the sizes of the dynamic axes must satisfy
     known_state: frozenset[str] = frozenset()  # paths to carry, though no call may change them
+    traces: bool = False  # TorchScript's tracer makes the ONNX model
 
     @property
     def precision(self) -> str:
@@ -89,6 +90,14 @@ class CapturedFunction:
     function: PreparedFunction
     capture: Capture
     seconds: float
+    warning: str | None = None
+    has_alternative: bool = False  # it was traced, though `torch.export` takes it too
+
+    @property
+    def opset(self) -> int | None:
+        """The opset of the ONNX file that is delivered, if there is one."""
+        model = self.capture.onnx if self.function.backend.keeps_onnx else None
+        return model.opset_imports.get("") if model else None
 
 
 @dataclass(frozen=True, eq=False)

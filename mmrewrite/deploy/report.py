@@ -44,6 +44,7 @@ class PartReport:
     check: CheckResult = field(default_factory=CheckResult)
     operators: dict[str, int] = field(default_factory=dict)
     custom_operators: dict[str, list[str]] = field(default_factory=dict)
+    opset: int | None = None  # of an ONNX file
 
     def count_operators(self, model: ir.Model | None, program: ExportedProgram | None) -> None:
         """Count the ONNX model's operators if there is one, and otherwise the program's."""
@@ -71,6 +72,7 @@ class PartReport:
             "conditions": signature.conditions,
             "value_ranges": signature.value_ranges,
             "check": dataclasses.asdict(self.check),
+            "opset": self.opset,
             "operators": self.operators,
             "custom_operators": self.custom_operators,
         }

@@ -35,6 +35,9 @@ def report_on(
             entry.check.latency_ms.pop("pytorch", None)
         if state := built.function.state:
             report.sections.append(state_section(verdict.signature, state))
+        if built.captured:
+            entry.opset = built.captured.opset
+            report.notes += filter(None, [built.captured.warning])
         if capture:
             entry.count_operators(capture.onnx, capture.program)
             report.notes += built.artifact.notes

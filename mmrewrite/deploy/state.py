@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmrewrite.capture.forms import ONNX, TORCHSCRIPT
+from mmrewrite.capture.forms import TORCHSCRIPT
 from mmrewrite.capture.signature import to_array, to_file
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.sizes import describe
@@ -23,7 +23,6 @@ from mmrewrite.core.sections import Section
 from mmrewrite.deploy.ranges import inputs_named
 from mmrewrite.deploy.records import PreparedFunction, Request
 from mmrewrite.errors import ConfigError, ExportError, MismatchError, did_you_mean
-from mmrewrite.onnx.exporter import LOWEST_OPSET
 from mmrewrite.quantization.calibration import quantizers_in
 from mmrewrite.runtime.axes import read_axes
 from mmrewrite.runtime.binding import check_shapes
@@ -33,7 +32,7 @@ from mmrewrite.runtime.signature import Signature, TensorSpec
 
 _TRACED_NUMBERS = (
     "The model keeps a Python number in {}, which TorchScript's tracer would fix at one value.{}\n"
-    f"Export to ONNX from opset {LOWEST_OPSET} or to a program, or keep the number in a tensor."
+    "Export to ONNX or to a program, or keep the number in a tensor."
 )
 
 
@@ -124,11 +123,14 @@ def with_state(
 def _require_no_traced_numbers(
     function: PreparedFunction, signature: Signature, state: ModelWithState
 ) -> None:
-    form, layout = function.backend.form(signature), state.layout
-    is_old = (function.request.config.ir.opset_version or LOWEST_OPSET) < LOWEST_OPSET
-    numbers = [s.name for n, s in enumerate(layout.slots) if s.kind and n != layout.selector]
-    if numbers and (form == TORCHSCRIPT or (form == ONNX and is_old)):
+    if (numbers := numbers_in(state)) and function.backend.form(signature) == TORCHSCRIPT:
         raise ExportError(state.refusal(numbers, _TRACED_NUMBERS))
+
+
+def numbers_in(state: ModelWithState) -> list[str]:
+    """Name the Python numbers in a state, which TorchScript's tracer can't carry."""
+    layout = state.layout
+    return [s.name for n, s in enumerate(layout.slots) if s.kind and n != layout.selector]
 
 
 def _require_same_inputs(stored: Signature, state: ModelWithState, tensors: Tensors) -> None:

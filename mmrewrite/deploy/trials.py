@@ -101,7 +101,8 @@ class Trials:
             build=replace(config.build, precision="fp32"),
             ranges={},
         )
-        request = Request(pieces, Inputs(tuple(operands)), config, dynamic_axes)
+        traces = self.function.request.traces
+        request = Request(pieces, Inputs(tuple(operands)), config, dynamic_axes, traces=traces)
         return self._export(prepare_function(request), folder)
 
     @unreported()

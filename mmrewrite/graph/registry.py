@@ -27,8 +27,13 @@ class GraphRewriter:
         self.cfg = activation.env.cfg
         self.backend = activation.env.backend
         self.exporter = lowering.exporter
-        self.opset = lowering.opset
-        self._record = binding.record
+        self.wanted_opset = lowering.wanted_opset or lowering.opset
+        self._record, self._lowering = binding.record, lowering
+
+    @property
+    def opset(self) -> int | None:
+        """The opset of the ONNX graph as a rule sees it. The file's may be lower."""
+        return self._lowering.opset
 
     def note(self, text: str) -> None:
         """Put a remark in the report, such as why a match was left alone."""

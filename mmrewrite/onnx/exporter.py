@@ -26,6 +26,7 @@ from torch.onnx._internal.exporter import (
 
 from mmrewrite.core.activation import Lowering, run_passes
 from mmrewrite.onnx import optimizer
+from mmrewrite.onnx.opsets.conversion import newest_need
 from mmrewrite.onnx.python_floats import skip_roundings
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat import torchlib
@@ -159,9 +160,10 @@ def translate(
 ) -> ir.Model:
     """Translate a decomposed program, optimize it, and run the rules' passes."""
     result = _to_onnx(_core._exported_program_to_onnx_program, program, registry=registry)
-    result.model = _core.onnxscript_apis.convert_version(
-        result.model, lowering.opset or DEFAULT_OPSET
-    )
+    opset, need = lowering.opset or DEFAULT_OPSET, newest_need(result.model)
+    if need.opset > opset:
+        lowering.opset, lowering.opset_node = need
+    result.model = _core.onnxscript_apis.convert_version(result.model, max(opset, need.opset))
     if optimize:
         optimizer.optimize(result.model)
     return run_passes(lowering.onnx_passes, result.model)

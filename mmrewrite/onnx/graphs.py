@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -56,7 +56,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     if found is None:
         return default
-    return tuple(found.value) if isinstance(found.value, Sequence) else found.value
+    return tuple(found.value) if isinstance(found.value, (list, tuple)) else found.value
 
 
 def is_float32(value: ir.Value) -> bool:

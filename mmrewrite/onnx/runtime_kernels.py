@@ -147,3 +147,23 @@ def _infer_dtypes(node: ir.Node, outputs: list[str], bound: Any, allowed: Allowe
             value.dtype = bound[variable]
         elif len(only := allowed(variable) - {None}) == 1:
             value.dtype = next(iter(only))
+
+
+def fit_older_opset(node: ir.Node, opset: int) -> bool:
+    """Cast around a node whose dtypes `opset` lacks. Return whether it then computes the same."""
+    schema = _schema(node.op_type, opset)
+    if schema is None:
+        return False
+    if not all(cast.exact for cast in _fit(node, *schema)):
+        return False
+    listed = onnx.defs.get_schema(node.op_type, opset).type_constraints
+    names = {each.type_param_str: each.allowed_type_strs for each in listed}
+    for values, variables in zip((node.inputs, node.outputs), schema[:2], strict=True):
+        for index, value in enumerate(values):
+            variable = variables[min(index, len(variables) - 1)]
+            if value is not None and value.dtype is not None and variable in names:
+                name = f"tensor({value.dtype.name.lower()})"
+                is_sequence = isinstance(value.type, ir.SequenceType)
+                if (f"seq({name})" if is_sequence else name) not in names[variable]:
+                    return False
+    return True

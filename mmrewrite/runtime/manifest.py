@@ -46,6 +46,7 @@ class Part:
     is_cut: bool = False  # it is not the model, but a piece of it or a step beside it
     initial_state: str | None = None  # a file with an array for each input of the state
     variant: Variant | None = None  # its place in a pipeline
+    opset: int | None = None  # of an ONNX file
 
     @property
     def files(self) -> list[str]:

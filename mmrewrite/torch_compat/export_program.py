@@ -122,3 +122,9 @@ def runnable(program: ExportedProgram) -> torch.fx.GraphModule:
     module = program.module(check_guards=False)
     module._forward_pre_hooks.clear()
     return module
+
+
+def has_control_flow(program: ExportedProgram) -> bool:
+    """Blocks under `no_grad` or `autocast` are subgraphs too, but they always run."""
+    names = (name for name, _ in program.graph_module.named_modules())
+    return any(name and not name.rpartition(".")[2].startswith("submod_") for name in names)

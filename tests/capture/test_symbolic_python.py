@@ -15,6 +15,8 @@ from torch import nn, randn, tensor
 
 import mmrewrite
 
+pytestmark = pytest.mark.usefixtures("old_opsets_are_traced")
+
 ROWS = [{0: "rows"}, None]
 TRACER = {"onnx_config": {"opset_version": 17}}
 SCALES = {"1": 2.0, "40": 3.0}

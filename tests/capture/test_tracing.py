@@ -10,6 +10,8 @@ from torch import nn
 
 import mmrewrite
 
+pytestmark = pytest.mark.usefixtures("old_opsets_are_traced")
+
 OPSET_11 = {"onnx_config": {"opset_version": 11}}
 ROWS = [{0: "rows"}]
 

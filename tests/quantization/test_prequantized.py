@@ -314,13 +314,10 @@ def test_a_quantized_result_is_refused(deploy):
         deploy(model, torch.randn(2, 8), check=False)
 
 
-def test_below_opset_18_a_dynamic_layer_is_refused(deploy):
-    with pytest.raises(ExportError, match="linear_dynamic"):
-        deploy(
-            ao.quantize_dynamic(mlp()),
-            torch.ones(2, 16),
-            cfg={"onnx_config": {"opset_version": 17}},
-        )
+def test_a_dynamic_layer_at_an_old_opset(deploy):
+    cfg = {"onnx_config": {"opset_version": 17}}
+    report = deploy(ao.quantize_dynamic(mlp()), torch.randn(2, 16), cfg=cfg).report
+    assert (report.status, report.parts[0].opset) == ("passed", 17)
 
 
 def test_a_float_model_that_is_ready_for_torch_ao_is_still_calibrated(deploy):

@@ -268,12 +268,12 @@ def test_what_no_file_can_follow_is_refused_with_its_line(tmp_path, make, words)
     assert not (tmp_path / "out").exists()
 
 
-def test_a_traced_file_takes_phases_and_refuses_numbers(tmp_path):
+def test_a_traced_file_takes_phases_and_refuses_numbers(tmp_path, old_opsets_are_traced):
     old = {"onnx_config": {"opset_version": 17}}
     export(model := Peak(), tmp_path, cfg=old, check=False)
     assert_follows(tmp_path, model)
     with pytest.raises(ExportError, match=r"Python number in offset(?s:.*)self\.offset = end"):
-        export(Table(), tmp_path, cfg=old)
+        export(Table(), tmp_path, backend="torchscript")
 
 
 def test_offsets_as_positions_give_what_slices_do():

@@ -37,6 +37,7 @@ class OpenVino(Backend):
     setting_names = ("device",)
     integer_bits = 32
     builds_quickly = True
+    keeps_onnx = False
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)

@@ -1,4 +1,4 @@
-"""Capture with the TorchScript tracer: for ONNX below opset 18, and for TorchScript itself."""
+"""Capture with the TorchScript tracer: for TorchScript, and as a second choice for old opsets."""
 
 from __future__ import annotations
 

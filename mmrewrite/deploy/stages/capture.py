@@ -12,13 +12,13 @@ from mmrewrite.capture.flat_model import ModelCall
 from mmrewrite.capture.forms import FORMS, ONNX, RAW_PROGRAM, TORCHSCRIPT, capture_as
 from mmrewrite.capture.signature import to_file
 from mmrewrite.capture.state.layout import Unforeseen
-from mmrewrite.core.activation import Lowering
+from mmrewrite.core.activation import Activation, Lowering
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.rule import Definition
 from mmrewrite.deploy.records import CapturedFunction, PreparedFunction
 from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.onnx.exporter import DEFAULT_OPSET, LOWEST_OPSET
-from mmrewrite.rewriters.context import current_activation
+from mmrewrite.rewriters.context import RewriterContext, current_activation
 
 # By IR: the form that a backend which declares none must get, and those that it gets if possible.
 _UNDECLARED = {
@@ -45,29 +45,28 @@ def capture(
     form: str | None = None,
     without: Collection[Definition] = (),
     within: Callable[[], AbstractContextManager[None]] = nullcontext,
+    context: RewriterContext | None = None,
 ) -> CapturedFunction:
     """Capture `function`, and leave the model as it was.
 
     To look for a fault, the check asks for another `form` than the backend's, or `without` rules.
-    `within` makes a block that is entered once the rules are on.
+    `within` makes a block that is entered once the rules are on. A caller that gives the request's
+    `context` can read its report after an error too.
     """
     start, request, state = time.perf_counter(), function.request, function.reference.state
     options, ir = request.config.ir, BACKENDS[function.backend.name].ir
     wanted = form or _declared_form(function)
     wanted, extras = (wanted, []) if wanted else _UNDECLARED.get(ir, _UNDECLARED["program"])
-    opset = options.opset_version or DEFAULT_OPSET
-    exporter = "dynamo" if opset >= LOWEST_OPSET else "torchscript"
     tensors = tuple(
         to_file(tensor).clone(memory_format=torch.contiguous_format)
         for tensor in function.capture_tensors
     )
     state.restore()  # the functions of a cut model share its attributes
     try:
-        with request.context(without), within():
+        with context or request.context(without), within():
             activation = current_activation()
             assert activation is not None
-            target = (exporter, opset) if "onnx" in (ir, wanted) else ("program", None)
-            with Lowering(activation, *target) as lowering:
+            with _lowering(activation, function, "onnx" in (ir, wanted)) as lowering:
                 call = ModelCall(
                     lowering,
                     request.example,
@@ -87,6 +86,17 @@ def capture(
     if form is None:
         _require_outputs_of_task(function, len(result.captured.signature.given_outputs))
     return CapturedFunction(function, result, time.perf_counter() - start)
+
+
+def _lowering(activation: Activation, function: PreparedFunction, is_onnx: bool) -> Lowering:
+    wanted = function.request.config.ir.opset_version or DEFAULT_OPSET
+    if not is_onnx:
+        return Lowering(activation, "program")
+    if function.request.traces:
+        return Lowering(activation, "torchscript", wanted)
+    if wanted < LOWEST_OPSET and not function.backend.keeps_onnx:
+        wanted = DEFAULT_OPSET
+    return Lowering(activation, "dynamo", max(wanted, LOWEST_OPSET), wanted_opset=wanted)
 
 
 def _declared_form(function: PreparedFunction) -> str | None:

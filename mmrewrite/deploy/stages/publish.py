@@ -57,6 +57,10 @@ def publish(
             raise verdict.error
     for text in filter(None, (verdict.narrowing for verdict in verdicts)):
         warnings.warn(text, stacklevel=6)
+    for captured in (verdict.built.captured for verdict in verdicts):
+        if captured and captured.warning:
+            name = captured.function.name
+            warnings.warn(f"{name} has opset {captured.opset}. {captured.warning}", stacklevel=6)
     if was_checked:
         announce_gaps(report, verdicts[0].built.function.request.config, stacklevel=7)
     report_progress("Writing the work directory")
@@ -97,6 +101,7 @@ def _part(verdict: VerifiedFunction) -> Part:
         function.request.is_piece,
         initial_state_file(function),
         function.request.variant,
+        verdict.built.captured.opset if verdict.built.captured else None,
     )
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch.export import ExportedProgram
 
 from mmrewrite.capture.locations import at, line_of_model
 from mmrewrite.capture.speedups.allocator import reusing_freed_memory
@@ -44,7 +43,7 @@ from mmrewrite.deploy.records import BuiltFunction, VerifiedFunction
 from mmrewrite.errors import ExportError, MismatchError, RewriteError, summarize
 from mmrewrite.runtime.loader import NotRunnable
 from mmrewrite.runtime.signature import Signature
-from mmrewrite.torch_compat.export_program import has_data_dependent_sizes
+from mmrewrite.torch_compat.export_program import has_control_flow, has_data_dependent_sizes
 
 if TYPE_CHECKING:
     from mmrewrite.deploy.trials import Trials
@@ -214,7 +213,7 @@ class _Verifier:
             assumptions = self.trials.assumptions_at(sizes) if sizes else []
         branches = Branches.of(program, function.reference) if program else None
         streams = self._streams(prober, bool(branches))
-        follows = not program or has_data_dependent_sizes(program) or _has_control_flow(program)
+        follows = not program or has_data_dependent_sizes(program) or has_control_flow(program)
         return Check(
             prober,
             list(assumptions),
@@ -275,9 +274,3 @@ class _Verifier:
                 if not any(compare_roughly(a, b, tolerance_for(a.dtype)).problem for a, b in pairs):
                     return context.report
         return RuleReport()
-
-
-def _has_control_flow(program: ExportedProgram) -> bool:
-    """Blocks under `no_grad` or `autocast` are subgraphs too, but they always run."""
-    names = (name for name, _ in program.graph_module.named_modules())
-    return any(name and not name.rpartition(".")[2].startswith("submod_") for name in names)

@@ -64,7 +64,7 @@ class Attention:
 @GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=100, extra_checkers=Optimizing())
 def fuse_attention(rewriter: GraphRewriter, model: ir.Model) -> int:
     count = 0
-    if model.opset_imports.get("", 0) < 15:  # for Softmax's axis and Shape's range
+    if (rewriter.wanted_opset or model.opset_imports[""]) < 15:  # meant for older runtimes
         return 0
     for node in list(model.graph):
         found = _match(node) if is_op(node, "MatMul") else None

@@ -222,8 +222,6 @@ def resample_by_computed_factors(
 
 @translation("grid_sampler_3d grid_sampler", when=lambda call: call.input.ndim == 5)
 def sample_volume(g: Builder, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Any:
-    if g.opset < 20:
-        raise NotImplementedError("Sampling a volume needs opset_version 20 or later.")
     return g.op(
         "GridSample",
         x,

@@ -1,0 +1,1 @@
+"""Bring an ONNX model to the lowest opset, from a wanted one up, that has all its nodes."""
