@@ -18,6 +18,7 @@ from typing import Any
 
 from mmrewrite.config import values
 from mmrewrite.config.documents import parse_document, read_text
+from mmrewrite.config.packages import finding_packages, packaged_config
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.plugins import load_plugins
 from mmrewrite.errors import ConfigError, RewriteError, did_you_mean, summarize
@@ -60,7 +61,8 @@ def _read(name: str) -> tuple[dict[str, Any], str, Path]:
         copies = _Copies(Path(scratch))
         path = copies.locate(name, Path())
         try:
-            read = Config.fromfile(str(copies.of(path)), import_custom_modules=False)
+            with finding_packages():
+                read = Config.fromfile(str(copies.of(path)), import_custom_modules=False)
         except RewriteError:
             raise
         except RecursionError as error:
@@ -98,6 +100,8 @@ class _Copies:
             if path.suffix.lower() not in SUFFIXES:
                 raise ConfigError(f"{path} is not a config: use {', '.join(SUFFIXES)}.")
             return path
+        if "::" in name:
+            return packaged_config(name)
         builtin = builtin_configs()
         if name in builtin:
             return builtin[name]
@@ -169,7 +173,7 @@ class _Copies:
 
     def _bases(self, given: object, chain: tuple[Path, ...]) -> list[str]:
         return [
-            name  # "package::path" is mmengine's to find
+            name  # mmengine takes the package of "package::path" for the base's scope
             if "::" in name
             else str(self.of(self.locate(name.replace("\\", "/"), chain[-1].parent), chain))
             for name in values.read(values.List[values.Name], given, f"{chain[-1]}: _base_")
