@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 OLDEST_TORCH := $(shell sed -n 's/^ *torch>=\(.*\),.*/\1/p' setup.cfg)
+MMPOSE := mmpose==1.3.2
 CORE_TESTS := $(addprefix tests/,acceptance core rewriters compat)
 
 .PHONY: help demo test test-slow test-all runtime-env test-oldest test-newest lint clean
@@ -16,7 +17,7 @@ demo: $(VENV)/.core  ## Install into .venv, then export, check and run a model o
 test: $(VENV)/.test  ## Install into .venv, then run the tests; absent backends are skipped
 	$(PYTEST)
 
-test-all: $(VENV)/.backends runtime-env  ## The same, with every backend that runs on a CPU
+test-all: $(VENV)/.backends runtime-env  ## The same, with every CPU backend and model library
 	RUNTIME_PYTHON=$(VENV)-runtime/bin/python $(PYTEST)
 
 runtime-env:  ## Install the runtime alone, without torch, into .venv-runtime
@@ -60,5 +61,6 @@ $(VENV)/.test: setup.cfg | $(BIN)/python
 	@touch $(VENV)/.core $@
 
 $(VENV)/.backends: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[test,cpu-backends]"
+	$(BIN)/python -m pip install -e ".[test,cpu-backends,openmmlab,ultralytics]"
+	$(BIN)/python -m pip install --no-deps $(MMPOSE)
 	@touch $(VENV)/.core $(VENV)/.test $@

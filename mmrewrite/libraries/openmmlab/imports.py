@@ -17,7 +17,11 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from mmrewrite.plugins import import_library
+from mmrewrite import ConfigError
+from mmrewrite.plugins import import_library, summarize
+
+_CODEBASES = ("mmcv", "mmdet", "mmocr", "mmpose", "mmpretrain", "mmseg")
+_INSTALL = 'pip install ".[openmmlab]" && pip install --no-deps mmpose==1.3.2'
 
 _REPAIRS: dict[str, Callable[[ModuleType], contextlib.AbstractContextManager[None]]] = {}
 
@@ -29,7 +33,15 @@ def import_codebase(name: str) -> ModuleType:
     compiled operators, the common ones are supplied for inference.
     """
     repair_imports()
-    return import_library(name)
+    if name not in _CODEBASES:
+        return import_library(name)
+    try:
+        return importlib.import_module(name)
+    except (ImportError, AssertionError) as error:  # they assert each other's versions
+        raise ConfigError(
+            f"This model needs {name}, which failed to import ({summarize(error)}). "
+            f"In a clone of mmrewrite, install a working set with: {_INSTALL}"
+        ) from error
 
 
 def repair_imports() -> None:
