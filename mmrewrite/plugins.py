@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mmrewrite.deploy.sources.factories import read_model_config
     from mmrewrite.deploy.sources.images import batch_images
     from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart
+    from mmrewrite.deploy.tasks.images.steps import ImageSteps
     from mmrewrite.deploy.tasks.images.tasks import ImageClassifier, ImageSegmenter, ObjectDetector
     from mmrewrite.errors import did_you_mean, summarize
     from mmrewrite.rules.conditions import overridden_targets, replaces
@@ -46,6 +47,7 @@ __all__ = [
     "Example",
     "ImageClassifier",
     "ImageSegmenter",
+    "ImageSteps",
     "ModelRequest",
     "NotRunnable",
     "ObjectDetector",

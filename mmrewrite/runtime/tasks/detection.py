@@ -10,6 +10,7 @@ import numpy as np
 
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.tasks.classification import label_of
+from mmrewrite.runtime.tasks.masks import Pasting
 from mmrewrite.runtime.tasks.vision import ImageTask
 
 _MOST_LINES = 12
@@ -24,7 +25,7 @@ class Detection(TypedDict):
 
 
 def detections(
-    labels: Sequence[str], found: Mapping[str, np.ndarray], threshold: float
+    labels: Sequence[str], found: Mapping[str, np.ndarray], threshold: float, pasting: Pasting
 ) -> list[Detection]:
     """Return those that score above `threshold`, best first, from arrays with a row for each."""
     if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= threshold <= 1:
@@ -37,7 +38,7 @@ def detections(
             "box": found["boxes"][row].tolist(),
         }
         if "masks" in found:
-            each["mask"] = (found["masks"][row, 0] > 0.5).astype(np.uint8).tolist()
+            each["mask"] = pasting.mask(found, row).tolist()
         if "keypoints" in found:
             each["keypoints"] = found["keypoints"][row].tolist()
         result.append(each)
@@ -51,7 +52,7 @@ class ObjectDetection(ImageTask):
         outputs = self.network(image)
         found = self._postprocess(image, **outputs) if self._outputs else outputs["output"][0]
         least = self.settings["threshold"] if threshold is None else threshold
-        return detections(self.labels, found, least)
+        return detections(self.labels, found, least, Pasting.of(image, self.settings))
 
     def difference(self, expected: Sequence[Detection], actual: Sequence[Detection]) -> float:
         """Return how far the worst detection is from its match, or else from the threshold."""

@@ -35,8 +35,13 @@ class ImageTask(Task):
 
 
 def used_outputs(result: Any, names: list[str]) -> dict[str, Any]:
-    """Return some entries of a network's result, or the whole, named as they are in its file."""
-    return {name: result[name] for name in names} if names else {"output": result}
+    """Return some entries of a network's dict, or the first items of its tuple, or the whole."""
+    if not names:
+        return {"output": result}
+    if isinstance(result, Mapping):
+        return {name: result[name] for name in names}
+    items = result if isinstance(result, (tuple, list)) else [result]
+    return dict(zip(names, items[: len(names)], strict=True))
 
 
 class ImageClassification(ImageTask, Classification):

@@ -27,6 +27,7 @@ from mmrewrite.deploy.tasks.images.resampling import (
     pillow_reorders,
 )
 from mmrewrite.deploy.tasks.images.sizing import Sides, SizeRule
+from mmrewrite.deploy.tasks.images.steps import ImageSteps
 from mmrewrite.errors import ExportError
 
 Transform = Callable[[Image.Image], Tensor]  # to C x H x W
@@ -71,6 +72,19 @@ def measure(transform: Transform, longest: int | None = None) -> Preprocessing:
         if found := _confirmed(replace(steps, anchor=anchor), pairs):
             return found
     raise _unknown("does more than resize, crop, pad and normalise")
+
+
+def require_same_pixels(
+    steps: ImageSteps, transform: Transform, images: Sequence[np.ndarray]
+) -> None:
+    """Raise `ExportError` unless the steps that a library states give its transform's values."""
+    black, white = (steps(torch.full((*sizing.SQUARE, 3), n).byte())[0] for n in (0, 255))
+    level = (white - black).abs().amax((1, 2), keepdim=True) / 255
+    for image in images:
+        actual, expected = steps(torch.tensor(image))[0], transform(Image.fromarray(image))
+        if actual.shape != expected.shape or ((actual - expected).abs() > _LEVELS * level).any():
+            height, width, _ = image.shape
+            raise _unknown(f"differs from its stated steps on an image of {width}x{height}")
 
 
 def _unknown(deed: str) -> ExportError:

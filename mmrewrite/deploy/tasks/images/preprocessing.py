@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mmrewrite.capture.sizes.derived_sizes import derived_size
 from mmrewrite.deploy.tasks.images.resampling import FixedPoint
-from mmrewrite.deploy.tasks.images.sizing import TALL, WIDE, Sides, SizeRule
+from mmrewrite.deploy.tasks.images.sizing import TALL, WIDE, Sides, SizeRule, sides_of
 
-_MOST_ASPECT = 20
+ASPECT_LIMITS = ("height <= 20 * width", "width <= 20 * height")
 
 # From how much larger than the canvas the image is, to the row and column where the canvas starts.
 ANCHORS: Mapping[str, Callable[[Tensor], Tensor]] = {
@@ -44,7 +44,7 @@ class Preprocessing:
 
     def __call__(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """From `uint8` H x W x 3, return the C x H x W values, and which of them are no padding."""
-        size, rows, columns = self._places(image.shape[:2])
+        size, rows, columns = self._places(image)
         inside = ((rows >= 0) & (rows < size[0]))[:, None] & (columns >= 0) & (columns < size[1])
         places = [torch.minimum(x.clamp(min=0), size[n] - 1) for n, x in enumerate((rows, columns))]
         pixels = _grey(image) if self.channels is None else image
@@ -70,12 +70,12 @@ class Preprocessing:
         is_cropped_first = self.canvas and isinstance(self.resample, FixedPoint)
         if not self.resample or is_cropped_first or thin == thinner:
             return []
-        return [f"height <= {_MOST_ASPECT} * width", f"width <= {_MOST_ASPECT} * height"]
+        return list(ASPECT_LIMITS)
 
-    def _places(self, shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def _places(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the resized image's size, and its rows and columns that make the result."""
-        sides = torch.stack([torch.scalar_tensor(side, dtype=torch.float64) for side in shape])
-        size = self.size_rule(sides).clamp(min=1).long()
+        shape = image.shape[:2]
+        size = self.size_rule(sides_of(image)).clamp(min=1).long()
         if self.canvas:
             start = ANCHORS[self.anchor]((size - torch.tensor(self.canvas)).float()).long()
             rows, columns = (torch.arange(n) + start[dim] for dim, n in enumerate(self.canvas))

@@ -18,6 +18,11 @@ SizeRule = Callable[[Tensor], Tensor]
 SQUARE, WIDE, TALL = (101, 101), (32, 512), (512, 32)
 
 
+def sides_of(image: Tensor) -> Tensor:
+    """Return the height and width of an H x W x C image, as a size rule takes them."""
+    return torch.stack([torch.scalar_tensor(side, dtype=torch.float64) for side in image.shape[:2]])
+
+
 def candidates(square: Sides, wide: Sides, tall: Sides, longest: int | None) -> Iterator[SizeRule]:
     """Yield the rules that may have given these sizes. `longest` is the library's stated limit."""
     shorter, box = square[0], (tall[0], wide[1])

@@ -16,15 +16,21 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mmrewrite.capture.inputs import positional_names
+from mmrewrite.capture.sizes.derived_sizes import derived_size
 from mmrewrite.deploy.sources.base import Example
 from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart, require_one_each
-from mmrewrite.deploy.tasks.images.measuring import measure
+from mmrewrite.deploy.tasks.images.measuring import measure, require_same_pixels
 from mmrewrite.deploy.tasks.images.preprocessing import Preprocessing
+from mmrewrite.deploy.tasks.images.sizing import sides_of
+from mmrewrite.deploy.tasks.images.steps import ImageSteps, Placement
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.tasks.classification import Scored, ranked
 from mmrewrite.runtime.tasks.detection import Detection, detections
+from mmrewrite.runtime.tasks.masks import Pasting
 from mmrewrite.runtime.tasks.segmentation import Segments, segments
 from mmrewrite.runtime.tasks.vision import used_outputs
+
+Steps = Preprocessing | ImageSteps
 
 _IMAGE_AXES = {"image": {0: "height", 1: "width"}}
 _CLASSES_AT_ONCE = 8  # as the scores of 150 classes for a 12-megapixel photo take 7 GB
@@ -33,7 +39,9 @@ _CLASSES_AT_ONCE = 8  # as the scores of 150 classes for a 12-megapixel photo ta
 class _ImageTask(SourcedTask):
     """The parts are `preprocess`, `network` and `postprocess`. A library overrides what differs."""
 
-    outputs: Sequence[str] = ()  # those that are used, if the model returns a dict
+    outputs: Sequence[str] = ()  # the entries of a dict that are used, or names for a tuple's
+    output_axes: Mapping[str, Mapping[int, str]] = {}  # those of `outputs` that vary
+    steps: ImageSteps | None = None  # what `transform` does; if None, that is measured
     value_ranges: Mapping[str, tuple[float, float]] = {}  # of the model's inputs
 
     def __init__(
@@ -95,7 +103,7 @@ class _ImageTask(SourcedTask):
         return [example[height // 7 :, : width - width // 3].copy(), *self.examples()[1:]]
 
     def parts(self, example: np.ndarray) -> Mapping[str, TaskPart]:
-        steps, image = measure(self.transform, self.longest_side()), torch.tensor(example)
+        steps, image = self._checked_steps(example), torch.tensor(example)
 
         def preprocess(image: Tensor) -> dict[str, Any]:
             return self.arguments(*steps(image))
@@ -103,7 +111,7 @@ class _ImageTask(SourcedTask):
         raw, limits = Example((image,), dynamic_axes=_IMAGE_AXES), steps.limits()
         arguments = preprocess(image)
         first, *rest = arguments
-        axes = {} if steps.canvas else _axes(arguments)
+        axes = {} if steps.canvas else self.input_axes(arguments)
         network = Example((arguments[first],), {name: arguments[name] for name in rest}, axes)
         outputs = self._used(self.model(*network.args, **network.kwargs))
         last = self._postprocess(image, outputs, steps)
@@ -112,6 +120,16 @@ class _ImageTask(SourcedTask):
             "network": TaskPart(self.model, network, "model", value_ranges=self.value_ranges),
             **({"postprocess": last} if last else {}),
         }
+
+    def input_axes(self, arguments: dict[str, Any]) -> Mapping[str, Mapping[int, Any]]:
+        """Return the network's dynamic axes, as names or `Axis`, where its input's size varies."""
+        return _axes(arguments)
+
+    def _checked_steps(self, example: np.ndarray) -> Steps:
+        if self.steps is None:
+            return measure(self.transform, self.longest_side())
+        require_same_pixels(self.steps, self.transform, [example, *self.check_inputs(example)])
+        return self.steps
 
     def _used(self, result: Any) -> dict[str, Any]:
         return used_outputs(result, list(self.outputs))
@@ -125,8 +143,10 @@ class _ImageTask(SourcedTask):
             )
         return scores
 
-    def _require_whole_image(self, steps: Preprocessing) -> None:
-        """Places are scaled back as if the network had seen the whole image, and nothing else."""
+    def _require_whole_image(self, steps: Steps) -> None:
+        """After measured steps, places are scaled back as if the network saw just the image."""
+        if isinstance(steps, ImageSteps):
+            return
         if steps.reframes() and self._transform:
             raise ConfigError(
                 f"The transform crops or pads, so the results of {self.name} would be misplaced. "
@@ -140,9 +160,7 @@ class _ImageTask(SourcedTask):
             )
 
     @abstractmethod
-    def _postprocess(
-        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
-    ) -> TaskPart | None:
+    def _postprocess(self, image: Tensor, outputs: dict[str, Any], steps: Steps) -> TaskPart | None:
         """Return the last step, given an example and the first step."""
 
 
@@ -163,9 +181,7 @@ class ImageClassifier(_ImageTask):
         logits = self._scores(**self._used(self.call(decoded)))
         return ranked(self.labels, self.activation(logits[0]).numpy(), top_k)
 
-    def _postprocess(
-        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
-    ) -> TaskPart | None:
+    def _postprocess(self, image: Tensor, outputs: dict[str, Any], steps: Steps) -> TaskPart | None:
         def postprocess(**outputs: Tensor) -> dict[str, Tensor]:
             return {"scores": self.activation(self._scores(**outputs)[0])}
 
@@ -175,7 +191,8 @@ class ImageClassifier(_ImageTask):
 class ImageSegmenter(_ImageTask):
     """image-segmentation for a model that maps a batch of images to N x classes x H x W logits.
 
-    These are stretched over the whole image. The arguments are those of `ImageClassifier`.
+    These are stretched over the whole image, less the padding of any `steps`. The model may also
+    give each pixel's class, as N x 1 x H x W integers. The arguments are `ImageClassifier`'s.
     """
 
     name = "image-segmentation"
@@ -184,18 +201,27 @@ class ImageSegmenter(_ImageTask):
     def class_map(self, result: Any, height: int, width: int) -> Tensor:
         """Return the library's class for each pixel, given the model's result."""
         logits = self._scores(**self._used(result))
+        if self.steps:
+            logits = _unpadded(logits, self.steps.placement(torch.tensor([height, width])))
+        if not logits.is_floating_point():
+            return _nearest(logits[0, 0], (height, width))
         return F.interpolate(logits, (height, width), mode="bilinear")[0].argmax(0)
 
     def answer(self, decoded: np.ndarray) -> Segments:
         return segments(self.labels, self.class_map(self.call(decoded), *decoded.shape[:2]).numpy())
 
-    def _postprocess(
-        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
-    ) -> TaskPart | None:
+    def _postprocess(self, image: Tensor, outputs: dict[str, Any], steps: Steps) -> TaskPart | None:
         def postprocess(image: Tensor, **outputs: Tensor) -> dict[str, Tensor]:
-            return {"map": _best_class(self._scores(**outputs), image.shape[:2])}
+            scores = self._scores(**outputs)
+            if self.steps:
+                scores = _unpadded(scores, self.steps.placement(sides_of(image)))
+            if not scores.is_floating_point():
+                return {"map": _nearest(scores[0, 0], image.shape[:2])}
+            return {"map": _best_class(scores, image.shape[:2])}
 
         self._require_whole_image(steps)
+        if self.steps and self.steps.crops():
+            raise ConfigError("The steps crop the image, so some of its pixels would get no class.")
         axes = {} if steps.canvas else _axes(outputs, "rows", "columns")
         return TaskPart(postprocess, Example((image,), outputs, _IMAGE_AXES | axes))
 
@@ -206,10 +232,17 @@ class ObjectDetector(_ImageTask):
     That is a dict for each image, with `boxes` in its pixels, `scores`, `labels`, and any `masks`
     or `keypoints`. For another model, a subclass names its `outputs` and overrides `decode`.
     Detections count if they score above `threshold`, unless a call gives another.
+
+    With `steps`, `decode` gives places in the network's input, which are mapped back to the image.
+    Its `masks` may have any size: each is stretched over its row of `mask_boxes`, or else over the
+    whole input. A mask is where that exceeds `mask_threshold`, and with `crops_masks` in its box.
     """
 
     name = "object-detection"
     threshold = 0.5
+    mask_threshold = 0.5
+    crops_masks = False
+    clips = True  # whether boxes and keypoints are moved into the image, after `steps`
     tolerance = 1e-2  # of a score, or of the size of a box
 
     def decode(self, outputs: dict[str, Any], size: Tensor) -> Mapping[str, Tensor]:
@@ -225,23 +258,50 @@ class ObjectDetector(_ImageTask):
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
-        return {"outputs": list(self.outputs), "threshold": self.threshold}
+        masks = {"mask_threshold": self.mask_threshold, "crops_masks": self.crops_masks}
+        return {
+            "outputs": list(self.outputs),
+            "threshold": self.threshold,
+            **(masks if self.steps else {}),
+        }
+
+    def detect(self, image: np.ndarray) -> Mapping[str, Tensor]:
+        """Return the library's own dict for an RGB image, in the image's pixels."""
+        return self._decoded(self._used(self.call(image)), torch.tensor(image.shape[:2]))
 
     def answer(self, decoded: np.ndarray, threshold: float | None = None) -> list[Detection]:
-        found = self.decode(self._used(self.call(decoded)), torch.tensor(decoded.shape[:2]))
-        arrays = tree_map_only(Tensor, Tensor.numpy, dict(found))
-        return detections(self.labels, arrays, self.threshold if threshold is None else threshold)
+        arrays = tree_map_only(Tensor, Tensor.numpy, dict(self.detect(decoded)))
+        least = self.threshold if threshold is None else threshold
+        return detections(self.labels, arrays, least, Pasting.of(decoded, self.settings))
 
-    def _postprocess(
-        self, image: Tensor, outputs: dict[str, Any], steps: Preprocessing
-    ) -> TaskPart | None:
+    def _decoded(self, outputs: dict[str, Any], size: Tensor) -> dict[str, Tensor]:
+        if self.steps is None:
+            return dict(self.decode(outputs, size))
+        place = self.steps.placement(size)
+        found = dict(self.decode(outputs, place.canvas.long()))
+        if "mask_boxes" in found:
+            found["mask_boxes"] = place.to_image(found["mask_boxes"])
+        elif "masks" in found:
+            whole = F.pad(place.canvas.flip(0).float(), (2, 0))
+            found["mask_boxes"] = place.to_image(whole).expand_as(found["boxes"])
+
+        def moved(points: Tensor) -> Tensor:
+            return place.clipped(place.to_image(points)) if self.clips else place.to_image(points)
+
+        if (points := found.get("keypoints")) is not None:
+            found["keypoints"] = torch.cat([moved(points[..., :2]), points[..., 2:]], -1)
+        return found | {"boxes": moved(found["boxes"])}
+
+    def _postprocess(self, image: Tensor, outputs: dict[str, Any], steps: Steps) -> TaskPart | None:
         def postprocess(image: Tensor, **outputs: Any) -> dict[str, Tensor]:
-            sides = [torch.scalar_tensor(side, dtype=torch.int64) for side in image.shape[:2]]
-            return dict(self.decode(outputs, torch.stack(sides)))
+            return self._decoded(outputs, sides_of(image).long())
 
         self._require_whole_image(steps)
         if self.outputs:
-            return TaskPart(postprocess, Example((image,), outputs, _IMAGE_AXES))
+            axes = {**_IMAGE_AXES, **self.output_axes}
+            return TaskPart(postprocess, Example((image,), outputs, axes))
+        if isinstance(steps, ImageSteps):
+            raise ConfigError("A detector with `steps` must name its `outputs`, and `decode` them.")
         if steps.resample:
             raise ConfigError(
                 "The transform resizes, so the model's boxes are not in the image's pixels. Leave "
@@ -258,6 +318,26 @@ def _axes(
         (f"{name}.0", x[0]) if isinstance(x, list) else (name, x) for name, x in tensors.items()
     )
     return {name: {x.ndim - 2: height, x.ndim - 1: width} for name, x in named}
+
+
+def _unpadded(scores: Tensor, place: Placement) -> Tensor:
+    """Return the part of N x C x H x W scores for the whole input that the image covers."""
+    size = [derived_size(side, None) for side in place.canvas.long()]
+    if scores.is_floating_point():
+        scores = F.interpolate(scores, size, mode="bilinear")
+    for dim, length in enumerate(scores.shape[2:]):
+        count = derived_size(place.extent[dim].round().clamp(min=1).long(), None)
+        lines = torch.arange(count) + place.start[dim].long()
+        scores = scores.index_select(2 + dim, (2 * lines + 1) * length // (2 * size[dim]))
+    return scores
+
+
+def _nearest(classes: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize a map, each pixel taking the class at its centre."""
+    for dim, count in enumerate(size):
+        index = (2 * torch.arange(count) + 1) * classes.shape[dim] // (2 * count)
+        classes = classes.index_select(dim, index)
+    return classes
 
 
 def _best_class(logits: Tensor, size: Sequence[int]) -> Tensor:
