@@ -32,6 +32,7 @@ class BuildOptions:
     stem: str = "end2end"
     precision: str = "fp32"
     settings: Mapping[str, Any] = field(default_factory=dict)
+    single_file: bool = False  # an ONNX file is to hold its weights, if they fit
 
 
 class Backend(Loader):

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from mmrewrite.backends.base import BuildOptions
     from mmrewrite.capture.captured import Captured
     from mmrewrite.capture.locations import Line
 
 # Above this, weights go into a file of their own. That file is written and read without a copy in
 # memory, and has no limit of 2 GB.
 INLINE_BYTES = 32 * 2**20
+# Protobuf reads no more than 2 GiB, of which some is left for the nodes.
+SINGLE_FILE_BYTES = 2**31 - 32 * 2**20
 
 
-def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
+def save_onnx(model: ir.Model, folder: Path, stem: str, single_file: bool = False) -> list[str]:
     """Write the model into `folder`, and return the names of its files."""
     import onnx_ir as ir
 
@@ -29,12 +32,25 @@ def save_onnx(model: ir.Model, folder: Path, stem: str) -> list[str]:
     tensors = [value.const_value for value in weights]
     files = [f"{stem}.onnx"]
     is_external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
-    if is_external or sum(tensor.nbytes for tensor in tensors if tensor is not None) > INLINE_BYTES:
+    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    if single_file and size <= SINGLE_FILE_BYTES:
+        ir.external_data.load_to_model(model)
+    elif is_external or size > INLINE_BYTES:
         files.append(f"{stem}.onnx.data")
         stream_transposed(weights)
         stream_tables(weights)
     ir.save(model, folder / files[0], external_data=files[1] if len(files) > 1 else None)
     return files
+
+
+def notes_on(files: Sequence[str], options: BuildOptions) -> list[str]:
+    """Say so if `save_onnx` was asked for a single file, and had to write two."""
+    if not options.single_file or len(files) == 1:
+        return []
+    return [
+        f"An ONNX file holds at most 2 GB, so the weights are in {files[1]}. "
+        f"Keep that beside {files[0]}."
+    ]
 
 
 def weights_of(model: ir.Model) -> list[ir.Value]:

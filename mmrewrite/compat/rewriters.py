@@ -132,6 +132,34 @@ class Checker(conditions.Checker):
         return type(self).__name__
 
 
+class BackendChecker(Checker):
+    """Holds when the backend is `required_backend`. Unlike `backend=`, `DEFAULT` is no wildcard."""
+
+    def __init__(self, required_backend: str):
+        self.required_backend = Backend.get(required_backend)
+
+    def check(self, env: Any) -> bool:
+        """Say whether `env["backend"]` is the required one."""
+        return bool(env["backend"] == self.required_backend)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.required_backend.value!r})"
+
+
+class IRChecker(Checker):
+    """Holds when the IR is `required_ir`. Unlike `ir=`, `DEFAULT` is no wildcard."""
+
+    def __init__(self, required_ir: str):
+        self.required_ir = IR.get(required_ir)
+
+    def check(self, env: Any) -> bool:
+        """Say whether `env["ir"]` is the required one."""
+        return bool(env["ir"] == self.required_ir)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.required_ir.value!r})"
+
+
 class _Facts(dict[str, Any]):
     """Any other key is a library, and gives its version, or None if it isn't installed."""
 

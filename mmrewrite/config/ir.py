@@ -107,6 +107,7 @@ class IrConfig(Section):
     value_ranges: _ValueRanges = field(default_factory=dict)
     narrow: Flag | None = None  # deliver a file that is right on part of the size range only
     stateful: Flag = False  # carry what the model keeps between calls, as inputs and outputs
+    single_file: Flag | None = None  # keep the weights in the ONNX file; the default with a task
 
     other_keys = ("type", *_FIXED)
 

@@ -47,6 +47,8 @@ _HOMES = {
     "narrow": "onnx_config",
     "stateful": "onnx_config",
     "save_file": "onnx_config",
+    "single_file": "onnx_config",
+    "raw_outputs": "codebase_config",
     "precision": "backend_config",
     "disable": "rewrite_config",
     "strict": "rewrite_config",
@@ -74,6 +76,7 @@ class DeployConfig:
     strict: bool = False  # rewrite_config.strict
     task: str | None = None  # codebase_config.task
     block_plugins: tuple[str, ...] = ()  # rewrite_config.block_plugins
+    raw_outputs: bool = False  # codebase_config.raw_outputs
 
     def with_ranges(self, value_ranges: object, narrow: object = None) -> DeployConfig:
         """Return the config with the keywords of `export` laid over its own keys."""
@@ -136,12 +139,18 @@ def parse_config(cfg: Any, backend: object = None) -> DeployConfig:
     if name not in BACKENDS:
         get_backend(name)  # raises, with the nearest name
     ir = parse_ir(raw, ignored)
-    task = plain_name((raw.get("codebase_config") or {}).get("task"))
+    if ir.single_file and not (BACKENDS[name].ir == "onnx" and get_backend(name).keeps_onnx):
+        ignored.append(f"single_file is not acted on, as the {name} backend writes no ONNX file.")
+    codebase = values.mapping(raw.get("codebase_config"), "codebase_config")
+    task = plain_name(codebase.get("task"))
+    if (is_raw := codebase.get("raw_outputs")) not in (None, True, False):  # rules read it as it is
+        raise ConfigError(f"codebase_config.raw_outputs must be True or False, not {is_raw!r}.")
+    is_single = task is not None if ir.single_file is None else ir.single_file
     return DeployConfig(
         raw,
         name,
         ir,
-        parse_build(raw, name, ir.stem, ignored),
+        replace(parse_build(raw, name, ir.stem, ignored), single_file=is_single),
         parse_ranges(raw, ir.input_names, ignored),
         values.mapping(raw.get("partition_config"), "partition_config") or None,
         values.mapping(raw.get("calib_config"), "calib_config") or None,
@@ -150,6 +159,7 @@ def parse_config(cfg: Any, backend: object = None) -> DeployConfig:
         env.strict,
         None if task is None else str(task),
         env.block_plugins,
+        bool(is_raw),
     )
 
 

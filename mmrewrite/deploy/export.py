@@ -25,6 +25,7 @@ from mmrewrite.core.sections import collecting_sections
 from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.deploy.obstacles import add_further_obstacles
 from mmrewrite.deploy.opsets import capture_for_opset, refuse_higher_opset
+from mmrewrite.deploy.output_axes import name_output_axes
 from mmrewrite.deploy.records import (
     BuiltFunction,
     CapturedFunction,
@@ -134,6 +135,7 @@ def _build(requests: Sequence[Request], staging: Path, may_trace: bool) -> list[
         with _naming(function.request):
             captures.append(_capture(function, may_trace))
             refuse_higher_opset(captures[-1])
+            name_output_axes(captures[-1])
     return build(captures, staging)
 
 

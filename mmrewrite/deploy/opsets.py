@@ -72,9 +72,10 @@ def _prefers_tracer(captured: CapturedFunction) -> bool:
 
 
 def _is_built_in_task(rules: RuleReport) -> bool:
-    """Whether only built-in rules changed the results. Theirs is no code for the tracer."""
-    changers = [record.rule for record in rules.fired() if record.rule.changes_results]
-    return bool(changers) and all(tier_of(rule) is Tier.BUILTIN for rule in changers)
+    """Whether a task's post-processing ran, with no rule of the user's. That is never traced."""
+    fired = [record.rule for record in rules.fired()]
+    is_built_in = all(tier_of(rule) is Tier.BUILTIN for rule in fired)
+    return is_built_in and any(rule.changes_results for rule in fired)
 
 
 def _traced(function: PreparedFunction) -> CapturedFunction | None:

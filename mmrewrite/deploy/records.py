@@ -50,6 +50,11 @@ class Request:
         asked = self.config.build.precision
         return "int8" if asked == "fp32" and self.tolerance is not None else asked
 
+    @property
+    def given_axes(self) -> Any:
+        """The dynamic axes, as the call or else the config has them."""
+        return self.config.ir.dynamic_axes if self.dynamic_axes is None else self.dynamic_axes
+
     def context(self, without: Collection[Definition] = ()) -> RewriterContext:
         """Return a context with the backend's rules, less some."""
         config = self.config

@@ -139,3 +139,37 @@ def test_config_readers():
     assert (compat.get_precision(cfg), compat.get_partition_config(cfg)) == ("FP16", None)
     assert compat.get_backend("ncnn") is Backend.NCNN
     assert compat.get_backend({"backend_config": {"type": "mine"}}).value == "mine"
+
+
+@pytest.mark.parametrize(
+    ("checker", "backends"),
+    [
+        (compat.BackendChecker(Backend.NCNN), ["ncnn"]),
+        (compat.BackendChecker(Backend.DEFAULT), []),
+        (compat.IRChecker(IR.ONNX), ["onnxruntime", "tensorrt"]),
+    ],
+    ids=repr,
+)
+def test_checkers_of_backend_and_ir(checker, backends):
+    FUNCTION_REWRITER.register_rewriter(head, extra_checkers=[checker])(lambda x: None)
+    for backend in ("onnxruntime", "ncnn", "tensorrt"):
+        with RewriterContext(backend=backend):
+            assert (head(X) is None) == (backend in backends)
+    assert checker.check({"backend": Backend.NCNN, "ir": IR.ONNX}) == bool(backends)
+
+
+@pytest.mark.parametrize(
+    ("target", "reached"),
+    [
+        ("torch.add", [False, False, False, True]),
+        ("torch.Tensor.add", [True, True, True, False]),
+        ("torch.Tensor.__add__", [True, True, True, False]),
+        ("torch.Tensor.__radd__", [False, False, False, False]),
+    ],
+)
+def test_which_spellings_of_a_sum_a_rule_meets(target, reached):
+    """As the migration page lists them."""
+    FUNCTION_REWRITER.register_rewriter(target)(lambda x, y: None)
+    with RewriterContext():
+        sums = [X + X, 1 + X, X.add(X), torch.add(X, X)]
+    assert [each is None for each in sums] == reached

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
-from mmrewrite.backends.onnx_files import onnx_at, save_onnx
+from mmrewrite.backends.onnx_files import notes_on, onnx_at, save_onnx
 from mmrewrite.backends.shared_weights import save_together
 from mmrewrite.errors import ConfigError, did_you_mean
 from mmrewrite.runtime.sessions.onnxruntime import open_onnx
@@ -49,13 +49,14 @@ class OnnxRuntime(Backend):
         return "onnx"
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
-        files = save_onnx(onnx_at(captured, options.precision), folder, options.stem)
+        model = onnx_at(captured, options.precision)
+        files = save_onnx(model, folder, options.stem, options.single_file)
         return _artifact(files, folder, options)
 
     def build_all(
         self, functions: Mapping[str, Captured], folder: Path, options: BuildOptions
     ) -> dict[str, Artifact]:
-        if len(functions) == 1:
+        if len(functions) == 1 or options.single_file:
             return super().build_all(functions, folder, options)
         models = {name: onnx_at(each, options.precision) for name, each in functions.items()}
         return {
@@ -71,7 +72,7 @@ class OnnxRuntime(Backend):
 def _artifact(files: Sequence[str], folder: Path, options: BuildOptions) -> Artifact:
     library, providers = custom_ops.copy_library(options, folder), _providers(options)
     settings = {**library, **({"providers": providers} if providers else {})}
-    return Artifact([*files, *library.values()], settings)
+    return Artifact([*files, *library.values()], settings, notes_on(files, options))
 
 
 def _providers(options: BuildOptions) -> dict[str, dict[str, str]]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
 from mmrewrite.backends.converters import call_converter, refusal
-from mmrewrite.backends.onnx_files import line_of, onnx_at, save_onnx
+from mmrewrite.backends.onnx_files import line_of, notes_on, onnx_at, save_onnx
 from mmrewrite.backends.tensorrt.plan import profile_of, trtexec_line
 from mmrewrite.backends.tensorrt.support import objections
 from mmrewrite.core.progress import report_progress
@@ -63,7 +63,8 @@ class TensorRt(Backend):
         # Where an engine is built, the parser itself has the last word.
         if no_engine and (found := [(what, line_of(n)) for what, n in objections(model)]):
             raise refusal("TensorRT documents no support for these:", found, self.name)
-        files = save_onnx(model, folder, options.stem)
+        files = save_onnx(model, folder, options.stem, options.single_file)
+        notes += notes_on(files, options)
         settings: dict[str, Any] = custom_ops.copy_library(options, folder)
         files += settings.values()
         pair, library = (files[0], f"{options.stem}.engine"), settings.get(custom_ops.LIBRARY)

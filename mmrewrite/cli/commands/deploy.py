@@ -69,6 +69,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="carry what the model keeps between calls, as further inputs and outputs",
     )
+    parser.add_argument(
+        "--single-file",
+        action="append_const",
+        dest="cfg_options",
+        const=("onnx_config.single_file", True),
+        help="keep the weights inside the ONNX file, if they are below 2 GB",
+    )
     options.add_value_ranges_option(parser)
     parser.add_argument(
         "--check-input",

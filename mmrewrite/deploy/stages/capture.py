@@ -117,5 +117,6 @@ def _require_outputs_of_task(function: PreparedFunction, count: int) -> None:
             f"The model has {count} outputs, and output_names lists {len(names)} for the task "
             f"{task}: {', '.join(names)}. Those names would go to other tensors, such as a "
             "head's raw logits. Add the task's post-processing, in the model or as a rule "
-            "with changes_results=True, or give one name for each output."
+            "with changes_results=True; or give one name for each output; or set "
+            "codebase_config.raw_outputs=True, which drops the names."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,8 +53,6 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
     plan_for(config.raw, config.backend)  # a rule's error is not the model's
     off = result_preserving_rules()
     is_stateful = bool(stored.signature.state) if stored else config.ir.stateful
-    axes = config.ir.dynamic_axes if request.dynamic_axes is None else request.dynamic_axes
-    axes, state_axes = split_axes(axes, is_stateful)
     reference = Reference(model, example, lambda: request.context(off), is_stateful)
     first = run_initialized(reference, tensors)
     if any(tensor.is_quantized for tensor in (*tensors, *first.outputs)):
@@ -61,6 +60,8 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
             "The model takes or returns a quantized tensor, whose scale a file has no place for. "
             "Put a QuantStub before its layers and a DeQuantStub after them, or call dequantize()."
         )
+    request = _fitting_raw_outputs(request, len(first.outputs))
+    axes, state_axes = split_axes(request.given_axes, is_stateful)
     if stored:
         signature, probed = without_state(stored.signature), enumerate(stored.probed_sizes, 1)
         asked = {f"sizes of the export's probe {number}": sizes for number, sizes in probed}
@@ -77,6 +78,23 @@ def prepare_function(request: Request, stored: Part | None = None) -> PreparedFu
         function = with_state(function, state_axes, stored.signature if stored else None)
     grown = _grown(function.signature, function.tensors, function.reference)
     return replace(function, capture_tensors=grown)
+
+
+def _fitting_raw_outputs(request: Request, count: int) -> Request:
+    """Under `raw_outputs`, drop output names that are not `count` in number, and their axes."""
+    config, names = request.config, request.config.ir.output_names
+    if not config.raw_outputs or len(names) in (0, count):
+        return request
+    text = (
+        f"With raw_outputs the model has {count} outputs, so output_names ({', '.join(names)}) "
+        "and their dynamic_axes are not acted on."
+    )
+    axes = request.given_axes
+    if isinstance(axes, Mapping):
+        axes = {name: each for name, each in axes.items() if name not in names}
+    ir = replace(config.ir, output_names=())
+    config = replace(config, ir=ir, ignored=(*config.ignored, text))
+    return replace(request, config=config, dynamic_axes=axes)
 
 
 def _declared(
