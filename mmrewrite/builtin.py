@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 # Model sources are listed, and asked to recognize a model, in the order of their declaration.
-_NAMES = ("torchvision", "timm", "transformers", "openmmlab", "monai")
+_NAMES = ("torchvision", "timm", "transformers", "openmmlab", "monai", "ultralytics")
 _LIBRARIES = [f"libraries.{name}" for name in _NAMES]
 
 # Graph rules of equal `order` run as they are declared, so a backend's come first.

@@ -38,7 +38,8 @@ def add_model_options(parser: argparse.ArgumentParser, inputs: bool = True) -> N
     group.add_argument(
         "--model",
         metavar="SPEC",
-        help="torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory",
+        help="torchvision:NAME, timm:NAME, hf:NAME, ultralytics:FILE, file.py:factory or "
+        "package.module:factory",
     )
     group.add_argument(
         "--checkpoint", metavar="FILE", help="weights, as .pth, .safetensors or a folder of shards"

@@ -34,6 +34,7 @@ from mmrewrite.deploy.records import (
     VerifiedFunction,
 )
 from mmrewrite.deploy.reporting import report_on
+from mmrewrite.deploy.sources.base import unwrapped
 from mmrewrite.deploy.stages.build import build
 from mmrewrite.deploy.stages.capture import FurtherState
 from mmrewrite.deploy.stages.prepare import prepare, prepare_function
@@ -79,6 +80,7 @@ def export(
     module, example = as_module(model), as_inputs(args, kwargs)
     config = cfg if isinstance(cfg, DeployConfig) else parse_config(cfg, backend)
     config = config.with_ranges(value_ranges, narrow).with_state(stateful)
+    module = unwrapped(module)
     request = Request(module, example, config, dynamic_axes, check_inputs)
     return export_together(module, [request], work_dir, check=check)
 

@@ -31,6 +31,7 @@ from mmrewrite.deploy.records import BuiltFunction, Request
 from mmrewrite.deploy.report import Report
 from mmrewrite.deploy.reporting import announce_gaps, report_on
 from mmrewrite.deploy.repro_bundle import failing_input
+from mmrewrite.deploy.sources.base import unwrapped
 from mmrewrite.deploy.stages.prepare import prepare_function
 from mmrewrite.deploy.stages.verify import verify
 from mmrewrite.deploy.state import require_same_state, without_state
@@ -64,7 +65,7 @@ def check(
     `value_ranges` keeps the probes within bounds, as in `export`. An INT8 deployment is compared
     with `model` quantized as in its export, which needs no calibration data.
     """
-    module, path = as_module(model), Path(target).expanduser()
+    module, path = unwrapped(as_module(model)), Path(target).expanduser()
     given = None if args is None and not kwargs else as_inputs(args, kwargs)
     if not path.exists():
         raise ConfigError(f"{path} doesn't exist. Give a work directory or an ONNX file.")

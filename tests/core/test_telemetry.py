@@ -41,3 +41,16 @@ def test_libraries_that_were_imported_first_are_told_unless_the_user_opts_in(giv
         disable_telemetry()
         assert {os.environ[name] for name in VARIABLES} == {given or "1"}
     assert runtime.disable_telemetry_events.called == hub.HF_HUB_DISABLE_TELEMETRY == is_off
+
+
+@pytest.mark.parametrize("opts_in", [False, True])
+def test_ultralytics_is_told_if_it_was_imported_first(opts_in):
+    names = ["ultralytics", *(f"ultralytics.utils{x}" for x in ("", ".checks", ".events"))]
+    modules = {name: ModuleType(name) for name in names}
+    _, utils, checks, events = modules.values()
+    utils.ONLINE, checks.AUTOINSTALL, events.events = True, True, mock.Mock(enabled=True)
+    given = {"YOLO_OFFLINE": "0" * opts_in, "YOLO_AUTOINSTALL": "1" * opts_in}
+    with mock.patch.dict(sys.modules, modules), mock.patch.dict(os.environ, given):
+        disable_telemetry()
+        assert [os.environ[name] for name in given] == (["0", "1"] if opts_in else ["1", "0"])
+    assert utils.ONLINE == checks.AUTOINSTALL == events.events.enabled == opts_in

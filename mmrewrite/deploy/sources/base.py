@@ -10,7 +10,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mmrewrite.core.optional import import_optional
-from mmrewrite.core.plugins import Tier, plugin_of
+from mmrewrite.core.plugins import Tier, load_plugins, plugin_of
+from mmrewrite.errors import ConfigError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -122,6 +123,27 @@ def describe(module: Any, trust_code: bool = False) -> SourcedModel:
         if source.recognize and (found := source.recognize(module, trust_code)):
             return found
     return SourcedModel(module)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module, or the network in it if it is a library's front end, such as `YOLO`.
+
+    A front end has no `forward`, and its `train`, which a parent's `eval` calls, starts training.
+    """
+    from torch.nn import Module
+
+    for name, each in module.named_modules():
+        if type(each).forward is Module.forward and type(each).train is not Module.train:
+            load_plugins(block=["*"])  # the built-in sources; a config decides on the others
+            if (network := describe(each).module) is each:
+                continue
+            if not name:
+                return network
+            raise ConfigError(
+                f"The model's {name} is a {type(each).__name__}, on which eval() would start a "
+                "training run. Keep only its network, such as its `.model`, in your module."
+            )
+    return module
 
 
 def import_library(library: str) -> ModuleType:

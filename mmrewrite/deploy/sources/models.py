@@ -20,6 +20,7 @@ from mmrewrite.deploy.sources.base import (
     SourcedModel,
     remember,
     sources_by_prefix,
+    unwrapped,
 )
 from mmrewrite.deploy.sources.checkpoints import read_checkpoint
 from mmrewrite.deploy.sources.factories import from_factory
@@ -64,7 +65,7 @@ def load_model(
         raise ConfigError(f"{spec} gave a {type(model.module).__name__}, not a torch.nn.Module.")
     if checkpoint is not None:
         model = _with_weights(model, saved, str(checkpoint), checkpoint_key)
-    model.module.eval()
+    unwrapped(model.module).eval()
     remember(model)
     return model
 

@@ -250,6 +250,10 @@ class ObjectDetector(_ImageTask):
         found: Mapping[str, Tensor] = outputs["output"][0]
         return found
 
+    def refine(self, found: dict[str, Tensor], image: Tensor) -> Mapping[str, Tensor]:
+        """Return the final dict, given the one in the pixels of the H x W x 3 `image`."""
+        return found
+
     @cached_property
     def class_count(self) -> int:
         if self._labels is None:
@@ -267,7 +271,8 @@ class ObjectDetector(_ImageTask):
 
     def detect(self, image: np.ndarray) -> Mapping[str, Tensor]:
         """Return the library's own dict for an RGB image, in the image's pixels."""
-        return self._decoded(self._used(self.call(image)), torch.tensor(image.shape[:2]))
+        found = self._decoded(self._used(self.call(image)), torch.tensor(image.shape[:2]))
+        return self.refine(found, torch.tensor(image))
 
     def answer(self, decoded: np.ndarray, threshold: float | None = None) -> list[Detection]:
         arrays = tree_map_only(Tensor, Tensor.numpy, dict(self.detect(decoded)))
@@ -294,7 +299,7 @@ class ObjectDetector(_ImageTask):
 
     def _postprocess(self, image: Tensor, outputs: dict[str, Any], steps: Steps) -> TaskPart | None:
         def postprocess(image: Tensor, **outputs: Any) -> dict[str, Tensor]:
-            return self._decoded(outputs, sides_of(image).long())
+            return dict(self.refine(self._decoded(outputs, sides_of(image).long()), image))
 
         self._require_whole_image(steps)
         if self.outputs:

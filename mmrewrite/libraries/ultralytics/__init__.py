@@ -1,0 +1,1 @@
+"""Ultralytics: the model source `ultralytics:FILE`, its detection task, and its suppression."""
