@@ -180,3 +180,16 @@ def tidy(model: ir.Model) -> None:
     """Drop the nodes and initializers that nothing reads, and make all names unique."""
     ir.RemoveUnusedNodesPass()(model)
     ir.NameFixPass()(model)
+    _unshadow(model)
+
+
+def _unshadow(model: ir.Model) -> None:
+    """That pass lets a subgraph use a name that comes later outside it. ONNX Runtime refuses."""
+    values = [value for graph in model.graphs() for node in graph for value in node.outputs]
+    taken, seen = {value.name for value in values}, set()
+    for value in values:  # the main graph's come first, and so keep their names
+        if value.name and value.name in seen:
+            names = (f"{value.name}_{number}" for number in itertools.count(1))
+            value.name = next(name for name in names if name not in taken)
+            taken.add(value.name)
+        seen.add(value.name)
