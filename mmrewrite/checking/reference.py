@@ -28,6 +28,7 @@ from mmrewrite.capture.locations import (
     line_of_model,
 )
 from mmrewrite.capture.model_state import ModelState
+from mmrewrite.capture.refusals import add_line
 from mmrewrite.capture.signature import flatten_result, to_file
 from mmrewrite.checking.dictionary import Dictionary, Uses
 from mmrewrite.checking.hazards import (
@@ -152,7 +153,8 @@ class Reference:
             return self.run(copies, under=watching(), clone=False)
         try:
             return self.run(tensors)
-        except ExportError:  # the model ran, but a file can't give its result
+        except ExportError as error:  # as when the model ran, but a file can't give its result
+            add_line(error, line_of_error(error))
             raise
         except Exception as error:
             raise _rejection(error, self.model, tensors) from error

@@ -20,6 +20,7 @@ from mmrewrite.deploy.state import numbers_in
 from mmrewrite.errors import ExportError, RewriteError, RuleError
 from mmrewrite.onnx import opaque_call
 from mmrewrite.onnx.exporter import LOWEST_OPSET
+from mmrewrite.rewriters.symbolic_lowering import symbolic_replaced_by
 from mmrewrite.torch_compat.export_program import has_control_flow
 from mmrewrite.torch_compat.fx_nodes import nodes_of
 
@@ -65,8 +66,8 @@ def _prefers_tracer(captured: CapturedFunction) -> bool:
         )
         if ran and tier_of(rule) is not Tier.BUILTIN:
             return True
-    if _is_built_in_task(rules):
-        return False
+    if _is_built_in_task(rules) or any(symbolic_replaced_by(each.rule) for each in rules.fired()):
+        return False  # the tracer would go back to a symbolic that a rule has set aside
     has_symbolic = bool(nodes_of(program.graph_module, {opaque_call.OPERATOR}))
     return has_symbolic or (_is_above(captured) and not has_control_flow(program))
 

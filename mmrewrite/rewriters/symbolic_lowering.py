@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mmrewrite.core.activation import Lowering
+from mmrewrite.core.rule import Rule
 from mmrewrite.core.selection import Binding
 from mmrewrite.core.targets import TargetMissing, find
 from mmrewrite.errors import RuleError
@@ -132,7 +133,8 @@ def _carry_autograd_functions(ruled: dict[type, Binding], lowering: Lowering) ->
     def translate_opaque(tensors: Sequence[Any], number: int) -> Any:
         return calls[number].translate(calls[number], tensors)
 
-    replaced = _replaced_forwards(lowering)
+    selected = lowering.activation.plan.bindings.values()
+    replaced = {symbolic_replaced_by(each.rule) for some in selected for each in some}
     for function in _subclasses(torch.autograd.Function):
         binding = next((ruled[base] for base in function.__mro__ if base in ruled), None)
         has_own = hasattr(function, "symbolic") and function not in replaced
@@ -142,17 +144,13 @@ def _carry_autograd_functions(ruled: dict[type, Binding], lowering: Lowering) ->
     lowering.translations[opaque_call.OPERATOR] = translate_opaque
 
 
-def _replaced_forwards(lowering: Lowering) -> list[Any]:
-    """The classes whose `forward` a capture rule replaces. It stands above their own symbolic."""
-    rules = (
-        binding.rule for some in lowering.activation.plan.bindings.values() for binding in some
-    )
-    owners = []
-    for rule in rules:
-        if rule.options.get("form") == "capture" and rule.label.endswith(".forward"):
-            with contextlib.suppress(TargetMissing):
-                owners.append(find(rule.label, may_import=False).owner)
-    return owners
+def symbolic_replaced_by(rule: Rule) -> type | None:
+    """Return the class with a symbolic whose `forward` this capture rule replaces, if any."""
+    if rule.options.get("form") == "capture" and rule.label.endswith(".forward"):
+        with contextlib.suppress(TargetMissing):
+            owner = find(rule.label, may_import=False).owner
+            return owner if hasattr(owner, "symbolic") else None
+    return None
 
 
 def _subclasses(kind: Any) -> set[Any]:

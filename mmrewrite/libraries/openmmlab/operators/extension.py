@@ -9,15 +9,13 @@ import importlib
 import importlib.machinery
 import importlib.util
 import sys
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmrewrite import RewriteError
+from mmrewrite import ExportError
 from mmrewrite.libraries.openmmlab.operators import (
     deformable,
     nms,
@@ -47,27 +45,15 @@ def _operator(name: str) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if name not in _SUPPLIED:
-            raise RewriteError(
-                f"mmcv's compiled operator {name} is called at {_caller()}, and this mmcv has no "
-                f"compiled operators. mmrewrite supplies only {', '.join(_SUPPLIED)}. "
-                "Use a layer that is written in torch, or build mmcv from source."
+            raise ExportError(
+                f"The model calls mmcv's compiled operator {name}, which this mmcv lacks.\n"
+                "Use a layer that is written in torch, or build mmcv from source. mmrewrite "
+                f"supplies only {', '.join(_SUPPLIED)}."
             )
         add_note(f"mmcv has no compiled operators here, so mmrewrite supplied {name} in torch.")
         return _SUPPLIED[name](*args, **kwargs)
 
     return call
-
-
-def _caller() -> str:
-    """The innermost line that is neither mmcv's, torch's nor ours."""
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in (
-            "mmcv",
-            "torch",
-            "mmrewrite",
-        ):
-            return f"{Path(frame.f_code.co_filename)}:{line}"
-    return "an unknown line"
 
 
 def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:

@@ -25,16 +25,25 @@ _NO_AREA = 1e-14  # such a box overlaps nothing
 
 def survivors(boxes: Tensor, groups: Tensor | None, iou_threshold: float, most: int = -1) -> Tensor:
     """Return which of the boxes, given best first, stay. An overlap at the threshold suppresses."""
-    in_degrees = torch.cat([boxes[:, :4], -boxes[:, 4:].rad2deg()], 1).cpu()
+    wide = boxes.cpu().double()
     left = torch.arange(len(boxes), device="cpu")
     kept = [left[:0]]
     while len(left) and not 0 < most < len(kept):
         best, left = left[:1], left[1:]
-        overlap = torch.ops.torchvision.box_iou_rotated(in_degrees[best], in_degrees[left])[0]
-        goes = overlap >= iou_threshold
+        goes = _eager_overlap(wide[best], wide[left]) >= iou_threshold
         left = left[~(goes if groups is None else goes & (groups[left] == groups[best]).cpu())]
         kept.append(best)
     return torch.cat(kept).to(boxes.device)
+
+
+def _eager_overlap(first: Tensor, others: Tensor) -> Tensor:
+    """torchvision's kernel turns the other way, in degrees, and has tolerances in pixels."""
+    boxes = torch.cat([first, others])
+    has_area = boxes[:, 2] * boxes[:, 3] >= _NO_AREA
+    lengths = torch.cat([boxes[:, :2] - first[:, :2], boxes[:, 2:4]], 1)
+    boxes = torch.cat([lengths * (1000 / first[:, 2:4].abs().max()), -boxes[:, 4:].rad2deg()], 1)
+    overlap = torch.ops.torchvision.box_iou_rotated(boxes[:1], boxes[1:])[0]
+    return torch.where(has_area[:1] & has_area[1:], overlap, 0)
 
 
 _ROTATED_NMS = torch.library.custom_op("mmrewrite::rotated_nms", survivors, mutates_args=())

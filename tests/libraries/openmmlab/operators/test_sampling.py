@@ -68,6 +68,13 @@ def test_roi_align(ops, assert_all_agree, samples, mode, aligned):
     )
 
 
+def test_roi_align_takes_the_opset_that_it_needs(ops, assert_all_agree):
+    """mmcv's own symbolic has opset 11, and is wrong for a region that is under a pixel wide."""
+    layer, cfg = ops.RoIAlign(2, 0.5).eval(), {"onnx_config": {"opset_version": 11}}
+    with pytest.warns(UserWarning, match="needs opset 16"):
+        assert_all_agree(layer, layer, [regions(4, 2, 3, 8, 9)], None, "mmcv_roi_align", cfg=cfg)
+
+
 def plain_deform_conv(layer, x):
     found = layer.conv_offset(x)
     (rows, columns), groups = layer.kernel_size, layer.deform_groups
@@ -177,5 +184,5 @@ def test_an_operator_that_is_not_supplied_is_named_with_its_line(ops, deploy):
         return ops.carafe(x, x, 1, 1, 1)
 
     line = model.__code__.co_firstlineno + 1
-    with pytest.raises(mmrewrite.RewriteError, match=rf"carafe_forward .*test_sampling.py:{line}"):
+    with pytest.raises(mmrewrite.ExportError, match=rf"(?s)carafe_forward.*sampling.py:{line}"):
         deploy(model, torch.rand(1, 1, 4, 4))

@@ -73,7 +73,9 @@ def plain_nms_rotated(boxes, scores, iou_threshold, clockwise=True):
 
     def suppresses(*pair):
         a, b = (outline(*box.tolist()) for box in pair)
-        shared = shapely.intersection(a, b, grid_size=1e-7).area if a.area and b.area else 0
+        shared = (
+            shapely.intersection(a, b, grid_size=1e-7 * a.length).area if a.area * b.area else 0
+        )
         return shared > 0 and shared / (a.area + b.area - shared) >= iou_threshold
 
     return greedy(boxes, scores, suppresses)
@@ -97,7 +99,9 @@ def scene(count, low=0, is_coarse=False, is_rotated=False):
 
 def scenes(is_rotated=False):
     kinds = [(20,), (0,), (1,), (60,), (25, -20), (60, -20), (25, 0, True), (60, 0, True)]
-    return [scene(*kind, is_rotated=is_rotated) for kind in kinds]
+    boxes, scores = scene(25, is_rotated=is_rotated)
+    boxes[:, :4] *= 1e-5
+    return [*(scene(*kind, is_rotated=is_rotated) for kind in kinds), (boxes, scores)]
 
 
 @pytest.mark.parametrize(
@@ -167,6 +171,12 @@ def test_batched_nms_on_openvino(ops, assert_all_agree, config):
     pytest.importorskip("openvino")
     functions = batched(ops, {**config, "split_thr": 40})
     assert_all_agree(*functions, [COUNT] * 3, "mmcv_batched_nms", backend="openvino")
+
+
+def test_a_loop_at_mmdeploys_opset(ops, assert_all_agree):
+    functions = batched(ops, {"type": "soft_nms", "min_score": 0.3, "split_thr": 40})
+    cfg = {"onnx_config": {"opset_version": 11}}
+    assert_all_agree(*functions, [COUNT] * 3, "mmcv_batched_nms", cfg=cfg)
 
 
 def test_max_num_stops_the_operator_early(ops, assert_all_agree):
