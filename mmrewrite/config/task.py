@@ -13,12 +13,12 @@ from mmrewrite.config.values import List, Name, Section
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.tasks.base import task_class
 
-AUTO = "auto"
+AUTO, NONE = "auto", "none"
 
 
 @dataclass(frozen=True)
 class TaskConfig(Section):
-    """`type` is a task's name, or "auto". `labels` replace the model's own."""
+    """`type` is a task's name, "auto" or "none". `labels` replace the model's own."""
 
     type: Name | None = None
     labels: List[Name] = ()
@@ -31,9 +31,9 @@ def read_task_config(config: DeployConfig, name: str | None, labels: str | None)
     if isinstance(given.get("labels"), str):
         given["labels"] = _labels_in(config.find(given["labels"]))
     asked = TaskConfig.read(given, "task_config")
-    if asked.labels and not asked.type:
+    if asked.labels and (asked.type == NONE or not (asked.type or config.task)):
         raise ConfigError("Labels are given, and only a task uses them. Add --task auto.")
-    if asked.type and asked.type != AUTO:
+    if asked.type and asked.type not in (AUTO, NONE):
         task_class(asked.type)
     return asked
 

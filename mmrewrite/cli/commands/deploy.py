@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,16 +18,21 @@ from mmrewrite.backends.base import get_backend
 from mmrewrite.cli import mmdeploy, options, summary
 from mmrewrite.cli.terminal import Terminal
 from mmrewrite.config import DeployConfig
-from mmrewrite.config.task import AUTO, TaskConfig, read_task_config
+from mmrewrite.config.task import AUTO, NONE, TaskConfig, read_task_config
+from mmrewrite.core.moved_names import explaining_moved_names
 from mmrewrite.deploy.sources import Example, SourcedModel
 from mmrewrite.deploy.sources.factories import Pipeline
-from mmrewrite.deploy.tasks import find_task
+from mmrewrite.deploy.tasks import SourcedTask, find_task
 from mmrewrite.errors import ConfigError
+from mmrewrite.runtime.tasks.images import IMAGE_SUFFIXES
+from mmrewrite.runtime.tasks.loading import TASK_FILE, read_task
 
 if TYPE_CHECKING:
     from mmrewrite.deploy.stages.publish import ExportResult
 
 _Axis = tuple[str | None, int, str]  # the input, if it is named; the axis; its name
+
+_NUMBERED = "The classes have no names, and are numbered. Name them with --labels."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
     parser.add_argument(
         "--task",
-        metavar="NAME|auto",
+        metavar="NAME|auto|none",
         help="also export the steps around the network, for `mmrewrite run` and `load_task`",
     )
     parser.add_argument(
@@ -98,36 +104,84 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             raise ConfigError(reason)
         asked = read_task_config(config, args.task, args.labels)
         model = options.model_from(args, terminal, config)
+        config, notes = mmdeploy.with_calibration_data(args, config, model)
+        terminal.notes(notes)
+        implied = _implied_task(config, model, asked, terminal)
+        asked = TaskConfig() if asked.type == NONE else asked
         if isinstance(model.module, Pipeline):
             result = _export_pipeline(args, config, model.module, asked)
         elif args.parts:
             raise ConfigError("--parts is for a pipeline. Have the factory return (app, scenario).")
-        elif asked.type:
+        elif asked.type and not implied:
             result = _export_task(args, config, model, asked, terminal)
         else:
-            result = _export_network(args, config, model)
-    fitting = [task.name for task in model.tasks]
-    task = None if not asked.type else fitting[0] if asked.type == AUTO else asked.type
+            result = _export_network(args, config, model, implied, bool(asked.type), terminal)
+    written = {file.name for file in result.files}
+    if args.dump_info and "deploy.json" not in written and not config.task:
+        terminal.notes(["--dump-info is not acted on, as the config has no codebase_config.task."])
+    if implied and TASK_FILE in written and _are_numbered(implied.labels):
+        terminal.notes([_NUMBERED])
+    terminal.notes(mmdeploy.show(result.files) if args.show else ())
+    task = read_task(result.work_dir).name if TASK_FILE in written else None
+    fitting = [] if implied and not task else [each.name for each in model.tasks]
     summary.show_export(result, args.work_dir, terminal, args.json, task, fitting)
 
 
+def _implied_task(
+    config: DeployConfig, model: SourcedModel, asked: TaskConfig, terminal: Terminal
+) -> SourcedTask | None:
+    """Return the model's task that `codebase_config.task` names, unless another is asked for."""
+    from mmrewrite.deploy.tasks.implied import without_task
+
+    if not config.task or asked.type == NONE:
+        return None
+    named = next((each for each in model.tasks if each.codebase_task == config.task), None)
+    if named and asked.type in (None, AUTO, named.name):
+        return find_task(model, named.name, asked.labels or None)
+    if not asked.type:
+        kind = type(model.module).__name__
+        terminal.notes([without_task(f"There are no steps for {config.task} with this {kind}.")])
+    return None
+
+
 def _export_network(
-    args: argparse.Namespace, config: DeployConfig, model: SourcedModel
+    args: argparse.Namespace,
+    config: DeployConfig,
+    model: SourcedModel,
+    task: SourcedTask | None,
+    is_required: bool,
+    terminal: Terminal,
 ) -> ExportResult:
+    """The network's file is the same with and without the `task` that its config implies."""
+    from mmrewrite.deploy.export import export_together
+    from mmrewrite.deploy.records import Request
+    from mmrewrite.deploy.tasks.implied import add_task
+
     example, *others = (
         options.example_from(config, model, x) for x in (args.input, *args.check_input)
     )
-    return mmrewrite.export(
-        model.module,
-        example.args,
-        dict(example.kwargs),
-        work_dir=args.work_dir,
-        cfg=_completed(config, model, example, args.dynamic_axes),
-        check_inputs=[mmrewrite.Inputs(other.args, other.kwargs) for other in others],
-        check=not args.no_check,
-        value_ranges=dict(args.value_ranges),
-        narrow=args.narrow,
-    )
+    config = _completed(config, model, example, args.dynamic_axes)
+    config = config.with_ranges(dict(args.value_ranges), args.narrow)
+    first, *rest = (mmrewrite.Inputs(each.args, dict(each.kwargs)) for each in (example, *others))
+    request, check = Request(model.module, first, config, None, rest), not args.no_check
+    writers: list[Callable[[Path], list[str]]] = []
+    if task:
+        given = [*(args.input or config.written_inputs())[:1], *chain(*args.check_input)]
+        images = [each for each in given if each.lower().endswith(IMAGE_SUFFIXES)]
+        writers.append(lambda folder: add_task(task, request, images, folder, check, is_required))
+    if args.dump_info and config.task:
+        try:
+            writers.append(mmdeploy.sdk_writer(args, config, model))
+        except ConfigError as error:
+            terminal.notes([f"--dump-info is not acted on. {error}"])
+
+    def finish(folder: Path) -> list[str]:
+        return [name for write in writers for name in write(folder)]
+
+    with explaining_moved_names():
+        return export_together(
+            model.module, [request], args.work_dir, check=check, finish=finish if writers else None
+        )
 
 
 def _export_task(
@@ -146,11 +200,9 @@ def _export_task(
         model.module, task, inputs, args.work_dir, config, args.dynamic_axes, not args.no_check
     )
     if task.labels and not asked.labels:
-        if all(re.fullmatch(r"(LABEL_)?\d+", label) for label in task.labels):
-            terminal.notes(
-                ["The classes have no names, and are numbered. Name them with --labels."]
-            )
-        elif config.model_spec(checkpoint=args.checkpoint).checkpoint:
+        if _are_numbered(task.labels):
+            terminal.notes([_NUMBERED])
+        elif config.model_spec(checkpoint=args.checkpoint).checkpoint and not task.codebase_task:
             terminal.notes(
                 [
                     f"Labels such as {task.labels[-1]!r} are not the checkpoint's. If it was "
@@ -158,6 +210,10 @@ def _export_task(
                 ]
             )
     return result
+
+
+def _are_numbered(labels: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"(LABEL_)?\d+", label) for label in labels)
 
 
 def _export_pipeline(

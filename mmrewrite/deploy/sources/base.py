@@ -41,12 +41,14 @@ class ModelRequest:
 
     `name` follows the colon in `--model`, and `options` are `--model-options`. With
     `has_checkpoint`, no weights need be fetched. Only with `trust_code` may downloaded code run.
+    `metadata` is the checkpoint's dict, in which a library may have saved its classes.
     """
 
     name: str
     has_checkpoint: bool = False
     trust_code: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

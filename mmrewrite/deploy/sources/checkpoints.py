@@ -24,6 +24,7 @@ _ATTRIBUTE_DICTS = tuple(  # Lightning's hyperparameters
         *("lightning.pytorch.utilities.parsing", "pytorch_lightning.utilities.parsing"),
     )
 )
+_CONFIG_DICTS = ("mmengine.config.config.ConfigDict", "mmcv.utils.config.ConfigDict")
 # Training loops save these beside the weights. `weights_only` refuses them, so each is read as an
 # inert stand-in.
 _TRAINING_RECORDS = (
@@ -88,7 +89,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
 def read_checkpoint(path: Path) -> Any:
     """Read a file, the shards that an index lists, or the weights in a folder."""
     stand_ins: dict[str, type] = dict.fromkeys(_TRAINING_RECORDS, _StandIn)
-    stand_ins |= dict.fromkeys(_ATTRIBUTE_DICTS, OrderedDict)
+    stand_ins |= dict.fromkeys(_ATTRIBUTE_DICTS + _CONFIG_DICTS, OrderedDict)
     first, *rest = (read_tensors(file, stand_ins) for file in checkpoint_files(path))
     if rest and not all(isinstance(shard, dict) for shard in (first, *rest)):
         raise ConfigError(f"A shard of {path} holds no state dict. Save the model again.")

@@ -50,10 +50,12 @@ def load_model(
     report_progress(f"Loading {spec}")
     source, name = _source_of(spec.strip())
     saved = None if checkpoint is None else read_checkpoint(Path(checkpoint))
+    metadata = saved if isinstance(saved, Mapping) else {}
+    request = ModelRequest(name, checkpoint is not None, trust_code, options or {}, metadata)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         try:
-            built = source(ModelRequest(name, checkpoint is not None, trust_code, options or {}))
+            built = source(request)
         except RewriteError:
             raise
         except (Exception, SystemExit) as error:

@@ -41,10 +41,15 @@ class SourcedTask(ABC):
     Making one must be cheap and can't fail, as it is listed in `SourcedModel.tasks` whether or not
     a task was asked for. `name` is that of a registered `Task`, whose `read` decodes the inputs.
     The export is refused if that task's `difference` from `answer` exceeds `tolerance`.
+
+    With a `codebase_task`, the model gives its outputs under the rules for that
+    `codebase_config.task`, and a config that names it deploys the task without `--task`.
     """
 
     name: str
     tolerance: float = 1e-3
+    codebase_task: str | None = None
+    approximation = ""  # what keeps `approximate` from being `answer`, for the report
 
     def __call__(self, inputs: Any, /, **options: Any) -> Any:
         if task_class(self.name).is_batch(inputs):
@@ -64,6 +69,17 @@ class SourcedTask(ABC):
     def settings(self) -> Mapping[str, Any]:
         """Plain data for `task.json`, which the deployed task gets back."""
         return {}
+
+    def configure(self, cfg: Any, size: tuple[int, int] | None) -> Sequence[str]:
+        """Adapt to the deploy config, and to any fixed height and width. Return notes on that."""
+        return ()
+
+    def approximate(self, decoded: Any) -> Any:
+        """Return what the library makes of only what the network's file is told, or None.
+
+        Where the file's interface can't give `answer`, the deployment must give this.
+        """
+        return None
 
     def files(self) -> Mapping[str, bytes]:
         """Return further files for the work directory by name, such as `tokenizer.json`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,11 @@ from torch.utils._pytree import tree_map_only
 
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.core.progress import report_progress
+from mmrewrite.core.registry import result_preserving_rules
 from mmrewrite.core.sections import add_section
 from mmrewrite.deploy.recheck import check
 from mmrewrite.deploy.records import Request
-from mmrewrite.deploy.tasks.base import SourcedTask
+from mmrewrite.deploy.tasks.base import SourcedTask, explaining_failures
 from mmrewrite.deploy.tasks.reporting import Comparison, section_on
 from mmrewrite.errors import MismatchError
 from mmrewrite.runtime import load
@@ -26,17 +28,27 @@ from mmrewrite.runtime.tasks import Task, load_task
 from mmrewrite.runtime.tasks.loading import open_task
 
 
+class StepsMismatch(MismatchError):
+    """The steps are wrong, whatever the networks' files do."""
+
+
+def reference_rules(request: Request) -> AbstractContextManager[Any]:
+    """Return the context in which PyTorch's model gives what its file should."""
+    return request.context(result_preserving_rules())
+
+
 def check_task(
     source: SourcedTask, networks: Mapping[str, Request], folder: Path, samples: Sequence[Any]
-) -> None:
+) -> list[Comparison]:
     """Raise `MismatchError` unless the task in `folder` gives the library's answer on each sample.
 
     An answer may differ though every file is right: a tie falls the other way, or the precision
     is reduced. Then the steps must give the answer around PyTorch's networks, and each network in
-    float32 must pass the check on the inputs that it got.
+    float32 must pass the check on the inputs that it got. Where the library's answer is beyond what
+    the file's interface can give, the source's `approximate` stands in for it.
     """
     report_progress(f"Checking {source.name} against the library's own answers")
-    eager = {request.config.build.stem: Eager(request.model) for request in networks.values()}
+    eager = {each.config.build.stem: Eager(each) for each in networks.values()}
     around_pytorch = open_task(folder, partial(_open_part, eager))
     try:
         task, gaps = load_task(folder, trust_code=True), []
@@ -44,15 +56,24 @@ def check_task(
         task, gaps = around_pytorch, [f"{source.name} ran on PyTorch's network alone. {error}"]
     comparisons = []
     for sample in samples:
-        with torch.no_grad():
+        with torch.no_grad(), explaining_failures(source):
             expected = source.answer(sample)
         actual = task.answer(sample)
         difference, cause = task.difference(expected, actual), ""
         if not difference <= source.tolerance:
-            _require_same(task, expected, around_pytorch.answer(sample), source.tolerance)
-            cause = _check_networks(networks, eager, folder)
+            with torch.no_grad(), explaining_failures(source):
+                nearest = source.approximate(sample)
+            causes = []
+            if nearest is not None and task.difference(expected, nearest) > source.tolerance:
+                causes.append(source.approximation)
+            if not (causes and task.difference(nearest, actual) <= source.tolerance):
+                wanted = nearest if causes else expected
+                _require_same(task, wanted, around_pytorch.answer(sample), source.tolerance)
+                causes.append(_check_networks(networks, eager, folder))
+            cause = " and ".join(causes)
         comparisons.append(Comparison(sample, expected, actual, difference, cause))
     add_section(replace(section_on(task, comparisons, source.tolerance), not_run=gaps))
+    return comparisons
 
 
 def _open_part(eager: Mapping[str, Eager], folder: Path, part: str) -> Callable[..., Any]:
@@ -61,7 +82,7 @@ def _open_part(eager: Mapping[str, Eager], folder: Path, part: str) -> Callable[
 
 def _require_same(task: Task, expected: Any, actual: Any, tolerance: float) -> None:
     if not (difference := task.difference(expected, actual)) <= tolerance:
-        raise MismatchError(
+        raise StepsMismatch(
             f"The steps of {task.name} don't give the library's answer, even around PyTorch's own "
             f"network: the two differ by {difference:.2g}, where {tolerance:.2g} is allowed.\n"
             f"  library: {'; '.join(task.describe(expected))}\n"
@@ -77,7 +98,7 @@ class Eager:
     A decoder is called for each token, with a cache that is too large to keep every time.
     """
 
-    module: Callable[..., Any]
+    request: Request
     calls: list[Inputs] = field(default_factory=list)
     count: int = 0
 
@@ -87,7 +108,9 @@ class Eager:
         self.count += 1
         if self.count.bit_count() == 1:
             self.calls.append(Inputs(args, kwargs))
-        return tree_map_only(torch.Tensor, torch.Tensor.numpy, self.module(*args, **kwargs))
+        with reference_rules(self.request):
+            result = self.request.model(*args, **kwargs)
+        return tree_map_only(torch.Tensor, torch.Tensor.numpy, result)
 
     def take_calls(self) -> list[Inputs]:
         """Return the inputs that were kept, and start again."""

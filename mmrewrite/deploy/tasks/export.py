@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +26,7 @@ from mmrewrite.deploy.records import Request
 from mmrewrite.deploy.sources.shapes import parse_shape
 from mmrewrite.deploy.stages.publish import ExportResult
 from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart, explaining_failures
-from mmrewrite.deploy.tasks.checking import check_task
+from mmrewrite.deploy.tasks.checking import check_task, reference_rules
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.tasks.base import task_class
 from mmrewrite.runtime.tasks.loading import STEPS, StoredTask, write_task
@@ -51,9 +54,13 @@ def export_task(
             "A task sizes its inputs as the model's library does. Remove input_shape, or --task."
         )
     report_progress(f"Preparing the steps of {task.name}")
-    with explaining_failures(task), torch.no_grad():
-        samples = [_read(task, each) for each in inputs] or [task.read(task.examples()[0])]
-        samples += map(task.read, task.check_inputs(samples[0]))
+    rules: AbstractContextManager[Any] = contextlib.nullcontext()
+    if task.codebase_task:
+        config = _with_codebase_task(config, task.codebase_task)
+        rules = reference_rules(Request(model, Inputs((), {}), config))
+    with explaining_failures(task), torch.no_grad(), rules:
+        task.configure(config.raw, None)
+        samples = read_samples(task, inputs)
         parts = task.parts(samples[0])
         stored = StoredTask(task.name, {}, task.settings, task.labels)
     # The work directory's first file is the model's, and the report names the first's precision.
@@ -80,17 +87,37 @@ def export_task(
             (folder / name).write_bytes(content)
         written = [*write_task(folder, replace(stored, parts=stems)), *files]
         if apart:
-            steps = export_together(model, apart, folder / STEPS, check=check)
-            written += [f"{STEPS}/{file.name}" for file in steps.files]
-            text = (
-                f"The steps run in ONNX Runtime, on the CPU. Their report is {STEPS}/report.html."
-            )
-            add_section(Section("Steps", [text], not_run=steps.report.not_run))
+            written += export_steps(model, apart, folder, check)
         if check:
             check_task(task, networks, folder, samples)
         return written
 
     return export_together(model, here, work_dir, check=check, finish=finish)
+
+
+def export_steps(model: Any, steps: Sequence[Request], folder: Path, check: bool) -> list[str]:
+    """Export steps as a deployment of their own inside `folder`, and return its files' names."""
+    result = export_together(model, steps, folder / STEPS, check=check)
+    text = f"The steps run in ONNX Runtime, on the CPU. Their report is {STEPS}/report.html."
+    add_section(Section("Steps", [text], not_run=result.report.not_run))
+    return [f"{STEPS}/{file.name}" for file in result.files]
+
+
+def step_request(name: str, part: TaskPart, config: DeployConfig) -> Request:
+    """Return the request for a step that takes nothing from the config but `rewrite_config`."""
+    return _request(name, part, _plain(config), ())
+
+
+def read_samples(task: SourcedTask, inputs: Sequence[Any]) -> list[Any]:
+    """Decode the user's inputs, or else the task's example, and then the task's further ones."""
+    samples = [_read(task, each) for each in inputs] or [task.read(task.examples()[0])]
+    return [*samples, *map(task.read, task.check_inputs(samples[0]))]
+
+
+def _with_codebase_task(config: DeployConfig, name: str) -> DeployConfig:
+    raw = copy.copy(config.raw)
+    raw["codebase_config"] = {**(raw.get("codebase_config") or {}), "task": name}
+    return replace(config, raw=raw, task=name)
 
 
 def _read(task: SourcedTask, given: Any) -> Any:
@@ -146,5 +173,9 @@ def _holds_steps(config: DeployConfig) -> bool:
 def _for_step(config: DeployConfig) -> DeployConfig:
     if _holds_steps(config):
         return replace(config, build=replace(config.build, precision="fp32"), calib=None)
-    plain = parse_config({"rewrite_config": config.raw.get("rewrite_config")}, DEFAULT_BACKEND)
-    return replace(plain, ir=IrConfig(stem=config.ir.stem), build=BuildOptions(config.ir.stem))
+    stem = config.ir.stem
+    return replace(_plain(config), ir=IrConfig(stem=stem), build=BuildOptions(stem))
+
+
+def _plain(config: DeployConfig) -> DeployConfig:
+    return parse_config({"rewrite_config": config.raw.get("rewrite_config")}, DEFAULT_BACKEND)

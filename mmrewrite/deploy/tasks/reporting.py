@@ -6,6 +6,7 @@ import base64
 import contextlib
 import io
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,16 @@ def section_on(task: Task, comparisons: Sequence[Comparison], tolerance: float) 
         f"Two answers are the same if they differ by at most {tolerance:g}."
     )
     return Section(task.name, [text], rows, panels=panels, is_overview=True)
+
+
+def write_pictures(
+    folder: Path, backend: str, shown: Comparison, labels: Sequence[str]
+) -> list[str]:
+    """Draw both answers on the image, under mmdeploy's names. Return those."""
+    results = {f"output_{backend}.jpg": shown.actual, "output_pytorch.jpg": shown.expected}
+    for name, result in results.items():
+        draw_result(shown.sample, result, labels).save(folder / name, quality=90)
+    return list(results)
 
 
 def _outline(sample: object) -> str:

@@ -45,7 +45,7 @@ class _Step:
 
     apply: Callable[..., Tensor]
     size: SizeRule | None = None
-    start: Callable[[Tensor], Tensor] | None = None  # of the image, from how much the size grows
+    start: SizeRule | None = None  # of the image in the result, from the size before
 
     def placed(self, before: Placement) -> Placement:
         if self.size is None:
@@ -53,7 +53,7 @@ class _Step:
         sides, start, extent, canvas = before
         size = self.size(canvas).clamp(min=1)
         if self.start:
-            return Placement(sides, start + self.start(size - canvas), extent, size)
+            return Placement(sides, start + self.start(canvas), extent, size)
         return Placement(sides, start * size / canvas, extent * size / canvas, size)
 
 
@@ -98,18 +98,21 @@ class ImageSteps:
             least = sides if size is None else torch.maximum(sides, _rule(size)(sides))
             return (least / multiple_of).ceil() * multiple_of
 
-        def start(growth: Tensor) -> Tensor:
-            return (growth / 2).floor() if centred else torch.zeros_like(growth)
+        def start(sides: Tensor) -> Tensor:
+            return ((padded(sides) - sides) / 2).floor() if centred else torch.zeros_like(sides)
 
         return self._then(_Step(partial(_reframe, value), padded, start))
 
     def crop(self, size: Sides | SizeRule) -> ImageSteps:
-        """Keep at most `size` of the centre. The larger half is lost to the right and below."""
+        """Keep at most `size` of the centre. Its start is rounded as by Python's `round`."""
 
         def cropped(sides: Tensor) -> Tensor:
             return torch.minimum(sides, _rule(size)(sides))
 
-        return self._then(_Step(partial(_reframe, None), cropped, lambda x: (x / 2).ceil()))
+        def start(sides: Tensor) -> Tensor:
+            return -((sides - cropped(sides)) / 2).round()
+
+        return self._then(_Step(partial(_reframe, None), lambda x: cropped(x).floor(), start))
 
     def reorder(self, channels: Sequence[int] = (2, 1, 0)) -> ImageSteps:
         """Pick channels by index. The default turns RGB into BGR, and back."""

@@ -1,0 +1,1 @@
+"""OpenMMLab's classifiers, segmenters and detectors as tasks, with their test pipelines."""
