@@ -96,6 +96,12 @@ class DeployConfig:
         raw[section] = {**(raw.get(section) or {}), **keys}
         return replace(self, raw=raw, ir=replace(self.ir, **keys))
 
+    def with_raw_outputs(self) -> DeployConfig:
+        """Return the config with the rules of its `codebase_config.task` switched off."""
+        raw = copy.copy(self.raw)
+        raw["codebase_config"] = {**raw["codebase_config"], "raw_outputs": True}
+        return replace(self, raw=raw, raw_outputs=True)
+
     def model_spec(self, **given: str | None) -> ModelSpec:
         """Return the config's model, with its files located. What is `given` takes its place."""
         refuse_misspellings(self.raw.keys())

@@ -127,6 +127,8 @@ def _of_work_dir(
     loader_for(folder, manifest, part, trust_code)
     config = config_for(manifest.backend)
     _require_rules(manifest, config)
+    if config.task and not manifest.changes_results:  # as before there were rules for tasks
+        config = config.with_raw_outputs()
     signature = part.signature
     if given is None:
         tensors = failing_input(folder, signature) or like_the_example(part)

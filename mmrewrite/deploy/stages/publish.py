@@ -14,7 +14,7 @@ from mmrewrite.capture.signature import to_file
 from mmrewrite.checking.results import FAILED, PASSED
 from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy import workdir
-from mmrewrite.deploy.records import VerifiedFunction
+from mmrewrite.deploy.records import Request, VerifiedFunction
 from mmrewrite.deploy.report import REPORT_FILES, Report
 from mmrewrite.deploy.reporting import announce_gaps
 from mmrewrite.deploy.repro_bundle import keep_repro_bundle
@@ -61,6 +61,7 @@ def publish(
         if captured and captured.warning:
             name = captured.function.name
             warnings.warn(f"{name} has opset {captured.opset}. {captured.warning}", stacklevel=6)
+    _warn_of_raw_outputs(verdicts[0].built.function.request, report)
     if was_checked:
         announce_gaps(report, verdicts[0].built.function.request.config, stacklevel=7)
     report_progress("Writing the work directory")
@@ -69,6 +70,23 @@ def publish(
     report.write(staging)
     workdir.publish(staging, manifest.files, work_dir)
     return ExportResult(work_dir, [work_dir / name for name in manifest.files], report)
+
+
+def _warn_of_raw_outputs(request: Request, report: Report) -> None:
+    """A task's config promises its results, and only a rule that changes results can add them."""
+    config = request.config
+    if config.task and not (config.raw_outputs or request.is_piece or _changers(report)):
+        warnings.warn(
+            f"No rule gives the outputs of the task {config.task} for {report.model}, so the file "
+            "has just what its `forward` returns. If that is not the task's result, write a rule "
+            "for `forward` with changes_results=True. If it is, set "
+            "codebase_config.raw_outputs=True to silence this.",
+            stacklevel=7,
+        )
+
+
+def _changers(report: Report) -> list[str]:
+    return [name for name, rule in report.rules.items() if rule.calls and rule.rule.changes_results]
 
 
 def _manifest(
@@ -82,7 +100,7 @@ def _manifest(
     files = list(dict.fromkeys(name for part in parts for name in part.files))
     files += further
     digests = {name: sha256_of(staging / name) for name in files if hashed}
-    changers = [n for n, rule in report.rules.items() if rule.calls and rule.rule.changes_results]
+    changers = _changers(report)
     files += [RECIPE] if (staging / RECIPE).is_file() else []
     files += [*REPORT_FILES, MANIFEST]
     return Manifest(report.backend, report.precision, parts, files, status, changers, digests)
