@@ -41,6 +41,11 @@ MODELS = [
         "pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py",
         backends=("onnxruntime", "openvino"),
     ),
+    segmenter(
+        "PSPNet, sliding",
+        "pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-769x769.py",
+        options={"model.test_cfg.crop_size": (65, 65), "model.test_cfg.stride": (43, 43)},
+    ),
     segmenter("SegFormer", "segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py"),
     Model(
         "RTMPose",

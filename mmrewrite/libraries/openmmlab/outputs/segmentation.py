@@ -33,7 +33,7 @@ def label_map(model: Any, inputs: Tensor, config: Mapping[str, Any]) -> Tensor:
 def _sample(inputs: Tensor) -> Any:
     from mmseg.structures import SegDataSample
 
-    shapes = dict.fromkeys(("ori_shape", "img_shape", "pad_shape"), inputs.shape[2:])
+    shapes = dict.fromkeys(("ori_shape", "img_shape"), inputs.shape[2:])
     sample = SegDataSample()
     for name, value in {**shapes, "padding_size": [0] * 4}.items():
         sample.set_field(value, name, field_type="metainfo")  # `set_metainfo` copies deeply
