@@ -79,8 +79,7 @@ def _warn_of_raw_outputs(request: Request, report: Report) -> None:
         warnings.warn(
             f"No rule gives the outputs of the task {config.task} for {report.model}, so the file "
             "has just what its `forward` returns. If that is not the task's result, write a rule "
-            "for `forward` with changes_results=True. If it is, set "
-            "codebase_config.raw_outputs=True to silence this.",
+            "for `forward` with changes_results=True. If it is, remove codebase_config.task.",
             stacklevel=7,
         )
 
