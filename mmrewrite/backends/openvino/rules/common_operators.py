@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
@@ -71,6 +72,18 @@ def compare_with_infinity(g: NodeBuilder, x: Value) -> Any:
         g.replaced.attributes.get_int(f"detect_{s}", 1) for s in ("positive", "negative")
     )
     return (x.abs() if above and below else x if above else -x) == INF if above or below else None
+
+
+@node_rule("NonMaxSuppression", backend="openvino", order=950)
+def suppress_above_threshold(g: NodeBuilder, *inputs: Value | None) -> Any:
+    """It also suppresses at an overlap that equals the threshold, so give it the next float."""
+    boxes, scores, most, iou, floor = (*inputs, None, None, None)[:5]
+    threshold = 0.0 if iou is None else scalar(iou.onnx)
+    if most is None or threshold is None:
+        return None
+    above = max(np.nextafter(np.float32(threshold), np.float32(2)), np.finfo(np.float32).tiny)
+    raised = constant([float(above)], torch.float32)
+    return g.again(boxes, scores, most, raised, floor, dtype=torch.int64, ndim=2)
 
 
 @node_rule("Gather", backend="openvino", order=950)

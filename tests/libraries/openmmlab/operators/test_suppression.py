@@ -173,6 +173,20 @@ def test_batched_nms_on_openvino(ops, assert_all_agree, config):
     assert_all_agree(*functions, [COUNT] * 3, "mmcv_batched_nms", backend="openvino")
 
 
+@pytest.mark.parametrize("threshold", [0, 0.5])
+def test_an_overlap_at_the_threshold_stays_on_openvino(ops, assert_all_agree, threshold):
+    pytest.importorskip("openvino")
+    boxes = torch.tensor([[0.0, 0, 2, 1], [0, 0, 1, 1], [5, 5, 6, 6], [7, 7, 8, 8]])
+    assert_all_agree(
+        lambda *args: ops.nms(*args, threshold),
+        lambda *args: plain_nms(*args, threshold),
+        [(boxes, torch.tensor([0.9, 0.8, 0.5, 0.5]))],
+        None,
+        "suppress_above_threshold",
+        "openvino",
+    )
+
+
 def test_a_loop_at_mmdeploys_opset(ops, assert_all_agree):
     functions = batched(ops, {"type": "soft_nms", "min_score": 0.3, "split_thr": 40})
     cfg = {"onnx_config": {"opset_version": 11}}
