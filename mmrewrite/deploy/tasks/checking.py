@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -48,7 +48,10 @@ def check_task(
     the file's interface can give, the source's `approximate` stands in for it.
     """
     report_progress(f"Checking {source.name} against the library's own answers")
-    eager = {each.config.build.stem: Eager(each) for each in networks.values()}
+    eager = {
+        each.config.build.stem: Eager(each.model, partial(reference_rules, each))
+        for each in networks.values()
+    }
     around_pytorch = open_task(folder, partial(_open_part, eager))
     try:
         task, gaps = load_task(folder, trust_code=True), []
@@ -98,7 +101,8 @@ class Eager:
     A decoder is called for each token, with a cache that is too large to keep every time.
     """
 
-    request: Request
+    module: Callable[..., Any]
+    rules: Callable[[], AbstractContextManager[Any]] = nullcontext
     calls: list[Inputs] = field(default_factory=list)
     count: int = 0
 
@@ -108,8 +112,8 @@ class Eager:
         self.count += 1
         if self.count.bit_count() == 1:
             self.calls.append(Inputs(args, kwargs))
-        with reference_rules(self.request):
-            result = self.request.model(*args, **kwargs)
+        with self.rules():
+            result = self.module(*args, **kwargs)
         return tree_map_only(torch.Tensor, torch.Tensor.numpy, result)
 
     def take_calls(self) -> list[Inputs]:
