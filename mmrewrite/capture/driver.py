@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from mmrewrite.capture.attempts import Attempt, Exported, run_attempt
 from mmrewrite.capture.control_flow.conversion import Conversion
+from mmrewrite.capture.control_flow.lookahead import BreaksFound
 from mmrewrite.capture.control_flow.registry import CONTROL_FLOW
 from mmrewrite.capture.control_flow.runtime.session import SIZES
 from mmrewrite.capture.control_flow.subgraphs.regions import Unsupported
@@ -130,7 +131,8 @@ class Driver:
                 return replace(attempt, change=f"{shadow.name} shadowed", shadows=shadows)
             except Exception as error:
                 self._note(attempt, f"stopped: {quote(error, 120)}", start)
-                self._stops += filter(None, [_line_of(error)])
+                lines = error.lines if isinstance(error, BreaksFound) else [_line_of(error)]
+                self._stops += filter(None, lines)
                 return self._past(attempt, error)
         is_better = attempt.purpose != _LARGER or self._also_holds_at_the_example(exported)
         self._note(attempt, "captured" if is_better else "captured, and set aside", start)

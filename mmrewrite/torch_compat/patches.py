@@ -117,6 +117,7 @@ class TorchPatch(enum.Enum):
     )
     GUARD_LINES = _SHAPES + "ShapeEnv._get_sloc", "record the model's line for each guard"
     GUARD_WATCH = _SHAPES + "ShapeEnv._log_guard", "find the branches and loops on sizes"
+    LOOKAHEAD = "torch.{SymBool,Tensor}.__bool__", "find many graph breaks in one attempt"
     OPERATOR_WATCH = _NON_STRICT, "see which operators run inside the model's `try` blocks"
     NUMBER_TEXT = _NUMBERS + "{__repr__,__format__}", "keep symbols' names out of the model's text"
     NUMBER_TEMPLATES = (
@@ -127,8 +128,8 @@ class TorchPatch(enum.Enum):
     NUMBER_CLASS = _NUMBERS + "__getattribute__", "show a symbolic number's eager class"
     NUMBER_METHODS = (
         "torch.{SymInt,SymFloat}.{__array_ufunc__,__array_function__,astype,item,__divmod__,"
-        "__rdivmod__,__format__}",
-        "let NumPy, `divmod` and format strings take a symbolic number",
+        "__rdivmod__,__format__,__deepcopy__}",
+        "let NumPy, `divmod`, `deepcopy` and format strings take a symbolic number",
         Kind.ADDS,
     )
     NUMBER_ELEMENTS = (

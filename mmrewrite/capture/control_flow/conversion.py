@@ -16,6 +16,7 @@ from typing import Any
 
 from mmrewrite.capture.control_flow import graph_breaks
 from mmrewrite.capture.control_flow.graph_breaks import GraphBreak
+from mmrewrite.capture.control_flow.lookahead import BreaksFound, Lookahead
 from mmrewrite.capture.control_flow.runtime import api
 from mmrewrite.capture.control_flow.runtime.list_mode import ListMode, padding_rows
 from mmrewrite.capture.control_flow.runtime.read_only import ReadOnly
@@ -77,6 +78,7 @@ class Conversion:
         self.obstacle = ""  # why the last function that needed it could not be converted
         self._recordings: list[Recording] = []  # an attempt may run the model more than once
         self._history: list[Converted] = []
+        self._guessed: frozenset[tuple[str, int]] = frozenset()  # lines that a lookahead passed
 
     @property
     def makes_subgraphs(self) -> bool:
@@ -92,7 +94,7 @@ class Conversion:
     @contextlib.contextmanager
     def attempting(self) -> Iterator[None]:
         self.attempt, self._recordings = Attempt(), []
-        with contextlib.ExitStack() as undo:
+        with self._looking_ahead(), contextlib.ExitStack() as undo:
             if SIZES in self.rules:
                 apply_patch(undo, TorchPatch.GUARD_WATCH, self._watching)
             if self.makes_subgraphs:
@@ -102,6 +104,27 @@ class Conversion:
             yield
         for recording in self._recordings:  # only now, as torch would try to solve them
             recording.env.guards += recording.conditional_guards()
+
+    @contextlib.contextmanager
+    def _looking_ahead(self) -> Iterator[None]:
+        """If there was a guess, convert those functions, and raise `BreaksFound` for any error."""
+        ahead = Lookahead(self._guessed)
+        try:
+            with contextlib.ExitStack() as undo:
+                if DATA in self.rules:
+                    apply_patch(undo, TorchPatch.LOOKAHEAD, ahead.guessing)
+                    redirect(undo, site_of(self.entry), ahead.ending)
+                yield
+        except Exception:
+            if not ahead.breaks:
+                raise
+            raise BreaksFound(ahead.lines) from None
+        finally:
+            self._guessed = self._guessed.union(ahead.breaks)
+            obstacle = self.obstacle
+            for stop in ahead.breaks.values():
+                self._request(stop, DATA)
+            self.obstacle = obstacle  # a line that stays in the way will raise in its turn
 
     def _in_session(self, origin: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -151,6 +174,8 @@ class Conversion:
 
     def learn_from_error(self, error: BaseException, kind: str = DATA) -> bool:
         """Convert more, if that may get past `error`."""
+        if isinstance(error, BreaksFound):
+            return True
         found = graph_breaks.breaks_of_error(error)
         if isinstance(error, Unjoinable) and found:
             is_at_a_join = not error.meta  # and not where a function returns

@@ -22,7 +22,10 @@ Function = Callable[..., Any]
 
 
 def _len(item: Any) -> Any:
-    return item.shape[0] if isinstance(item, torch.Tensor) and item.ndim else len(item)
+    if isinstance(item, torch.Tensor):
+        return item.shape[0] if item.ndim else len(item)
+    own = getattr(type(item), "__len__", None)  # may give the size of a tensor that it holds
+    return own(item) if isinstance(own, FunctionType) else len(item)
 
 
 class _Conversion(type):

@@ -134,6 +134,7 @@ _METHODS = {
     "__divmod__": lambda a, b: (a // b, a % b),
     "__rdivmod__": lambda b, a: (a // b, a % b),
     "__format__": lambda number, _: str(number),  # for a message, such as f"{loss:.3f}"
+    "__deepcopy__": lambda number, _: number,
 }
 
 

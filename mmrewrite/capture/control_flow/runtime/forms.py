@@ -74,10 +74,14 @@ class Computed(Form):
 
 @dataclass
 class Tensor(Form):
-    """A tensor, or a number that stands for one."""
+    """A tensor, or a number that stands for one. An empty tensor is cast to `dtype`, if given."""
+
+    dtype: torch.dtype | None = field(default=None, compare=False)
 
     def pack(self, value: Any) -> list[Any]:
-        return [value if isinstance(value, torch.Tensor) else Fill(0 if value is UNSET else value)]
+        if not isinstance(value, torch.Tensor):
+            return [Fill(0 if value is UNSET else value)]
+        return [as_tensor(value, self.dtype or value.dtype)]
 
     def unpack(self, tensors: Iterator[torch.Tensor]) -> Any:
         return next(tensors)

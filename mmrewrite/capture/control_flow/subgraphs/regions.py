@@ -26,6 +26,7 @@ from mmrewrite.capture.control_flow.subgraphs.flow_operators import (
 )
 from mmrewrite.capture.control_flow.subgraphs.size_facts import Expr, Facts, Point
 from mmrewrite.capture.sizes.derived_sizes import untraced
+from mmrewrite.torch_compat.fake_kernels import is_fake
 from mmrewrite.torch_compat.size_formulas import compute
 from mmrewrite.torch_compat.tracing import storage_of, unobserved
 
@@ -221,6 +222,13 @@ class Region:
                 if written and storage_of(tensor) in written:
                     slot, vars(tensor)["constant"] = dataclasses.replace(slot, constant=None), None
                 tracer.tensor_tracker[tensor] = slot
+            self._forget_constants({id(tensor) for tensor, _ in tensors})
+
+    def _forget_constants(self, known: set[int]) -> None:
+        """`to` may return a constant of the model as it is, and so name it by a node in here."""
+        tracked = self.recording.tracer.tensor_tracker
+        for tensor in [t for t in tracked if id(t) not in known and not is_fake(t)]:
+            del tracked[tensor]
 
     def _claim_nodes_after(self, last: Node | None) -> None:
         added = []

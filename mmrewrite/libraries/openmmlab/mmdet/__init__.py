@@ -1,0 +1,1 @@
+"""What mmdet's `predict` needs, whichever head it runs."""

@@ -1,0 +1,111 @@
+"""How a deploy config's `post_processing` and a detector's own `test_cfg` combine."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from mmrewrite.libraries.openmmlab.mmdet.masks import own_class_masks
+
+Assignment = tuple[Any, str, Any]  # an object, the name of an attribute, and its value
+
+# What mmdeploy's own configs hold. These give way to the model's `test_cfg`.
+_STOCK = {
+    "score_threshold": 0.05,
+    "confidence_threshold": 0.005,
+    "iou_threshold": 0.5,
+    "keep_top_k": 100,
+    "max_output_boxes_per_class": 200,
+}
+_TEST_CFG_KEYS = {
+    "score_threshold": "score_thr",
+    "confidence_threshold": "conf_thr",
+    "keep_top_k": "max_per_img",
+}
+
+
+@contextlib.contextmanager
+def attributes_set(assignments: Iterable[Assignment]) -> Iterator[None]:
+    """Set attributes for the length of a block."""
+    with contextlib.ExitStack() as undo:
+        for assignment in assignments:
+            undo.enter_context(mock.patch.object(*assignment))
+        yield
+
+
+class Settings:
+    """The post-processing of one detector. `options` is `codebase_config.post_processing`."""
+
+    def __init__(self, model: Any, options: Mapping[str, Any]):
+        self._model = model
+        self._changed = {
+            key: options[key] for key in _STOCK if options.get(key) not in (None, _STOCK[key])
+        }
+        self._roi_head = getattr(model, "roi_head", None)
+        names = ("roi_head", "mask_head", "bbox_head")
+        self._heads = [head for name in names if (head := getattr(model, name, None)) is not None]
+        own = next(filter(None, (getattr(h, "test_cfg", None) for h in self._heads)), {})
+        most = self._changed.get("keep_top_k", own.get("max_per_img", options.get("keep_top_k")))
+        self._most = most if most and most > 0 else None
+        self._pasting_heads = [m for m in model.modules() if _is_a(m, "FCNMaskHead")]
+        self._keeps_small_masks = bool(self._pasting_heads) and not options.get(
+            "export_postprocess_mask"
+        )
+
+    def attributes(self) -> Iterator[Assignment]:
+        """Yield what to change in the model while it predicts."""
+        for head in self._heads:
+            if getattr(head, "test_cfg", None):
+                yield head, "test_cfg", self._test_cfg(head.test_cfg)
+        for head in self._pasting_heads if self._keeps_small_masks else ():
+            yield head, "_predict_by_feat_single", functools.partial(_unpasted, head)
+
+    def _test_cfg(self, own: Any) -> Any:
+        cfg = copy.deepcopy(own)
+        cfg.update(
+            {
+                name: self._changed[key]
+                for key, name in _TEST_CFG_KEYS.items()
+                if key in self._changed
+            }
+        )
+        if "iou_threshold" in self._changed and cfg.get("nms"):
+            cfg["nms"]["iou_threshold"] = self._changed["iou_threshold"]
+        return cfg
+
+    def choose(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Return the indices of the detections to keep, best first. Some heads keep them all."""
+        order = scores.sort(descending=True, stable=True).indices
+        if "score_threshold" in self._changed:
+            order = order[scores[order] > self._changed["score_threshold"]]
+        if "max_output_boxes_per_class" in self._changed:
+            better = (labels[order] == labels[order][:, None]).long().tril(-1).sum(1)
+            order = order[better < self._changed["max_output_boxes_per_class"]]
+        return order[: self._most]
+
+    def shaped(self, masks: Tensor) -> Tensor:
+        """Give small masks their size and dtype. If there are none, mmdet gives the image's."""
+        if not self._keeps_small_masks:
+            return masks
+        head, extractor = self._pasting_heads[-1], self._roi_head.mask_roi_extractor
+        extractor = extractor[-1] if isinstance(extractor, torch.nn.ModuleList) else extractor
+        scale = head.scale_factor if head.upsample is not None else 1
+        size = [side * scale for side in extractor.roi_layers[0].output_size]
+        return masks.float().reshape(masks.shape[0], *size)
+
+
+def _is_a(module: Any, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(module).__mro__)
+
+
+def _unpasted(
+    head: Any, mask_preds: Tensor, labels: Tensor, activate_map: bool = False, **_: Any
+) -> Tensor:
+    return own_class_masks(head, mask_preds, labels, activate_map)
