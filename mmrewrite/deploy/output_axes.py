@@ -19,7 +19,7 @@ def name_output_axes(captured: CapturedFunction) -> None:
     given = request.given_axes
     if model is None or not captured.function.backend.keeps_onnx or not isinstance(given, Mapping):
         return
-    notes = []
+    notes: list[str] = []
     for value in list(model.graph.outputs):
         if value.name in given and value.shape is not None:
             notes += _name(value, given[value.name] or {}, captured.function.signature.axes)

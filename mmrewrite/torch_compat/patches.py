@@ -152,6 +152,10 @@ class TorchPatch(enum.Enum):
         "keep a branch's condition in force while its types are promoted",
     )
     TRACED_SIZE_HASH = "torch.Tensor.__hash__", "notice a size used as a key under `jit.trace`"
+    TRACED_GRAPH_DUMP = (
+        "torch.onnx._internal.torchscript_exporter.utils.setup_onnx_logging",
+        "keep a failed trace's graph off standard output",
+    )
 
     # In `trace_module`.
     MODULE_CALLS = (

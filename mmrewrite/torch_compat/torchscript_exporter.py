@@ -1,8 +1,9 @@
-"""The TorchScript exporter's table of symbolics."""
+"""The TorchScript exporter's table of symbolics, and its log."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mmrewrite.torch_compat.private import private
@@ -37,3 +38,10 @@ def parse_arguments(args: Sequence[Any], descriptors: Sequence[str]) -> list[Any
     """Turn graph values into the Python constants that `descriptors` name."""
     parse = private(f"{_PACKAGE}.symbolic_helper._parse_arg", _FEATURE)
     return [parse(value, kind) for value, kind in zip(args, descriptors, strict=False)]
+
+
+@contextlib.contextmanager
+def without_log(verbose: bool) -> Iterator[None]:
+    """Stands for `setup_onnx_logging`, which turns the log on whatever `verbose` is, for good."""
+    private("torch._C._jit_set_onnx_log_enabled", "Exporting with the TorchScript tracer")(False)
+    yield

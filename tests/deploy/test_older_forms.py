@@ -105,3 +105,11 @@ def test_a_reshape_keeps_sizes_of_zero(run, result, shapes):
         np.testing.assert_array_equal(
             run(lowered, x, np.array(after)), x.reshape(after), strict=True
         )
+
+
+def test_no_new_name_is_used_both_inside_and_outside_a_branch():
+    body = next(body for body in CASES if "If(" in body).replace("y = If", "z = If")
+    model = ir.from_onnx_text(HEAD.format(outputs="float[n, 3, m] y", body=f"{body} y = Mish(z)"))
+    graph = lower_opset(model, 11)[0].graph
+    names = [value.name for node in graph.all_nodes() for value in node.outputs]
+    assert len(set(names)) == len(names)

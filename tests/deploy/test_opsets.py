@@ -54,12 +54,12 @@ def warp(x, grid):
 
 
 @pytest.mark.parametrize(("wanted", "rank", "needed"), [(11, 2, 16), (11, 3, 20), (19, 3, 20)])
-def test_an_operator_that_needs_a_higher_opset_is_named(deploy, wanted, rank, needed):
+def test_an_operator_that_needs_a_higher_opset_is_named(deploy, capfd, wanted, rank, needed):
     inputs = torch.randn(1, 2, *[4] * rank), torch.randn(1, *[3] * rank, rank)
     words = rf"(?s)needs opset {needed} for its GridSample.*functional\.grid_sample"
     with pytest.warns(UserWarning, match=words):
-        result = deploy(warp, *inputs, cfg=config(wanted))
-    assert opset_of(result) == needed
+        result = deploy(warp, *inputs, cfg=config(wanted), check=wanted == 19)
+    assert (opset_of(result), capfd.readouterr().out) == (needed, "")
     with pytest.raises(mmrewrite.ExportError, match=words):
         deploy(warp, *inputs, cfg=config(wanted, strict=True))
 

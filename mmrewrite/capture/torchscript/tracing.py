@@ -26,9 +26,12 @@ from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.errors import ExportError
 from mmrewrite.onnx.exporter import rename
+from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.module_state import Snapshot
 from mmrewrite.rewriters.sites import site_of
 from mmrewrite.runtime.signature import Signature
+from mmrewrite.torch_compat.patches import TorchPatch
+from mmrewrite.torch_compat.torchscript_exporter import without_log
 
 Tracer = Callable[[torch.nn.Module, tuple[torch.Tensor, ...]], Any]
 
@@ -103,6 +106,7 @@ def onnx_by_tracing(call: ModelCall, exported: Exported | ExportError | None) ->
     """Trace the call into an ONNX model, with the signature's names."""
     specs, lowering = call.signature.inputs, call.lowering
     axes = {s.name: {i: n for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs}
+    apply_patch(lowering.undo, TorchPatch.TRACED_GRAPH_DUMP, lambda origin: without_log)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "traced.onnx")
         tracer = functools.partial(

@@ -47,7 +47,7 @@ class Editor:
         return value
 
     def constant(self, given: Any, dtype: DataType | None = DataType.INT64) -> ir.Value:
-        tensor = ir.tensor(np.array(given, known(dtype).numpy()))
+        tensor = ir.Tensor(np.array(given, known(dtype).numpy()))
         value = insert(self.node, "Constant", value=tensor)
         value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape)
         return value
