@@ -2,8 +2,8 @@
 
     python benchmarks/yolo.py [--model yolo11n.yaml] [--rounds 60] [--work-dir DIR]
 
-The weights are random, and scaled so that 2% of the anchors pass the threshold on Ultralytics'
-photo of a bus, with no ties. Everything runs in ONNX Runtime at one thread, in turns, and a time
+The weights are random, and scaled so that 2% of the anchors pass the threshold on a square of
+Ultralytics' photo of a bus. Everything runs in ONNX Runtime at one thread, in turns, and a time
 is the median CPU time. Ultralytics' files are simplified by onnxslim, as they are by default.
 Deployments that are in DIR already are used again.
 """
@@ -29,19 +29,21 @@ PASSING, THRESHOLD = 0.02, 0.25
 
 @torch.no_grad()
 def enliven(model, images):
-    """Keep the signal from dying away, and shift the scores until some anchors pass."""
+    """Keep the signal from dying away, and scale the scores until some anchors pass."""
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
             layer.weight.fill_(0.25)
     model.train()(torch.cat([images, images.flip(3)]))
-    head = model.eval().model[-1]
-    for branch in head.cv3:
-        branch[-1].weight *= 8
-        branch[-1].bias.zero_()
+    last = [branch[-1] for branch in model.eval().model[-1].cv3]
+    for layer in last:
+        layer.bias.zero_()
     best = model(images)[1]["scores"].amax(1)
-    for branch in head.cv3:
-        branch[-1].bias += torch.tensor(THRESHOLD).logit() - best.quantile(1 - PASSING)
+    passing = best.quantile(1 - PASSING)
+    scale = 4 / (best.max() - passing)  # the best scores 0.95
+    for layer in last:
+        layer.weight *= scale
+        layer.bias += torch.tensor(THRESHOLD).logit() - scale * passing
 
 
 def compare(weights, photo, rect, rounds):
@@ -74,9 +76,11 @@ def compare(weights, photo, rect, rounds):
     )
     alone, theirs, after, both, theirs_nms, before = (1000 * each for each in times)
     passing = (outputs["output0"][0, 4 : 4 + len(task.labels)].max(0) > THRESHOLD).sum()
+    scores = last(image, **outputs)["scores"]
+    assert len(set(scores)) == len(scores) > 0, "The detections are absent or tied."
     cells = [
         f"{images.shape[3]} x {images.shape[2]}, {folder.name}",
-        f"{passing}, {len(last(image, **outputs)['scores'])}",
+        f"{passing}, {len(scores)}",
         f"{alone:.1f} ms",
         f"{after:.2f} ms, {after / alone:.1%}",
         f"{alone / theirs:.3f}",
@@ -94,14 +98,15 @@ def main():
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--work-dir", type=Path)
     options, library = parser.parse_args(), import_ultralytics()
-    photo = library.ASSETS / "bus.jpg"
     with tempfile.TemporaryDirectory() as scratch:
         weights = (options.work_dir or Path(scratch)).absolute() / "weights.pt"
+        photo = weights.with_name("photo.png")
         if not weights.exists():
+            weights.parent.mkdir(parents=True, exist_ok=True)
+            Image.open(library.ASSETS / "bus.jpg").crop((0, 135, 810, 945)).save(photo)
             torch.manual_seed(0)
             yolo = library.YOLO(options.model)
-            enliven(yolo.model, letterboxed(Image.open(photo), (640, 640), 32)[None])
-            weights.parent.mkdir(parents=True, exist_ok=True)
+            enliven(yolo.model, letterboxed(Image.open(photo), (640, 640))[None])
             yolo.save(weights)
         rows = [compare(weights, photo, rect, options.rounds) for rect in (False, True)]
     print(

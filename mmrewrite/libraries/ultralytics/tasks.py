@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -129,14 +130,20 @@ class Detector(ObjectDetector):
 
     @cached_property
     def _predictor(self) -> Any:
-        """What `YOLO.predict` calls, on a copy of the model, with masks of the image's size."""
+        """What `YOLO.predict` calls, on a copy of the model, with masks of the image's size.
+
+        The copy isn't fused or reordered, so that it rounds as the model does and no tie turns.
+        """
         kind = getattr(import_ultralytics(f"models.yolo.{self.kind}"), _PREDICTORS[self.kind])
         fixed = {"mode": "predict", "batch": 1, "save": False, "verbose": False, "device": "cpu"}
-        head = {"nms": False if self.has_rows else None} if "nms" in self.options else {}
-        predictor = kind(overrides={**self.options, **fixed, **head, "retina_masks": True})
+        fixed |= {"nms": False if self.has_rows else None, "channels_last": False}
+        known = import_ultralytics("utils").DEFAULT_CFG_DICT
+        fixed = {name: value for name, value in fixed.items() if name in known}
+        predictor = kind(overrides={**self.options, **fixed, "retina_masks": True})
         threads = torch.get_num_threads()
         try:
-            predictor.setup_model(self.yolo, verbose=False)
+            with mock.patch.object(type(self.yolo), "fuse", lambda model, **_: model):
+                predictor.setup_model(self.yolo, verbose=False)
         finally:
             torch.set_num_threads(threads)
         return predictor

@@ -57,7 +57,7 @@ def test_the_steps(ultralytics, checkpoint, photos, unexported, head, entries, o
     task = unexported(source)
     assert_as_predict(task, ultralytics.YOLO(path), photos, **options)
     for photo in photos:
-        assert task.difference(source(photo), task(photo)) <= source.tolerance
+        assert task.difference(source(photo), task(photo)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -92,3 +92,10 @@ def as_coco(found, photo):
             for number, (each, box) in enumerate(zip(found, boxes, strict=True), 1)
         ],
     }
+
+
+def test_the_reference_rounds_as_the_network_does(checkpoint, photos, unexported):
+    """Or else a near tie could refuse steps that are right."""
+    source = find_task(load_model(f"ultralytics:{checkpoint()}", trust_code=True))
+    scores = [[each["score"] for each in task(photos[0])] for task in (source, unexported(source))]
+    assert scores[0] == scores[1] != []
