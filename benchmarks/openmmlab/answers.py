@@ -52,6 +52,41 @@ class Segmentation:
         assert (got != labels).float().mean() < 1e-3, "too many pixels differ"
 
 
+class ObjectDetection:
+    def predict(self, model, inputs):
+        """Under `unpasted`, also keep what the mask head gives, if there is one for each box."""
+        from mmdet.structures import DetDataSample
+
+        head, logits = getattr(getattr(model, "roi_head", None), "mask_head", None), []
+        hook = head and head.register_forward_hook(lambda *call: logits.append(call[-1]))
+        found = model.predict(inputs, samples(DetDataSample, inputs), rescale=False)
+        found = [each.pred_instances for each in found]
+        if hook:
+            hook.remove()
+            for each, own in zip(found, logits[0].split([len(x) for x in found]), strict=True):
+                each.unpasted = own[range(len(each)), each.labels].sigmoid()
+        return found
+
+    def compare(self, model, inputs, outputs, wanted):
+        """Near scores may change places. Without a limit of the model's, the config's is 100."""
+        limit = model.test_cfg.get("rcnn", model.test_cfg).get("max_per_img", 100)
+        for image, found in enumerate(wanted):
+            found = found[found.scores.argsort(descending=True)[:limit]]
+            count, dets, labels = len(found), outputs["dets"][image], outputs["labels"][image]
+            assert count > 3 and found.scores.unique().numel() > 0.9 * count, "degenerate boxes"
+            assert (labels >= 0).sum() == count, f"{(labels >= 0).sum()} boxes, not {count}"
+            assert (labels[count:] == -1).all() and not dets[count:].any(), "wrong padding"
+            assert (np.diff(dets[:, 4]) <= 0).all(), "the scores are not in order"
+            rows = torch.cat([found.bboxes, found.scores[:, None] * 100, found.labels[:, None]], 1)
+            ours = np.c_[dets[:, :4], dets[:, 4] * 100, labels][:count]
+            order = np.abs(rows.numpy()[:, None] - ours).sum(2).argmin(1)
+            close(dets[order, :4], found.bboxes, "a box")
+            close(dets[order, 4], found.scores, "a score")
+            close(labels[order], found.labels, "a label")
+            if "unpasted" in found:
+                close(outputs["masks"][image][order], found.unpasted, "a mask")
+
+
 class PoseDetection:
     def predict(self, model, inputs):
         from mmengine.structures import InstanceData
@@ -113,5 +148,12 @@ class TextRecognition:
 
 TASKS = {
     kind.__name__: kind()
-    for kind in (Classification, Segmentation, PoseDetection, TextDetection, TextRecognition)
+    for kind in (
+        Classification,
+        Segmentation,
+        ObjectDetection,
+        PoseDetection,
+        TextDetection,
+        TextRecognition,
+    )
 }

@@ -20,13 +20,34 @@ class Model:
 
 # What stands for {} in the name of mmdeploy's OpenVINO config. For ONNX Runtime it is the same
 # everywhere.
-OPENVINO = {"mmseg": "openvino_dynamic-1024x2048"}
+OPENVINO = {"mmseg": "openvino_dynamic-1024x2048", "mmdet": "openvino_dynamic-800x1344"}
 
 
 def segmenter(name, config, **others):
     return Model(name, "mmseg", config, "mmseg/segmentation_{}.py", **others)
 
 
+def like_trained(model):
+    """Make few classes likely at each place, and keep each box upright and near its anchor."""
+    for name, layer in model.named_modules():
+        last = name.rstrip(".0123456789").rpartition(".")[2]
+        if getattr(layer, "bias", None) is None:
+            continue
+        if last.endswith(("_cls", "cls_branches")) and last not in ("rpn_cls", "fc_cls"):
+            layer.bias -= 5
+        elif last in ("rtm_reg", "conv_reg"):
+            layer.bias += 3
+        elif last.endswith("_reg"):
+            layer.weight *= 0.3
+
+
+def detector(name, config, kind="detection", **others):
+    defaults = {"sizes": ((128, 160), (192, 128)), "scale": (160, 128), "tune": like_trained}
+    return Model(name, "mmdet", config, f"mmdet/{kind}/{kind}_{{}}.py", **defaults | others)
+
+
+FEW_REGIONS = {"model.test_cfg.rpn.max_per_img": 50}  # to save time
+BOTH = ("onnxruntime", "openvino")
 MODELS = [
     Model(
         "ResNet",
@@ -39,7 +60,7 @@ MODELS = [
     segmenter(
         "PSPNet",
         "pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py",
-        backends=("onnxruntime", "openvino"),
+        backends=BOTH,
     ),
     segmenter(
         "PSPNet, sliding",
@@ -47,6 +68,19 @@ MODELS = [
         options={"model.test_cfg.crop_size": (65, 65), "model.test_cfg.stride": (43, 43)},
     ),
     segmenter("SegFormer", "segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py"),
+    detector("RTMDet", "rtmdet/rtmdet_tiny_8xb32-300e_coco.py", backends=BOTH),
+    detector("YOLOX", "yolox/yolox_tiny_8xb8-300e_coco.py"),
+    detector("RetinaNet", "retinanet/retinanet_r18_fpn_1x_coco.py"),
+    detector("Faster R-CNN", "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", options=FEW_REGIONS),
+    detector(
+        "Mask R-CNN",
+        "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py",
+        "instance-seg",
+        backends=BOTH,
+        options=FEW_REGIONS | {"model.test_cfg.rcnn.max_per_img": 10},
+    ),
+    detector("DETR", "detr/detr_r18_8xb2-500e_coco.py"),
+    detector("DINO", "dino/dino-4scale_r50_8xb2-12e_coco.py", options={"model.num_queries": 100}),
     Model(
         "RTMPose",
         "mmpose",
@@ -88,4 +122,18 @@ MODELS = [
     ),
     segmenter("OCRNet", "ocrnet/ocrnet_hr18s_4xb2-40k_cityscapes-512x1024.py", further=True),
     segmenter("Fast-SCNN", "fastscnn/fast_scnn_8xb4-160k_cityscapes-512x1024.py", further=True),
+    detector(
+        "FCOS",
+        "fcos/fcos_r18_fpn_gn-head-center-normbbox-centeronreg-giou_8xb8-amp-lsj-200e_coco.py",
+        further=True,
+    ),
+    detector("ATSS", "atss/atss_r18_fpn_8xb8-amp-lsj-200e_coco.py", further=True),
+    detector("YOLOv3", "yolo/yolov3_mobilenetv2_8xb24-320-300e_coco.py", further=True),
+    detector("CenterNet", "centernet/centernet_r18-dcnv2_8xb16-crop512-140e_coco.py", further=True),
+    detector(
+        "Cascade R-CNN",
+        "cascade_rcnn/cascade-rcnn_r18_fpn_8xb8-amp-lsj-200e_coco.py",
+        options=FEW_REGIONS,
+        further=True,
+    ),
 ]

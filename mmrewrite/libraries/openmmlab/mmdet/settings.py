@@ -44,7 +44,6 @@ class Settings:
     """The post-processing of one detector. `options` is `codebase_config.post_processing`."""
 
     def __init__(self, model: Any, options: Mapping[str, Any]):
-        self._model = model
         self._changed = {
             key: options[key] for key in _STOCK if options.get(key) not in (None, _STOCK[key])
         }
@@ -69,15 +68,13 @@ class Settings:
 
     def _test_cfg(self, own: Any) -> Any:
         cfg = copy.deepcopy(own)
-        cfg.update(
-            {
-                name: self._changed[key]
-                for key, name in _TEST_CFG_KEYS.items()
-                if key in self._changed
-            }
-        )
-        if "iou_threshold" in self._changed and cfg.get("nms"):
-            cfg["nms"]["iou_threshold"] = self._changed["iou_threshold"]
+        for key in self._changed.keys() & _TEST_CFG_KEYS.keys():
+            cfg[_TEST_CFG_KEYS[key]] = self._changed[key]
+        nms = cfg.get("nms") or {}
+        if "iou_threshold" in self._changed:
+            nms["iou_threshold"] = self._changed["iou_threshold"]
+        if self._most and nms.get("type") == "nms":
+            nms.setdefault("max_num", self._most)  # the same best ones, and NMS ends sooner
         return cfg
 
     def choose(self, scores: Tensor, labels: Tensor) -> Tensor:
