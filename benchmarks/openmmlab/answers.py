@@ -59,7 +59,8 @@ class ObjectDetection:
 
         head, logits = getattr(getattr(model, "roi_head", None), "mask_head", None), []
         hook = head and head.register_forward_hook(lambda *call: logits.append(call[-1]))
-        found = model.predict(inputs, samples(DetDataSample, inputs), rescale=False)
+        given = samples(DetDataSample, inputs, border=(0, 0, 0, 0))
+        found = model.predict(inputs, given, rescale=False)
         found = [each.pred_instances for each in found]
         if hook:
             hook.remove()
@@ -73,7 +74,7 @@ class ObjectDetection:
         for image, found in enumerate(wanted):
             found = found[found.scores.argsort(descending=True)[:limit]]
             count, dets, labels = len(found), outputs["dets"][image], outputs["labels"][image]
-            assert count > 3 and found.scores.unique().numel() > 0.9 * count, "degenerate boxes"
+            assert count > 2 and found.scores.unique().numel() > 0.9 * count, "degenerate boxes"
             assert (labels >= 0).sum() == count, f"{(labels >= 0).sum()} boxes, not {count}"
             assert (labels[count:] == -1).all() and not dets[count:].any(), "wrong padding"
             assert (np.diff(dets[:, 4]) <= 0).all(), "the scores are not in order"

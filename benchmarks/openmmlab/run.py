@@ -50,7 +50,8 @@ def build(row, task):
     init_default_scope(row.package)
     torch.manual_seed(0)
     model = REGISTRY.build(cfg.model).eval()
-    channels = next(x for x in model.modules() if isinstance(x, torch.nn.Conv2d)).in_channels
+    first = next(x for x in model.modules() if isinstance(x, torch.nn.Conv2d))
+    channels = min(first.in_channels, 3)  # YOLOX's takes four pixels
     calibrate(model, lambda: task.predict(model, images(4, channels, row.sizes[0], seed=0)))
     if row.tune:
         with torch.no_grad():

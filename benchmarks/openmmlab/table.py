@@ -34,6 +34,7 @@ def like_trained(model):
         if getattr(layer, "bias", None) is None:
             continue
         if last.endswith(("_cls", "cls_branches")) and last not in ("rpn_cls", "fc_cls"):
+            layer.weight *= 0.3 if last == "rtm_cls" else 1  # or its scores reach 1
             layer.bias -= 5
         elif last in ("rtm_reg", "conv_reg"):
             layer.bias += 3
@@ -42,7 +43,7 @@ def like_trained(model):
 
 
 def detector(name, config, kind="detection", **others):
-    defaults = {"sizes": ((128, 160), (192, 128)), "scale": (160, 128), "tune": like_trained}
+    defaults = {"sizes": ((128, 160), (192, 128)), "scale": (160, 160), "tune": like_trained}
     return Model(name, "mmdet", config, f"mmdet/{kind}/{kind}_{{}}.py", **defaults | others)
 
 
