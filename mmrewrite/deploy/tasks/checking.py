@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from mmrewrite.capture.inputs import Inputs
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.registry import result_preserving_rules
-from mmrewrite.core.sections import add_section
+from mmrewrite.core.sections import add_note, add_section
 from mmrewrite.deploy.recheck import check
 from mmrewrite.deploy.records import Request
 from mmrewrite.deploy.tasks.base import SourcedTask, explaining_failures
@@ -75,6 +75,12 @@ def check_task(
                 causes.append(_check_networks(networks, eager, folder))
             cause = " and ".join(causes)
         comparisons.append(Comparison(sample, expected, actual, difference, cause))
+    limit = source.approximation
+    if limit and (count := sum(each.cause.startswith(limit) for each in comparisons)):
+        add_note(
+            f"On {count} of {len(comparisons)} inputs, the answer differs from the library's own "
+            f"through {limit}. `mmrewrite eval` with --model measures what that costs."
+        )
     add_section(replace(section_on(task, comparisons, source.tolerance), not_run=gaps))
     return comparisons
 

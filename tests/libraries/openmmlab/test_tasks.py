@@ -12,7 +12,10 @@ from PIL import Image
 
 import mmrewrite
 from mmrewrite.cli.main import main
+from mmrewrite.config import parse_config
+from mmrewrite.deploy.records import Request
 from mmrewrite.deploy.sources import load_model
+from mmrewrite.deploy.tasks.checking import reference_rules
 from mmrewrite.libraries.openmmlab import import_codebase
 from mmrewrite.libraries.openmmlab.pipeline import Pipeline
 from mmrewrite.libraries.openmmlab.tasks.steps import image_steps
@@ -206,6 +209,80 @@ def test_a_segmenter(with_argmax, dynamic, capsys):
     assert np.shape(found["map"]) == expected.shape
     if dynamic:
         assert np.not_equal(found["map"], expected.numpy()).mean() < (0.05 if with_argmax else 1e-3)
+
+
+def detector(name):
+    """One of mmdet's configs, narrowed, for images of up to 128 x 96."""
+    from mmengine import Config
+
+    def narrow(config):
+        if isinstance(config, dict):
+            widths = {
+                key: 16 for key, x in config.items() if "channels" in key and x in (256, 1024)
+            }
+            config.update(widths, **({"max_per_img": 8} if "max_per_img" in config else {}))
+        if isinstance(config, (dict, list)):
+            for inner in config.values() if isinstance(config, dict) else config:
+                narrow(inner)
+
+    cfg = Config.fromfile(Path(codebase("mmdet").__file__).parent / ".mim/configs" / name)
+    narrow(cfg.model)
+    cfg.model.backbone.update(BACKBONE)
+    cfg.model.neck.in_channels = [4, 8, 16, 32]
+    cfg.test_dataloader.dataset.pipeline[1].scale = (128, 96)
+    cfg.dump("model.py")
+    model = load_model("model.py")
+    for weight in (each for each in model.module.parameters() if each.dim() > 1):
+        weight.data.normal_(0, (1.5 / weight[0].numel()) ** 0.5, generator=torch.manual_seed(0))
+    return model
+
+
+@pytest.mark.parametrize("pasted", [False, True])
+def test_masks_return_to_the_image(unexported, pasted):
+    task = detector("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py").tasks[0]
+    task.model.roi_head.bbox_head.fc_cls.weight.data *= 20
+    options = {"task": "ObjectDetection", "post_processing": {"export_postprocess_mask": pasted}}
+    config = parse_config({"codebase_config": options}, "onnxruntime")
+    task.configure(config.raw, None)
+    Image.open("a.png").resize((192, 144)).save("unpadded.png")
+    with reference_rules(Request(task.model, mmrewrite.Inputs(), config)), torch.no_grad():
+        deployed = unexported(task)
+        found, padded = deployed("unpadded.png"), deployed("b.png")
+    expected = own_answer(task.model, "unpadded.png").pred_instances
+    expected = expected[expected.scores > 0.3]
+    assert len(found) == len(expected) > 1 and expected.masks.any()
+    np.testing.assert_allclose([each["box"] for each in found], expected.bboxes, atol=0.01)
+    wrong = np.not_equal([each["mask"] for each in found], expected.masks.numpy()).sum()
+    assert wrong <= (0.3 if pasted else 1e-3) * expected.masks.sum()
+    assert padded and deployed.difference(task.approximate(task.read("b.png")), padded) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_detector_is_run_and_scored(capsys):
+    pytest.importorskip("pycocotools")
+    module = detector("retinanet/retinanet_r18_fpn_1x_coco.py").module
+    deploy(deploy_config("mmdet", "ObjectDetection", ("dets", "labels")), "model.py", module=module)
+    Image.open("b.png").resize((144, 192)).save("unpadded.png")
+    expected = own_answer(module, "unpadded.png").pred_instances
+    labels = mmrewrite.load_task("out").labels
+    assert labels[:2] == ["person", "bicycle"]
+    boxes = [[x0, y0, x1 - x0, y1 - y0] for x0, y0, x1, y1 in expected.bboxes.tolist()]
+    coco = {
+        "images": [{"id": 1, "file_name": "unpadded.png"}],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(labels)],
+        "annotations": [
+            {"image_id": 1, "category_id": label, "bbox": box}
+            for label, box in zip(expected.labels.tolist(), boxes, strict=True)
+        ],
+    }
+    Path("coco.json").write_text(json.dumps(coco))
+    assert not main(["run", "out", "b.png", "--output", "drawn.png"])
+    capsys.readouterr()
+    reference = ["--model", "mmengine:model.py", "--checkpoint", "w.pth"]
+    assert not main(["eval", "out", "--data", "coco.json", *reference, "--json"])
+    scores = json.loads(capsys.readouterr().out)["scores"]
+    assert scores["deployment"] == pytest.approx(scores["pytorch"])
+    assert scores["deployment"]["AP"] == pytest.approx(1)
 
 
 PIPELINES = {

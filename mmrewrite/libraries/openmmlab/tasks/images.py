@@ -184,7 +184,10 @@ class _Detector(_WithPipeline, ObjectDetector):
 
     def detect(self, image: np.ndarray) -> Mapping[str, Tensor]:
         found = self._predict(image).pred_instances
-        masks = {"masks": found.masks.bool()} if "masks" in found else {}
+        masks = {}
+        if "masks" in found:  # RTMDet's can be a pixel short
+            rows, columns = np.subtract(image.shape[:2], found.masks.shape[1:]).tolist()
+            masks["masks"] = F.pad(found.masks.bool(), (0, columns, 0, rows))
         boxes = _clipped(found.bboxes, image)
         return {"boxes": boxes, "scores": found.scores, "labels": found.labels, **masks}
 
