@@ -140,7 +140,11 @@ def _implied_task(
         return find_task(model, named.name, asked.labels or None)
     if not asked.type:
         kind = type(model.module).__name__
-        terminal.notes([without_task(f"There are no steps for {config.task} with this {kind}.")])
+        reason = (
+            f"There are steps for OpenMMLab's classifiers, segmenters and detectors, and none for "
+            f"{config.task} with this {kind}. Call the network on arrays with `load`."
+        )
+        terminal.notes([without_task(reason)])
     return None
 
 

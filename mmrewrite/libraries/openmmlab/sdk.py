@@ -150,7 +150,7 @@ def _transforms(given: _Given, pads: bool, meta_keys: Sequence[str] = _META_KEYS
     """The pipeline's steps in the SDK's words, then the data preprocessor's."""
     *steps, pack = ({**step, "type": type_of(step)} for step in steps_of(given.cfg))
     if not steps or steps[0]["type"] != "LoadImageFromFile":
-        steps.insert(0, {"type": "LoadImageFromFile"})
+        steps = [{"type": "LoadImageFromFile"}, *(x for x in steps if x["type"] != "LoadImage")]
     if not pack["type"].startswith("Pack"):
         raise ValueError(f"its test pipeline ends with {pack['type']}")
     steps = [_spelt(step, given.size) for step in steps]

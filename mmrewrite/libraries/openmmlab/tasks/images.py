@@ -205,6 +205,7 @@ class _Detector(_WithPipeline, ObjectDetector):
             for mask in (every[row][None, None] for every in masks):
                 if mask.is_floating_point():
                     pasted = _do_paste_mask(mask, boxes[row][None], *size, skip_empty=False)[0]
+                    pasted *= (boxes[row, 2:] > boxes[row, :2]).all()  # an empty box has no mask
                 else:
                     unpadded = mask[..., :height, :width].float()
                     pasted = F.interpolate(unpadded, size, mode="bilinear")[0]
