@@ -202,9 +202,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "variant", ["cascade", "slide", pytest.param("aligned corners", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_without_argmax(exported, variant):
     model, cfg = (
         build("mmseg", SEGMENTER, **VARIANTS[variant]),
@@ -290,21 +288,32 @@ def test_named_text_maps_become_channels():
     torch.testing.assert_close(got, torch.stack([plain, 1 - plain], 1))
 
 
-def test_text_recognition(exported):
-    folder = library("mmocr").__path__[0]
-    dictionary = dict(type="Dictionary", dict_file=CHARACTERS.format(folder), with_padding=True)
-    decoder = dict(type="CRNNDecoder", in_channels=4, dictionary=dictionary)
-    decoder["postprocessor"] = dict(type="CTCPostProcessor")
-    model = build(
-        "mmocr", dict(type="CRNN", backbone={**TINY, "type": "mmdet.ResNet"}), decoder=decoder
-    )
+def recognizer(**decoder):
+    file = CHARACTERS.format(library("mmocr").__path__[0])
+    decoder["dictionary"] = dict(type="Dictionary", dict_file=file, with_padding=True)
+    config = dict(type="CRNN", backbone={**TINY, "type": "mmdet.ResNet"})
+    model = build("mmocr", config, decoder=dict(type="CRNNDecoder", in_channels=4, **decoder))
     model.backbone.register_forward_hook(lambda module, args, levels: levels[0])
-    file, x = (
-        exported(model, task("TextRecognition"), (2, 3, 4, 32), {0: "batch", 3: "width"}),
-        torch.randn(3, 3, 4, 52),
-    )
+    return model
+
+
+@pytest.mark.parametrize("reads_samples", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_text_recognition(exported, reads_samples):
+    model, x = recognizer(postprocessor=dict(type="CTCPostProcessor")), torch.randn(3, 3, 4, 52)
+    wanted = model(x)
+
+    class Masking(type(model.decoder)):
+        def forward_test(self, feat, out_enc, data_samples):
+            mask = torch.zeros_like(feat)
+            for index, sample in enumerate(data_samples):
+                mask[index] = sample.valid_ratio
+            return super().forward_test(feat * mask, out_enc, data_samples)
+
+    if reads_samples:
+        model.decoder.__class__ = Masking
+    file = exported(model, task("TextRecognition"), (2, 3, 4, 32), {0: "batch", 3: "width"})
     assert file(x).shape == (3, 13, 37)
-    torch.testing.assert_close(file(x), model(x))
+    torch.testing.assert_close(file(x), wanted)
 
 
 SWIN = dict(type="SwinTransformer", embed_dims=4, depths=(2,), num_heads=(2,), window_size=3)
@@ -340,3 +349,28 @@ def test_padding_on_both_sides(deploy):
     layer = AdaptivePadding((3, 5), (2, 4), (2, 1), "same")
     result = deploy(layer, torch.randn(2, 3, 16, 22), dynamic_axes=[IMAGE])
     assert_fired(result, "padding_to_whole_patches")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend",
+    [
+        {"type": "torchscript"},
+        {"type": "onnxruntime", "precision": "fp16"},
+        {"type": "onnxruntime", "precision": "int8"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["Classification", "Segmentation"])
+def test_other_backends_and_precisions(deploy, name, backend):
+    is_classifier = name == "Classification"
+    model = build("mmpretrain", CLASSIFIER) if is_classifier else build("mmseg", SEGMENTER)
+    cfg, x = {**task(name), "backend_config": backend}, torch.randn(3, 3, 24, 40)
+    if backend.get("precision") == "int8":
+        cfg["calib_config"] = {"data": [(torch.randn(2, 3, 32, 32),) for _ in range(8)]}
+    result = deploy(model, torch.randn(1, 3, 32, 32), cfg=cfg, dynamic_axes=[IMAGE])
+    got = mmrewrite.load(result.work_dir, trust_code=True)(x)
+    if is_classifier:
+        torch.testing.assert_close(got, scores(model, x), rtol=0, atol=0.05)
+    else:
+        assert (got == fields(model, x, "pred_sem_seg")).float().mean() > 0.9

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmrewrite.libraries.openmmlab.outputs.contract import outputs_of
-from mmrewrite.libraries.openmmlab.outputs.stopping import argument_of, is_captured, no_outputs
+from mmrewrite.libraries.openmmlab.outputs.stopping import argument_of, no_outputs
+from mmrewrite.plugins import static
 
 
 @outputs_of("TextDetection", "mmocr.models.textdet.detectors.base.BaseTextDetector")
@@ -31,9 +32,28 @@ def character_scores(model: Any, inputs: Tensor, config: Mapping[str, Any]) -> A
 
 
 def _postprocessor_input(model: Any, part: str, inputs: Tensor, sample: Any) -> Any:
-    if getattr(model, part, None) is None:
+    if (owner := getattr(model, part, None)) is None:
         raise no_outputs(f"this {type(model).__name__} has no {part}")
-    samples = [sample] * (1 if is_captured() else len(inputs))
-    return argument_of(
-        getattr(model, part), "postprocessor", lambda: model.predict(inputs, samples)
-    )
+
+    def run(images: Tensor, samples: list[Any]) -> Any:
+        return argument_of(owner, "postprocessor", lambda: model.predict(images, samples))
+
+    if static(inputs.shape[0]) or torch.jit.is_tracing():
+        return run(inputs, [sample] * int(inputs.shape[0]))
+    whole = run(inputs, samples := _Watched([sample]))
+    if not samples.is_read:
+        return whole
+    each = []  # the network loops over its data samples, so the file loops over the images
+    for index in range(inputs.shape[0]):
+        each.append(run(inputs[index][None], [sample])[0])
+    return torch.stack(each)
+
+
+class _Watched(list[Any]):
+    """Stands for the data samples of a batch of any size, unless something loops over them."""
+
+    is_read = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self.is_read = True
+        return super().__iter__()
