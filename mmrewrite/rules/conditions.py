@@ -49,17 +49,19 @@ def _names(code: CodeType) -> set[str]:
     return {*code.co_names, *texts}.union(*inner)
 
 
-def replaces(function: str, *, uses: str) -> Callable[[Body], Body]:
+def replaces(function: str, *, uses: str, backend: str = "default") -> Callable[[Body], Body]:
     """Decorate `rule(origin, ...)`, which replaces `function` while `torch.export` traces.
 
     `function` is a dotted name. The rule is skipped unless the function has the rule's parameters
     after `origin`, and mentions each of the space-separated names in `uses`. The rule returns
-    NotImplemented to leave a call to `origin`, the original function.
+    NotImplemented to leave a call to `origin`, the original function. `backend` limits the rule
+    to that one.
     """
 
     def declare(rule: Any) -> Any:
         parameters = " ".join(rule.__code__.co_varnames[1 : rule.__code__.co_argcount])
-        return capture(function, extra_checkers=CodeLooksLike(function, parameters, uses))(rule)
+        looks_right = CodeLooksLike(function, parameters, uses)
+        return capture(function, backend=backend, extra_checkers=looks_right)(rule)
 
     return declare
 

@@ -69,6 +69,8 @@ def test_a_deployment(ultralytics, checkpoint, photos, deploy_task, tmp_path, ca
     out = deploy_task(f"ultralytics:{path}", "--trust-code", f"--input={photo}")
     kinds = [node.op_type for node in onnx.load(out / "postprocess.onnx").graph.node]
     assert kinds.count("NonMaxSuppression") == 1 and not {"Loop", "If"} & set(kinds)
+    kinds = [node.op_type for node in onnx.load(out / "end2end.onnx").graph.node]
+    assert not {"If", "Softmax"} & set(kinds)
     assert_as_predict(load_task(out), ultralytics.YOLO(path), photos)
 
     capsys.readouterr()
