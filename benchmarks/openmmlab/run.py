@@ -52,7 +52,8 @@ def build(row, task):
     model = REGISTRY.build(cfg.model).eval()
     first = next(x for x in model.modules() if isinstance(x, torch.nn.Conv2d))
     channels = min(first.in_channels, 3)  # YOLOX's takes four pixels
-    calibrate(model, lambda: task.predict(model, images(4, channels, row.sizes[0], seed=0)))
+    count = 24 if row.package == "mmdet" else 4  # or scores reach 1 on an image of another tint
+    calibrate(model, lambda: task.predict(model, images(count, channels, row.sizes[0], seed=0)))
     if row.tune:
         with torch.no_grad():
             row.tune(model)

@@ -34,8 +34,9 @@ def like_trained(model):
         if getattr(layer, "bias", None) is None:
             continue
         if last.endswith(("_cls", "cls_branches")) and last not in ("rpn_cls", "fc_cls"):
-            layer.weight *= 0.3 if last == "rtm_cls" else 1  # or its scores reach 1
             layer.bias -= 5
+        elif name.endswith("heatmap_head.2"):
+            layer.bias -= 7
         elif last in ("rtm_reg", "conv_reg"):
             layer.bias += 3
         elif last.endswith("_reg"):

@@ -163,6 +163,9 @@ def translate(
     opset, need = lowering.opset or DEFAULT_OPSET, newest_need(result.model)
     if need.opset > opset:
         lowering.opset, lowering.opset_node = need
+    for node in result.model.graph.all_nodes():
+        if node.op_type in ("If", "Loop"):  # the converter enters only a node that it converts
+            node.version = None
     result.model = _core.onnxscript_apis.convert_version(result.model, max(opset, need.opset))
     if optimize:
         optimizer.optimize(result.model)

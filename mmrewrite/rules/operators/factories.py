@@ -30,6 +30,7 @@ def _finished(values: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
 
 @capture("torch.linspace")
 def linspace_any_length(origin: Any, start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    steps = steps.item() if torch.is_tensor(steps) and is_traced(steps) else steps
     numbers = [value for value in (start, end, steps) if not isinstance(value, torch.Tensor)]
     if not is_traced(numbers):
         return NotImplemented
