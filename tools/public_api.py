@@ -38,6 +38,7 @@ MODULES = (
     "mmrewrite.backend_contract",
     "mmrewrite.compat",
     "mmrewrite.utils",
+    "mmrewrite.libraries.openmmlab",
 )
 # Members that only mmrewrite's own stages call, by their class's name.
 INTERNAL = {

@@ -174,8 +174,12 @@ def test_every_built_in_target_exists():
     from mmrewrite.rewriters.sites import site_of
     from mmrewrite.torch_compat.overloads import overloads_of
 
+    if importlib.util.find_spec("transformers"):
+        importlib.import_module("transformers.integrations.moe")  # which defines an operator
     for rule in registry.all_rules():
         for name in rule.target.split() if rule.registry is OPERATOR_REWRITERS else ():
-            if name.startswith("transformers") and not importlib.util.find_spec("transformers"):
+            library = name.partition(".")[0]
+            is_optional = library in ("transformers", "mmcv", "mmdet", "mmseg", "ultralytics")
+            if is_optional and not importlib.util.find_spec(library):
                 continue
             assert (site_of if rule.options["form"] == "capture" else overloads_of)(name), name

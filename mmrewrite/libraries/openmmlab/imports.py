@@ -1,7 +1,8 @@
 """Import OpenMMLab's packages beside mmcv-lite and today's torch, NumPy and transformers.
 
 Their registries import modules on first use, and one package imports another. So each repair is
-tied to the module that needs it, and wraps that module's import whenever it comes.
+tied to the module that needs it, and wraps that module's import whenever it comes. They are in
+place once the built-in rules are loaded, and so before `custom_imports` or a model's factory.
 """
 
 from __future__ import annotations
@@ -32,7 +33,6 @@ def import_codebase(name: str) -> ModuleType:
     They also apply to any other of these packages that is imported afterwards. If mmcv has no
     compiled operators, the common ones are supplied for inference.
     """
-    repair_imports()
     if name not in _CODEBASES:
         return import_library(name)
     try:
@@ -44,18 +44,12 @@ def import_codebase(name: str) -> ModuleType:
         ) from error
 
 
-def repair_imports() -> None:
-    """Have later imports of OpenMMLab's packages repaired. No other module is affected."""
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
-
-
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _REPAIRS:
             return None
-        others: Any = (finder for finder in sys.meta_path if finder is not _Finder)
+        others = (x for x in sys.meta_path if x is not _Finder and hasattr(x, "find_spec"))
         spec: Any = next(filter(None, (each.find_spec(name, path) for each in others)), None)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.origin)
@@ -135,3 +129,6 @@ def _without_pkg_resources(module: Any) -> Iterator[None]:
     folder = sys.modules["mmpose"].__path__[0]
     with mock.patch("mmengine.utils.get_installed_path", lambda package: folder):
         yield
+
+
+sys.meta_path.insert(0, _Finder)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from mmrewrite import ConfigError, plugins
-from mmrewrite.libraries.openmmlab.imports import import_codebase, repair_imports
+from mmrewrite.libraries.openmmlab.imports import import_codebase
 from mmrewrite.libraries.openmmlab.pipeline import Pipeline, steps_of
 from mmrewrite.libraries.openmmlab.tasks.images import tasks_of
 from mmrewrite.libraries.openmmlab.tasks.labels import class_names
@@ -41,7 +41,6 @@ def from_model_config(request: ModelRequest) -> SourcedModel:
     """Build the config's `model` through mmengine's registry, with its test pipeline."""
     from mmengine.registry import MODELS, DefaultScope
 
-    repair_imports()  # for the config's `custom_imports`
     cfg, notes = plugins.read_model_config(request.name, request.options)
     if not hasattr(cfg.get("model"), "get"):
         raise ConfigError(

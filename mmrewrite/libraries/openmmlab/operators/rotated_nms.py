@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmrewrite import OPERATOR_REWRITERS
+from mmrewrite import OPERATOR_REWRITERS, ExportError
 from mmrewrite.plugins import replaces
 from mmrewrite.rewriters.onnx_builder import (
     Builder,
@@ -128,7 +128,9 @@ def in_groups(
 ) -> Tensor:
     """`survivors`, while a model is captured."""
     if not torch.onnx.is_in_onnx_export():  # another format would keep our operator
-        raise NotImplementedError("Rotated NMS can be exported only through ONNX.")
+        raise ExportError(
+            "Rotated NMS can be exported only as ONNX.\nUse a backend such as onnxruntime."
+        )
     boxes = boxes if clockwise else torch.cat([boxes[:, :4], -boxes[:, 4:]], 1)
     order = scores.argsort(descending=True, stable=True)
     groups = None if groups is None else groups[order]

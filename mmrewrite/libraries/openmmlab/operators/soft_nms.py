@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmrewrite import OPERATOR_REWRITERS
+from mmrewrite import OPERATOR_REWRITERS, ExportError
 from mmrewrite.plugins import replaces
 from mmrewrite.rewriters.onnx_builder import (
     Builder,
@@ -210,5 +210,7 @@ def in_groups(
 
 def _captured(*args: Any) -> Any:
     if not torch.onnx.is_in_onnx_export():  # another format would keep our operator
-        raise NotImplementedError("Soft-NMS can be exported only through ONNX.")
+        raise ExportError(
+            "Soft-NMS can be exported only as ONNX.\nUse a backend such as onnxruntime."
+        )
     return _soft_nms(*args)

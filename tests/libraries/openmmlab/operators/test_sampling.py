@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -96,7 +97,9 @@ def plain_deform_conv(layer, x):
     return y if getattr(layer, "bias", None) is None else y + layer.bias[:, None, None]
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize(
+    "backend", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("kind", "rule", "options"),
     [
@@ -128,6 +131,7 @@ def plain_attention(value, shapes, locations, weights):
     return total.flatten(2)
 
 
+@pytest.mark.slow
 def test_deformable_attention_kernel(ops, assert_all_agree):
     kernel = ops.multi_scale_deform_attn.MultiScaleDeformableAttnFunction.apply
 
@@ -164,7 +168,13 @@ def test_deformable_attention_layer(ops, assert_all_agree):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     inputs = [(torch.randn(shape),) for shape in [(2, 8, 6, 9), (1, 8, 11, 4), (3, 8, 2, 1)]]
-    assert_all_agree(model, model, inputs, [IMAGES], "mmcv_deformable_attention")
+
+    def reference(x):
+        kernel = "multi_scale_deformable_attn_pytorch"
+        with mock.patch.object(ops.multi_scale_deform_attn, kernel, plain_attention):
+            return model(x)
+
+    assert_all_agree(model, reference, inputs, [IMAGES], "mmcv_deformable_attention")
 
 
 def test_a_users_symbolic_wins(ops, deploy):

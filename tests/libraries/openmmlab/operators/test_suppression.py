@@ -150,7 +150,6 @@ def batched(ops, config):
         {"iou_threshold": 0.2},
         {"iou_threshold": 0.2, "max_num": 18, "offset": 1, "score_threshold": 0.1},
         {"iou_threshold": 0.2, "max_num": 18, "class_agnostic": True},
-        {"type": "soft_nms", "iou_threshold": 0.25, "min_score": 0.3},
         {"type": "nms_rotated", "iou_threshold": 0.21},
     ],
 )
@@ -187,7 +186,7 @@ def test_an_overlap_at_the_threshold_stays_on_openvino(ops, assert_all_agree, th
     )
 
 
-def test_a_loop_at_mmdeploys_opset(ops, assert_all_agree):
+def test_batched_soft_nms_at_mmdeploys_opset(ops, assert_all_agree):
     functions = batched(ops, {"type": "soft_nms", "min_score": 0.3, "split_thr": 40})
     cfg = {"onnx_config": {"opset_version": 11}}
     assert_all_agree(*functions, [COUNT] * 3, "mmcv_batched_nms", cfg=cfg)
