@@ -52,7 +52,7 @@ class Noise:
 
     def __call__(self, call: Call) -> Any:
         name = call.name
-        if any(tensor.is_quantized for tensor in call.tensors):
+        if name == "quantize_per_tensor" or any(tensor.is_quantized for tensor in call.tensors):
             return run_disturbed(call, self.ulps * _EPSILON, self.generator)
         if name in _OPEN_ORDER:
             with contextlib.suppress(RuntimeError, IndexError):  # an unusual form runs as it is

@@ -16,7 +16,8 @@ _SUMMING = 4  # a sum's error goes by its terms, which are larger than most resu
 def run_disturbed(call: Call, error: float, generator: torch.Generator) -> Any:
     """`error` is relative, and comes before the rounding. What only moves values stays exact."""
     x = call.tensors[0]
-    if not x.is_quantized or x.qscheme() is not torch.per_tensor_affine or call.writes:
+    is_affine = x.is_quantized and x.qscheme() is torch.per_tensor_affine
+    if not (is_affine or call.name == "quantize_per_tensor") or call.writes:
         return call.run()
     if any(word in call.name for word in _AVERAGES):
         y = call.mapped(torch.dequantize).run()
