@@ -31,10 +31,32 @@ def test_the_report_lists_the_attempts_if_there_were_several(deploy):
     result = deploy(on_all, torch.rand(3), dynamic_axes=ROWS, check=False)
     attempts = attempts_of(result.report)
     assert attempts[0] == ("the model", "stopped")
-    assert ("the model, with control flow converted", "captured") in attempts
+    assert attempts[1] == ("the model, with len shadowed", "captured")
     assert attempts[-1] == ("branches on sizes", "captured")
     for x in (torch.rand(2), -torch.rand(9)):
         torch.testing.assert_close(mmrewrite.load(result.work_dir)(x), on_all(x))
+
+
+def test_one_attempt_finds_the_tests_of_many_functions(deploy):
+    def positive(x):
+        return x if x.sum() > 0 else -x
+
+    def halved(x):
+        while not x.max() < 1:
+            x = x / 2
+        return x
+
+    def chosen(x):
+        x = x[x > 0.25]
+        return x * 2 if x.shape[0] > 1 else x
+
+    def model(x):
+        return chosen(halved(positive(x)))
+
+    result = deploy(model, torch.rand(3), check=False)
+    assert [outcome for _, outcome in attempts_of(result.report)] == ["stopped", "captured"]
+    for x in (torch.tensor([-9.0, -5, 1]), torch.tensor([0.5, 0, 0])):
+        torch.testing.assert_close(mmrewrite.load(result.work_dir)(x), model(x))
 
 
 def test_without_a_program_the_end_of_the_budget_is_an_error(deploy, monkeypatch):

@@ -132,9 +132,9 @@ def test_too_many_attempts_list_their_places(deploy, monkeypatch):
     def second(x):
         return x if x.mean() > 1 else x + 1
 
-    monkeypatch.setattr(driver, "BREAKS", 2)
+    monkeypatch.setattr(driver, "BREAKS", 1)
     text = refusal(deploy, branches)
-    assert "after 2 attempts" in text and "x.sum() > 0" in text and "x.mean() > 1" in text
+    assert "after 1 attempts" in text and "x.sum() > 0" in text and "x.mean() > 1" in text
 
 
 def many_obstacles(x):

@@ -27,6 +27,7 @@ _CONVERTIBLE = (
     "mmrewrite.libraries.",
     "torch.nn.modules.transformer",
 )
+_INTERCEPTION = "mmrewrite.rewriters."
 _SEQUENCE_MAKERS = {"range", "list", "tuple", "tolist", "unbind", "split", "chunk", *TENSOR_TYPES}
 
 
@@ -102,12 +103,15 @@ def current_break() -> GraphBreak | None:
 
 
 def is_truth_test() -> bool:
-    """Whether the guard being made answers `bool(...)` in the model, not in an operator."""
+    """Whether what is running answers `bool(...)` in the model, and not in an operator."""
+    is_asked = False
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "__bool__" and frame.f_back:
-            if frame.f_back.f_code.co_name != "__bool__":
-                return is_models(frame.f_back)
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        if name == "__bool__":
+            is_asked = True
         elif is_models(frame):
+            return is_asked
+        elif is_asked and name != "__torch_function__" and not module.startswith(_INTERCEPTION):
             return False
     return False
 

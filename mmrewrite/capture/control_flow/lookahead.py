@@ -5,8 +5,6 @@ The program of such an attempt is never used.
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -42,17 +40,17 @@ class Lookahead:
     def guessing(self, origin: Callable[[Any], bool]) -> Callable[[Any], bool]:
         """Wrap `__bool__` of a tensor or a symbolic bool."""
 
-        def to_bool(value: Any) -> bool:
+        def __bool__(value: Any) -> bool:
             try:
                 return origin(value)
             except Exception as error:
-                is_break = size_facts.needs_data(error) and _is_asked_by_model()
+                is_break = size_facts.needs_data(error) and graph_breaks.is_truth_test()
                 stop = graph_breaks.current_break() if is_break else None
                 if stop is None or not self._may_guess(stop):
                     raise
             return _guess(value, self._counts[stop.location])
 
-        return to_bool
+        return __bool__
 
     def _may_guess(self, stop: GraphBreak) -> bool:
         if stop.location in self._seen or self._counts[stop.location] >= _MOST_GUESSES:
@@ -73,15 +71,6 @@ class Lookahead:
             return outputs
 
         return run
-
-
-def _is_asked_by_model() -> bool:
-    """Whether the test is the model's own, and not one inside an operator."""
-    for frame, _ in traceback.walk_stack(sys._getframe(2)):
-        is_ours = frame.f_globals.get("__name__", "").startswith("mmrewrite.rewriters.")
-        if not is_ours and frame.f_code.co_name not in ("__bool__", "__torch_function__"):
-            return graph_breaks.is_models(frame)
-    return False
 
 
 def _guess(value: Any, count: int) -> bool:

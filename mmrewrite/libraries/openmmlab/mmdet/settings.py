@@ -12,7 +12,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from mmrewrite import ConfigError
 from mmrewrite.libraries.openmmlab.mmdet.masks import own_class_masks
+from mmrewrite.plugins import add_note
 
 Assignment = tuple[Any, str, Any]  # an object, the name of an attribute, and its value
 
@@ -23,7 +25,10 @@ _STOCK = {
     "iou_threshold": 0.5,
     "keep_top_k": 100,
     "max_output_boxes_per_class": 200,
+    "pre_top_k": 5000,
+    "background_label_id": -1,
 }
+_WITHOUT_EFFECT = {"pre_top_k", "background_label_id"}
 _TEST_CFG_KEYS = {
     "score_threshold": "score_thr",
     "confidence_threshold": "conf_thr",
@@ -44,9 +49,7 @@ class Settings:
     """The post-processing of one detector. `options` is `codebase_config.post_processing`."""
 
     def __init__(self, model: Any, options: Mapping[str, Any]):
-        self._changed = {
-            key: options[key] for key in _STOCK if options.get(key) not in (None, _STOCK[key])
-        }
+        self._changed = _changed(options)
         self._roi_head = getattr(model, "roi_head", None)
         names = ("roi_head", "mask_head", "bbox_head")
         self._heads = [head for name in names if (head := getattr(model, name, None)) is not None]
@@ -82,7 +85,7 @@ class Settings:
         order = scores.sort(descending=True, stable=True).indices
         if "score_threshold" in self._changed:
             order = order[scores[order] > self._changed["score_threshold"]]
-        if "max_output_boxes_per_class" in self._changed:
+        if self._changed.get("max_output_boxes_per_class", 0) > 0:
             better = (labels[order] == labels[order][:, None]).long().tril(-1).sum(1)
             order = order[better < self._changed["max_output_boxes_per_class"]]
         return order[: self._most]
@@ -96,6 +99,21 @@ class Settings:
         scale = head.scale_factor if head.upsample is not None else 1
         size = [side * scale for side in extractor.roi_layers[0].output_size]
         return masks.float().reshape(masks.shape[0], *size)
+
+
+def _changed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that differ from mmdeploy's stock values."""
+    changed = {key: options[key] for key in _STOCK if options.get(key) not in (None, _STOCK[key])}
+    for key, value in changed.items():
+        is_count = isinstance(_STOCK[key], int)
+        if not isinstance(value, int if is_count else (int, float)):
+            raise ConfigError(
+                f"codebase_config.post_processing.{key} is {value!r}. "
+                f"Give {'a whole' if is_count else 'a'} number, such as {_STOCK[key]}."
+            )
+    for key in changed.keys() & _WITHOUT_EFFECT:
+        add_note(f"post_processing.{key} has no effect: the model's own test_cfg decides that.")
+    return changed
 
 
 def _is_a(module: Any, name: str) -> bool:
