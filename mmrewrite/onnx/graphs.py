@@ -185,7 +185,12 @@ def tidy(model: ir.Model) -> None:
 
 def _unshadow(model: ir.Model) -> None:
     """That pass lets a subgraph use a name that comes later outside it. ONNX Runtime refuses."""
-    values = [value for graph in model.graphs() for node in graph for value in node.outputs]
+    values = dict.fromkeys(
+        value
+        for graph in model.graphs()
+        for some in (graph.inputs, graph.initializers.values(), *(node.outputs for node in graph))
+        for value in some
+    )
     taken, seen = {value.name for value in values}, set()
     for value in values:  # the main graph's come first, and so keep their names
         if value.name and value.name in seen:
