@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from operator import ge, le
 from typing import Any
 
 import onnx_ir as ir
@@ -86,7 +87,17 @@ def decompose(program: ExportedProgram, lowering: Lowering, registry: Registry) 
         promoted = {torch.ops.aten.scalar_tensor.default} - custom  # what promotion has added
         _hand_over(program, lowering, registry, promoted.__contains__)
         _fx_passes.remove_assertion_nodes(program.graph_module)
+    _remove_unused_comparisons(program)
     return program
+
+
+def _remove_unused_comparisons(program: ExportedProgram) -> None:
+    """An assertion leaves its test behind, whose bound on a size may be too large for int64."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if node.target in (le, ge) and not node.users:
+                    module.graph.erase_node(node)
 
 
 def _has_custom_translation(operator: OpOverload, registry: Registry) -> bool:

@@ -55,6 +55,16 @@ def test_sizes_pass_through_deepcopy_len_and_a_tensor(deploy):
     assert_same(result, model, torch.randn(1), torch.randn(7))
 
 
+def test_a_search_among_what_another_search_found(deploy):
+    """torch bounds the second count by 80 times the largest integer."""
+
+    def model(x):
+        return (x[x[:, 0] > 0].flatten() > 0.1).nonzero()
+
+    result = deploy(model, torch.randn(5, 80), dynamic_axes=[{0: "n"}], check=False)
+    assert_same(result, model, torch.randn(9, 80), -torch.ones(2, 80))
+
+
 @pytest.mark.parametrize("opset", [16, 20])
 def test_a_branch_is_converted_to_the_opset(deploy, opset):
     def model(x):

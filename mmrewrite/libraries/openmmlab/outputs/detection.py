@@ -50,13 +50,13 @@ def _predict_one(model: Any, images: Tensor, features: Any, index: Any) -> Any:
 
 
 def _sample(images: Tensor) -> Any:
-    """The data sample of an image that fills the input, and has not been resized."""
+    """The data sample of an image that fills the input, and has not been resized or cropped."""
     from mmdet.structures import DetDataSample
 
     sizes = dict.fromkeys(
         ("img_shape", "ori_shape", "pad_shape", "batch_input_shape"), tuple(images.shape[-2:])
     )
-    return DetDataSample(metainfo={**sizes, "scale_factor": (1.0, 1.0)})
+    return DetDataSample(metainfo={**sizes, "scale_factor": (1.0, 1.0), "border": (0, 0, 0, 0)})
 
 
 def _fields(sample: Any, settings: Settings) -> tuple[Tensor, ...]:
