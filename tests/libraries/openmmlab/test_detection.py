@@ -147,7 +147,7 @@ def assert_predicted(outputs, found):
 def batches():
     """Other sizes, a batch with an empty image between two others, and nothing at all."""
     generator = torch.Generator().manual_seed(1)
-    mixed = torch.randn(3, 3, 24, 40, generator=generator) * torch.tensor([1, 0, 2]).view(
+    mixed = torch.randn(3, 3, 16, 24, generator=generator) * torch.tensor([1, 0, 2]).view(
         3, 1, 1, 1
     )
     return torch.randn(1, 3, 64, 48, generator=generator), mixed, torch.zeros(2, 3, 16, 16)
