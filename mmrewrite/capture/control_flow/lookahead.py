@@ -77,5 +77,5 @@ def _guess(value: Any, count: int) -> bool:
     """A size is taken to be neither 0 nor 1. Otherwise the answers alternate, which ends a loop."""
     if isinstance(value, torch.SymBool):
         test = size_facts.expr_of(value)
-        return bool(test.subs(dict.fromkeys(test.free_symbols, _SOME)) == True)  # noqa: E712
+        return bool(size_facts.formula(test)(dict.fromkeys(test.free_symbols, _SOME)))
     return count % 2 == 0
