@@ -1,6 +1,6 @@
 """YOLO11n: what its post-processing costs, and its latency against Ultralytics' own ONNX export.
 
-    python benchmarks/yolo.py [--model yolo11n.yaml] [--rounds 60] [--work-dir DIR]
+    python benchmarks/yolo.py [--model yolo11n.yaml] [--rounds 20] [--work-dir DIR]
 
 The weights are random, and scaled so that 2% of the anchors pass the threshold on a square of
 Ultralytics' photo of a bus. Everything runs in ONNX Runtime at one thread, in turns, and a time
@@ -95,7 +95,7 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="yolo11n.yaml")
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--work-dir", type=Path)
     options, library = parser.parse_args(), import_ultralytics()
     with tempfile.TemporaryDirectory() as scratch:
