@@ -94,7 +94,8 @@ def _record(pipeline: Pipeline, path: Path, size: Size | None) -> dict[str, Any]
     image = open_image(path)  # for a clear error, where the pipeline would give an obscure one
     given: dict[str, Any] = {"img_path": str(path)}
     if pipeline.scope == "mmpose":  # a top-down model crops a person's box, here the whole image
-        given |= {"bbox": np.float32([[0, 0, *image.size]]), "bbox_score": np.ones(1, np.float32)}
+        box = np.array([[0, 0, *image.size]], np.float32)
+        given |= {"bbox": box, "bbox_score": np.ones(1, np.float32)}
     return given
 
 

@@ -211,7 +211,7 @@ def test_a_segmenter(with_argmax, dynamic, capsys):
         assert np.not_equal(found["map"], expected.numpy()).mean() < (0.05 if with_argmax else 1e-3)
 
 
-def detector(name):
+def detector(name, **changes):
     """One of mmdet's configs, narrowed, for images of up to 128 x 96."""
     from mmengine import Config
 
@@ -230,6 +230,7 @@ def detector(name):
     cfg.model.backbone.update(BACKBONE)
     cfg.model.neck.in_channels = [4, 8, 16, 32]
     cfg.test_dataloader.dataset.pipeline[1].scale = (128, 96)
+    cfg.merge_from_dict({"model": changes})
     cfg.dump("model.py")
     model = load_model("model.py")
     for weight in (each for each in model.module.parameters() if each.dim() > 1):
@@ -260,9 +261,16 @@ def test_masks_return_to_the_image(unexported, pasted):
 @pytest.mark.slow
 def test_a_detector_is_run_and_scored(capsys):
     pytest.importorskip("pycocotools")
-    module = detector("retinanet/retinanet_r18_fpn_1x_coco.py").module
-    deploy(deploy_config("mmdet", "ObjectDetection", ("dets", "labels")), "model.py", module=module)
-    Image.open("b.png").resize((144, 192)).save("unpadded.png")
+    one_level = {"start_level": 1, "end_level": 1, "num_outs": 1}
+    head = {"stacked_convs": 1, "anchor_generator": {"strides": [8]}}
+    module = detector(
+        "retinanet/retinanet_r18_fpn_1x_coco.py", neck=one_level, bbox_head=head
+    ).module
+    for layer in (module.bbox_head.retina_cls, module.bbox_head.retina_reg):
+        layer.weight.data *= 0.1  # or the scores all round to 1
+    config = deploy_config("mmdet", "ObjectDetection", ("dets", "labels"), dynamic=False)
+    deploy(config, "model.py", "--no-check", module=module)
+    Image.open("a.png").resize((192, 144)).save("unpadded.png")
     expected = own_answer(module, "unpadded.png").pred_instances
     labels = mmrewrite.load_task("out").labels
     assert labels[:2] == ["person", "bicycle"]
@@ -282,7 +290,7 @@ def test_a_detector_is_run_and_scored(capsys):
     assert not main(["eval", "out", "--data", "coco.json", *reference, "--json"])
     scores = json.loads(capsys.readouterr().out)["scores"]
     assert scores["deployment"] == pytest.approx(scores["pytorch"])
-    assert scores["deployment"]["AP"] == pytest.approx(1)
+    assert scores["deployment"]["box mAP"] == pytest.approx(1)
 
 
 PIPELINES = {

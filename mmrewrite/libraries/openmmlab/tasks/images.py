@@ -23,7 +23,6 @@ from mmrewrite.libraries.openmmlab.tasks.steps import image_steps
 from mmrewrite.plugins import (
     ImageClassifier,
     ImageSegmenter,
-    ImageSteps,
     ObjectDetector,
     SourcedTask,
     TaskPart,
@@ -64,7 +63,7 @@ class _WithPipeline:
         ]
 
     @cached_property
-    def steps(self) -> ImageSteps:
+    def steps(self) -> Any:
         return image_steps(self._fitted)
 
     def transform(self, image: Any) -> Tensor:
@@ -96,7 +95,7 @@ class _WithPipeline:
         return round(image.shape[0] * factors[1]), round(image.shape[1] * factors[0])
 
 
-class _Classifier(_WithPipeline, ImageClassifier):
+class _Classifier(_WithPipeline, ImageClassifier):  # type: ignore[override]
     codebase_task = "Classification"
     approximation = "the fixed size"
 
@@ -114,7 +113,7 @@ class _Classifier(_WithPipeline, ImageClassifier):
         return ranked(self.labels, self._predict(decoded, self._fitted).pred_score.numpy())
 
 
-class _Segmenter(_WithPipeline, ImageSegmenter):
+class _Segmenter(_WithPipeline, ImageSegmenter):  # type: ignore[override]
     codebase_task = "Segmentation"
     approximation = "the size of the network's map"
 
@@ -129,7 +128,8 @@ class _Segmenter(_WithPipeline, ImageSegmenter):
         """The library resizes the logits to the image, where a file may give only the classes."""
         batch, size = self._fitted.of_image(decoded), decoded.shape[:2]
         height, width = batch["data_samples"][0].img_shape[:2]
-        found = label_map(self.model, batch["inputs"], self._options)[..., :height, :width]
+        whole: Any = label_map(self.model, batch["inputs"], self._options)
+        found = whole[..., :height, :width]
         if found.is_floating_point():
             return self._segments(F.interpolate(found, size, mode="bilinear")[0].argmax(0))
         rows, columns = (
@@ -142,7 +142,7 @@ class _Segmenter(_WithPipeline, ImageSegmenter):
         return {"labels": list(self.labels), "map": classes.long().tolist()}
 
 
-class _Detector(_WithPipeline, ObjectDetector):
+class _Detector(_WithPipeline, ObjectDetector):  # type: ignore[override]
     codebase_task = "ObjectDetection"
     approximation = "the network's padding, size or post_processing"
     threshold = 0.3  # as mmdet draws them
@@ -154,7 +154,7 @@ class _Detector(_WithPipeline, ObjectDetector):
 
     @property
     def output_axes(self) -> Mapping[str, Mapping[int, Any]]:  # type: ignore[override]
-        count = {1: Axis("count", min=0)}
+        count: dict[int, Any] = {1: Axis("count", min=0)}
         axes = {"dets": count, "labels": count, "masks": {**count, 2: "rows", 3: "columns"}}
         return {name: axes[name] for name in self.outputs}
 
@@ -201,7 +201,8 @@ class _Detector(_WithPipeline, ObjectDetector):
         result = []
         for row in (dets[:, 4] > self.threshold).nonzero()[:, 0].tolist():
             box = _clipped(boxes[row], decoded).tolist()
-            each = {"label": self.labels[labels[row]], "score": dets[row, 4].item(), "box": box}
+            label = self.labels[int(labels[row])]
+            each = {"label": label, "score": dets[row, 4].item(), "box": box}
             for mask in (every[row][None, None] for every in masks):
                 if mask.is_floating_point():
                     pasted = _do_paste_mask(mask, boxes[row][None], *size, skip_empty=False)[0]
