@@ -19,7 +19,7 @@ import torch
 import mmrewrite
 from mmrewrite.runtime.sessions.onnxruntime import open_onnx
 
-sys.path[:0] = map(str, Path(__file__).parents[:2])
+sys.path.extend(map(str, Path(__file__).parents[:2]))
 from answers import TASKS
 from framework import interleaved
 from run import build

@@ -82,7 +82,12 @@ MODELS = [
         options=FEW_REGIONS | {"model.test_cfg.rcnn.max_per_img": 10},
     ),
     detector("DETR", "detr/detr_r18_8xb2-500e_coco.py"),
-    detector("DINO", "dino/dino-4scale_r50_8xb2-12e_coco.py", options={"model.num_queries": 100}),
+    detector(
+        "DINO",
+        "dino/dino-4scale_r50_8xb2-12e_coco.py",
+        options={"model.num_queries": 100},
+        sizes=((128, 160), (160, 192)),  # at 192 x 128, two queries tie for a rank
+    ),
     Model(
         "RTMPose",
         "mmpose",

@@ -35,6 +35,7 @@ FIRST_FACTOR |= dict.fromkeys(("convolution", "conv1d", "conv2d", "conv3d"), 0)
 # Runtimes approximate these to an absolute error. Each has the middle of its range.
 _BOUNDED = {"sigmoid": 0.5, "tanh": 0.0, "erf": 0.0}
 _GATED = {"celu", "elu", "gelu", "hardsigmoid", "hardswish", "mish", "silu", "softplus"}
+_SORTING = ("argsort", "sort", "topk")
 _EPSILON = torch.finfo(torch.float32).eps
 _POOL = 2**16 + 1  # random numbers that are drawn, and then repeated
 
@@ -47,6 +48,7 @@ class Noise:
 
     def __init__(self, ulps: float, seed: int):
         self.ulps, self.generator = ulps, torch.Generator().manual_seed(seed)
+        self.has_sorted = False
         self._is_precise = seed % 4 == 2  # a runtime may also be more precise than PyTorch
         self._pool = (torch.rand(_POOL, generator=self.generator) * 2 - 1).repeat(2)
 
@@ -54,6 +56,7 @@ class Noise:
         name = call.name
         if name == "quantize_per_tensor" or any(tensor.is_quantized for tensor in call.tensors):
             return run_disturbed(call, self.ulps * _EPSILON, self.generator)
+        self.has_sorted |= name in _SORTING
         if name in _OPEN_ORDER:
             with contextlib.suppress(RuntimeError, IndexError):  # an unusual form runs as it is
                 if (result := _OPEN_ORDER[name](call, self._order)) is not None:
@@ -165,6 +168,17 @@ def _is_all_round(tensor: torch.Tensor) -> bool:
 
 
 Order = Callable[[torch.Tensor, int], torch.Tensor]
+
+
+def ties_by_index(call: Call) -> Any:
+    """Run a call without noise, and put the first of equal values first, as ONNX does."""
+    named = call.named if call.name in _SORTING and not call.writes else {}
+    if not isinstance(named.get("dim"), int) or not named["self"].dim():
+        return call.run()
+    x, dim = named["self"], named["dim"]
+    found = x.sort(dim=dim, descending=named.get("largest", named.get("descending")), stable=True)
+    values, places = (each.narrow(dim, 0, named.get("k", x.shape[dim])) for each in found)
+    return places if call.name == "argsort" else (values.contiguous(), places.contiguous())
 
 
 def _selection(call: Call, order_of: Order) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
-from mmrewrite.checking.noise import Noise
+from mmrewrite.checking.noise import Noise, ties_by_index
 from mmrewrite.checking.reference import Reference, Tensors
 from mmrewrite.comparison import column_scales, distance, scale_of
 
@@ -90,3 +90,6 @@ def noisy_runs(reference: Reference, tensors: Tensors, coarseness: float) -> Ite
             sample = reference.attempt([noise.disturbed(tensor) for tensor in tensors])
         if not isinstance(sample, str):  # or else the noise left the model's domain
             yield sample.outputs
+        if seed == 0 and noise.has_sorted:  # among many ties, chance may never find that order
+            sample = reference.attempt(tensors, through=ties_by_index)
+            yield from () if isinstance(sample, str) else [sample.outputs]

@@ -164,10 +164,11 @@ def in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:
 
 def _require_rules(manifest: Manifest, config: DeployConfig) -> None:
     known = plan_for(config.raw, config.backend)[1].report.rules if manifest.changes_results else {}
-    if absent := [name for name in manifest.changes_results if name not in known]:
+    in_force = [name for name, record in known.items() if record.status != "skipped"]
+    if absent := [name for name in manifest.changes_results if name not in in_force]:
         raise ConfigError(
             f"This deployment was exported with the rule {absent[0]}, which changes results and is "
-            "not registered now. Import its module, or give the config of the export."
+            "not in force now. Import its module, or give the config of the export."
         )
 
 

@@ -214,3 +214,15 @@ def test_a_model_that_moves_by_itself_is_not_excused_as_rounding(deploy):
     with pytest.raises(mmrewrite.MismatchError, match="changes from call to call under one seed"):
         deploy(model, torch.randn(4, 4))
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_among_many_ties_the_lowest_indices_may_win(deploy):
+    """PyTorch's sort and twenty random orders all pick ones, where ONNX picks the few zeros."""
+    marks = (torch.arange(4000) >= 4).float()
+
+    def model(x):
+        return marks[(x * 0).sort(descending=True).indices[:4]] + x[:4]
+
+    result = deploy(model, torch.rand(4000))
+    x = torch.rand(4000)
+    torch.testing.assert_close(mmrewrite.load(result.work_dir)(x), x[:4])

@@ -239,6 +239,13 @@ def test_a_bad_value_is_named(option):
         under(config(**option), build(ONE_STAGE), batches()[0])
 
 
+def test_checking_again_asks_for_the_config(deploy):
+    model = build(ONE_STAGE)
+    folder = deploy(model, batches()[0], cfg=config(), check=False).work_dir
+    with pytest.raises(mmrewrite.ConfigError, match="give the config of the export"):
+        mmrewrite.check(folder, model)
+
+
 def test_candidates_and_instances(deploy):
     def best(scores):
         found = InstanceData(metainfo={"shape": tuple(scores.shape)})

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,8 +13,6 @@ from torch import Tensor
 from mmrewrite import ConfigError
 from mmrewrite.libraries.openmmlab.mmdet.masks import own_class_masks
 from mmrewrite.plugins import add_note
-
-Assignment = tuple[Any, str, Any]  # an object, the name of an attribute, and its value
 
 # What mmdeploy's own configs hold. These give way to the model's `test_cfg`.
 _STOCK = {
@@ -36,24 +32,15 @@ _TEST_CFG_KEYS = {
 }
 
 
-@contextlib.contextmanager
-def attributes_set(assignments: Iterable[Assignment]) -> Iterator[None]:
-    """Set attributes for the length of a block."""
-    with contextlib.ExitStack() as undo:
-        for assignment in assignments:
-            undo.enter_context(mock.patch.object(*assignment))
-        yield
-
-
 class Settings:
     """The post-processing of one detector. `options` is `codebase_config.post_processing`."""
 
     def __init__(self, model: Any, options: Mapping[str, Any]):
         self._changed = _changed(options)
-        self._roi_head = getattr(model, "roi_head", None)
+        self._roi_head: Any = getattr(model, "roi_head", None)
         names = ("roi_head", "mask_head", "bbox_head")
         self._heads = [head for name in names if (head := getattr(model, name, None)) is not None]
-        own = next(filter(None, (getattr(h, "test_cfg", None) for h in self._heads)), {})
+        own: Any = next(filter(None, (getattr(h, "test_cfg", None) for h in self._heads)), {})
         most = self._changed.get("keep_top_k", own.get("max_per_img", options.get("keep_top_k")))
         self._most = most if most and most > 0 else None
         self._pasting_heads = [m for m in model.modules() if _is_a(m, "FCNMaskHead")]
@@ -61,8 +48,8 @@ class Settings:
             "export_postprocess_mask"
         )
 
-    def attributes(self) -> Iterator[Assignment]:
-        """Yield what to change in the model while it predicts."""
+    def attributes(self) -> Iterator[tuple[Any, str, Any]]:
+        """Yield each module, attribute and value to set while the model predicts."""
         for head in self._heads:
             if getattr(head, "test_cfg", None):
                 yield head, "test_cfg", self._test_cfg(head.test_cfg)
@@ -95,9 +82,9 @@ class Settings:
         if not self._keeps_small_masks:
             return masks
         head, extractor = self._pasting_heads[-1], self._roi_head.mask_roi_extractor
-        extractor = extractor[-1] if isinstance(extractor, torch.nn.ModuleList) else extractor
+        last: Any = extractor[-1] if isinstance(extractor, torch.nn.ModuleList) else extractor
         scale = head.scale_factor if head.upsample is not None else 1
-        size = [side * scale for side in extractor.roi_layers[0].output_size]
+        size = [side * scale for side in last.roi_layers[0].output_size]
         return masks.float().reshape(masks.shape[0], *size)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
-from mmrewrite.libraries.openmmlab.mmdet.settings import Settings, attributes_set
+from mmrewrite.libraries.openmmlab.mmdet.settings import Settings
 from mmrewrite.libraries.openmmlab.outputs.contract import outputs_of
+from mmrewrite.libraries.openmmlab.outputs.stopping import overridden
 from mmrewrite.plugins import static
 
 
@@ -19,7 +21,9 @@ from mmrewrite.plugins import static
 def mmdet_detections(model: Any, images: Tensor, config: Mapping[str, Any]) -> tuple[Tensor, ...]:
     """Each image's detections, best first, and padded with zeros and the label -1."""
     settings = Settings(model, config.get("post_processing") or {})
-    with attributes_set(settings.attributes()):
+    with ExitStack() as undo:
+        for attribute in settings.attributes():
+            undo.enter_context(overridden(*attribute))
         if static(images.shape[0]):
             samples = [_sample(images) for _ in range(images.shape[0])]
             results = model.predict(images, samples, rescale=False)
@@ -45,7 +49,7 @@ def _padded(columns: Iterable[Any]) -> tuple[Tensor, ...]:
 
 def _predict_one(model: Any, images: Tensor, features: Any, index: Any) -> Any:
     image, own = tree_map_only(Tensor, lambda batch: batch[index][None], (images, features))
-    with attributes_set([(model, "extract_feat", lambda batch_inputs: own)]):
+    with overridden(model, "extract_feat", lambda batch_inputs: own):
         return model.predict(image, [_sample(images)], rescale=False)[0]
 
 
