@@ -243,7 +243,7 @@ def test_checking_again_asks_for_the_config(deploy):
     model = build(ONE_STAGE)
     folder = deploy(model, batches()[0], cfg=config(), check=False).work_dir
     with pytest.raises(mmrewrite.ConfigError, match="give the config of the export"):
-        mmrewrite.check(folder, model)
+        mmrewrite.check(model, folder)
 
 
 def test_candidates_and_instances(deploy):
