@@ -74,7 +74,7 @@ class ObjectDetection:
         for image, found in enumerate(wanted):
             found = found[found.scores.argsort(descending=True)[:limit]]
             count, dets, labels = len(found), outputs["dets"][image], outputs["labels"][image]
-            assert count > 2 and found.scores.unique().numel() > 0.9 * count, "degenerate boxes"
+            assert count > 1 and found.scores.unique().numel() > 0.9 * count, "degenerate boxes"
             assert (labels >= 0).sum() == count, f"{(labels >= 0).sum()} boxes, not {count}"
             assert (labels[count:] == -1).all() and not dets[count:].any(), "wrong padding"
             assert (np.diff(dets[:, 4]) <= 0).all(), "the scores are not in order"

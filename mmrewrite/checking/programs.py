@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,10 @@ def walk(
     through: Callable[[Call], Any] = Call.run,
     keep: bool = False,
 ) -> Any:
-    """Run `module` on a model's inputs. With `keep`, values stay after their last use."""
+    """Run `module` on a model's inputs.
+
+    With `keep`, conditions and what they were computed from stay after their last use.
+    """
     with raising_on_bad_indices():
         return _Walker(module, visit, through, keep)(*(to_file(t).clone() for t in tensors))
 
@@ -34,22 +38,37 @@ def call_of(node: Node, values: Mapping[Node, Any]) -> Call:
     return Call(node.target, tuple(args), dict(kwargs))  # type: ignore[arg-type]
 
 
+def _is_activation(value: Any) -> bool:
+    """Whether a value can be no condition, and no subgraph of a branch."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype is not torch.bool and value.numel() != 1
+    return not isinstance(value, (bool, _Walker))
+
+
 class _Walker(Interpreter):
     """It stands in for a subgraph, too."""
 
     def __init__(
         self, module: GraphModule, visit: Visit, through: Callable[[Call], Any], keep: bool
     ):
-        super().__init__(module, garbage_collect_values=not keep)
+        super().__init__(module)
         self.visit, self.through, self.keep, self.meta = visit, through, keep, module.meta
         self.extra_traceback = False
 
     def __call__(self, *args: Any) -> Any:
+        self.kept: dict[Node, Any] = {}
         return self.run(*args)
 
     def run_node(self, node: Node) -> Any:
+        value = self._compute(node)
+        if self.keep and not _is_activation(value):
+            self.kept.update({each: self.env[each] for each in node.all_input_nodes})
+            self.kept[node] = value
+        return value
+
+    def _compute(self, node: Node) -> Any:
         if node.op == "call_function":
-            self.visit(node, self.env)
+            self.visit(node, ChainMap(self.env, self.kept))
             if is_operator(node.target):
                 return self.through(call_of(node, self.env))
         value = getattr(self, node.op)(node.target, *self.fetch_args_kwargs_from_env(node))
