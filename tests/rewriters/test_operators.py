@@ -179,7 +179,7 @@ def test_every_built_in_target_exists():
     for rule in registry.all_rules():
         for name in rule.target.split() if rule.registry is OPERATOR_REWRITERS else ():
             library = name.partition(".")[0]
-            is_optional = library in ("transformers", "mmcv", "mmdet", "mmseg", "ultralytics")
+            is_optional = library in ("transformers", "monai", "ultralytics") or library[:2] == "mm"
             if is_optional and not importlib.util.find_spec(library):
                 continue
             assert (site_of if rule.options["form"] == "capture" else overloads_of)(name), name

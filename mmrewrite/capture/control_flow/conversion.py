@@ -112,8 +112,7 @@ class Conversion:
         try:
             with contextlib.ExitStack() as undo:
                 if DATA in self.rules:
-                    apply_patch(undo, TorchPatch.LOOKAHEAD, ahead.guessing)
-                    redirect(undo, site_of(self.entry), ahead.ending)
+                    redirect(undo, site_of(self.entry), ahead.around)
                 yield
         except Exception:
             if not ahead.breaks:

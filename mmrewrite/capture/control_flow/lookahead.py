@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from mmrewrite.capture.control_flow import graph_breaks
 from mmrewrite.capture.control_flow.graph_breaks import GraphBreak
 from mmrewrite.capture.control_flow.subgraphs import size_facts
 from mmrewrite.capture.locations import Line, current_line
+from mmrewrite.rewriters.interception import apply_patch
+from mmrewrite.torch_compat.patches import TorchPatch
 
 _MOST_GUESSES = 32  # at one line, which may be the test of a loop
 _SOME = 8  # stands for a size that follows the data
@@ -37,7 +40,7 @@ class Lookahead:
         self.breaks: dict[tuple[str, int], GraphBreak] = {}
         self.lines: list[Line] = []
 
-    def guessing(self, origin: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def _guessing(self, origin: Callable[[Any], bool]) -> Callable[[Any], bool]:
         """Wrap `__bool__` of a tensor or a symbolic bool."""
 
         def __bool__(value: Any) -> bool:
@@ -61,11 +64,13 @@ class Lookahead:
         self._counts[stop.location] += 1
         return True
 
-    def ending(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap the call of the model, so that torch does no more work on a guessed program."""
+    def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the call of the model. After a guess, torch does no more work on the program."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            outputs = forward(*args, **kwargs)
+            with ExitStack() as undo:  # only now, or it would take the place of a capture rule
+                apply_patch(undo, TorchPatch.LOOKAHEAD, self._guessing)
+                outputs = forward(*args, **kwargs)
             if self.breaks:
                 raise BreaksFound(self.lines)
             return outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -135,7 +136,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
     from torch.nn import Module
 
     for name, each in module.named_modules():
-        if type(each).forward is Module.forward and type(each).train is not Module.train:
+        has_no_forward = inspect.getattr_static(type(each), "forward") is Module.forward
+        if has_no_forward and type(each).train is not Module.train:
             load_plugins(block=["*"])  # the built-in sources; a config decides on the others
             if (network := describe(each).module) is each:
                 continue
