@@ -81,7 +81,7 @@ TWO_STAGE = dict(
         type="RPNHead",
         in_channels=8,
         feat_channels=8,
-        anchor_generator=dict(type="AnchorGenerator", scales=[2], ratios=[1], strides=[8]),
+        anchor_generator=dict(type="AnchorGenerator", scales=[2], ratios=[1, 2], strides=[8]),
     ),
     roi_head=dict(
         type="StandardRoIHead",
