@@ -209,6 +209,13 @@ def test_a_segmenter(with_argmax, dynamic, capsys):
     assert np.shape(found["map"]) == expected.shape
     if dynamic:
         assert np.not_equal(found["map"], expected.numpy()).mean() < (0.05 if with_argmax else 1e-3)
+    if not with_argmax:
+        Image.fromarray(expected.byte().numpy()).save("mask.png")
+        Path("data.csv").write_text("image,mask\nb.png,mask.png")
+        reference = ["--model", f"mmengine:{name}", "--checkpoint", "w.pth"]
+        assert not main(["eval", "out", "--data", "data.csv", *reference, "--json"])
+        scores = json.loads(capsys.readouterr().out)["scores"]
+        assert scores["pytorch"]["mIoU"] == pytest.approx(1) and scores["deployment"]["mIoU"] > 0.99
 
 
 def detector(name, **changes):
