@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mmrewrite.capture.locations import at
+from mmrewrite.capture.locations import at, line_of_model
 from mmrewrite.capture.state.places import Memory
 from mmrewrite.checking.reference import Outcome, Reference, Tensors
 from mmrewrite.checking.state.lines import line_of_change
@@ -97,6 +97,7 @@ def _check_memory(reference: Reference, calls: Sequence[Tensors], first: Outcome
         state.restore()
         places = map(Memory(reference.model).place_of, names)
         line = line or line_of_change(reference, calls, list(places))
+        line = line or line_of_model(reference.model)  # a scripted model runs no Python line
         observes = all("activation_post_process" in n or "fake_quant" in n for n in names)
         advice = _CALL_ONCE if is_drawn else _OBSERVING if observes else USE_STATEFUL
         raise MismatchError(
