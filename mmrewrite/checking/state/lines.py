@@ -38,7 +38,9 @@ def line_of_change(reference: Reference, calls: Calls, places: Collection[Place]
         marks = _marks(before)
 
         def trace(frame: FrameType, event: str, _: object) -> Any:
-            if event == "call" and is_library(frame.f_code.co_filename):
+            # The methods that `dataclass` writes for our classes have no file.
+            is_ours = frame.f_globals.get("__name__", "").startswith("mmrewrite.")
+            if event == "call" and (is_ours or is_library(frame.f_code.co_filename)):
                 return None
             if running[-1] and _marks(leaves_of(memory.read(places))) != marks:
                 raise _Found(running[-1])
