@@ -234,9 +234,10 @@ def _tensor_form(a: Any, b: Any, name: str) -> Form:
     if isinstance(other, torch.Tensor):
         fits = (tensor.dtype, tensor.ndim, tensor.device) == (other.dtype, other.ndim, other.device)
         is_field = "." in name and (tensor.ndim, tensor.device) == (other.ndim, other.device)
-        filled = [each for each in (a, b) if sympy.Integer(0) not in meta_of(each).dims]
-        if not fits and is_field and len(filled) == 1:  # as in `found.labels = torch.zeros(0)`
-            return forms.Tensor(filled[0].dtype)
+        if not fits and is_field:
+            filled = [each for each in (a, b) if sympy.Integer(0) not in meta_of(each).dims]
+            if len(filled) == 1:  # as in `found.labels = torch.zeros(0)`
+                return forms.Tensor(filled[0].dtype)
     elif tensor.dtype is torch.bool:
         if kind_of_number(other) is bool and not tensor.ndim:
             return forms.Number(bool)

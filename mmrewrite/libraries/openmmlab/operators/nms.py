@@ -10,7 +10,11 @@ import torch
 from torch import Tensor
 
 from mmrewrite.libraries.openmmlab.operators import rotated_nms, soft_nms
-from mmrewrite.libraries.torchvision.detection.suppression import nms_has_another_rule, suppress
+from mmrewrite.libraries.torchvision.detection.suppression import (
+    largest,
+    nms_has_another_rule,
+    suppress,
+)
 from mmrewrite.plugins import replaces, static
 
 
@@ -87,7 +91,7 @@ def mmcv_batched_nms(
         if groups is not None and not class_agnostic:
             # Classes without a negative coordinate can't meet, and either way gives the same.
             # One group is then the faster if it may stop early, and otherwise the slower.
-            groups = torch.where(_largest(-boxes) <= 0, idxs.long() * (most <= 0), groups)
+            groups = torch.where(largest(-boxes) <= 0, idxs.long() * (most <= 0), groups)
         kept = _survivors(apart, scores, groups, **options, max_num=most)
     elif function is library["nms_rotated"]:
         kept = rotated_nms.in_groups(apart, scores, groups, **options, most=most)
@@ -102,11 +106,7 @@ def mmcv_batched_nms(
 def _shifted(boxes: Tensor, classes: Tensor) -> Tensor:
     """Move each class along the diagonal, by mmcv's very distance, so as to round as it does."""
     if boxes.shape[-1] != 5:
-        return boxes + (classes.to(boxes.dtype) * (_largest(boxes) + 1))[:, None]
-    reach = _largest(boxes[:, :2]) + _largest(boxes[:, 2:4])
+        return boxes + (classes.to(boxes.dtype) * (largest(boxes) + 1))[:, None]
+    reach = largest(boxes[:, :2]) + largest(boxes[:, 2:4])
     shift = (classes.to(boxes.dtype) * (reach + 1))[:, None]
     return torch.cat([boxes[:, :2] + shift, boxes[:, 2:]], 1)
-
-
-def _largest(x: Tensor) -> Tensor:
-    return torch.cat([x.flatten(), x.new_full((1,), -torch.inf)]).max()

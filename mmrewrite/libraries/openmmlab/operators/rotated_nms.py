@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmrewrite import OPERATOR_REWRITERS, ExportError
+from mmrewrite.libraries.torchvision.detection.suppression import kept_shape
 from mmrewrite.plugins import replaces
 from mmrewrite.rewriters.onnx_builder import (
     Builder,
@@ -47,11 +48,7 @@ def _eager_overlap(first: Tensor, others: Tensor) -> Tensor:
 
 
 _ROTATED_NMS = torch.library.custom_op("mmrewrite::rotated_nms", survivors, mutates_args=())
-
-
-@_ROTATED_NMS.register_fake
-def _kept_shape(boxes: Tensor, *_: Any) -> Tensor:
-    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+_ROTATED_NMS.register_fake(kept_shape)
 
 
 @OPERATOR_REWRITERS.register_translation("mmrewrite::rotated_nms", ir="onnx")

@@ -95,7 +95,8 @@ _GROUPED_NMS = torch.library.custom_op("mmrewrite::grouped_nms", _nms_in_groups,
 
 
 @_GROUPED_NMS.register_fake
-def _kept_shape(boxes: torch.Tensor, *_: Any) -> torch.Tensor:
+def kept_shape(boxes: torch.Tensor, *_: Any) -> torch.Tensor:
+    """The fake kernel of a suppression: as many indices as the data decides."""
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
@@ -151,14 +152,18 @@ def batched_nms_any_count(
     The two round differently, and so keep other boxes. Both are a shift and a grouping, of which
     one is zero, so the count of boxes chooses without a branch.
     """
-    largest = torch.cat([boxes.flatten(), boxes.new_full((1,), -torch.inf)]).max()
-    shift = (idxs.to(boxes.dtype) * (largest + 1))[:, None]
+    shift = (idxs.to(boxes.dtype) * (largest(boxes) + 1))[:, None]
     if nms_has_another_rule():
         return origin.__globals__["nms"](boxes + shift, scores, iou_threshold)
     count = torch.scalar_tensor(boxes.shape[0], dtype=torch.int64, device=boxes.device)
     many = count > (1000 if boxes.device.type == "cpu" else 25_000)
     boxes, groups = boxes + torch.where(many, 0, shift), torch.where(many, idxs, 0)
     return suppress(boxes, scores, groups, iou_threshold)
+
+
+def largest(x: torch.Tensor) -> torch.Tensor:
+    """`x.max()`, which is -inf if there are no boxes."""
+    return torch.cat([x.flatten(), x.new_full((1,), -torch.inf)]).max()
 
 
 def nms_has_another_rule() -> bool:
