@@ -1,10 +1,12 @@
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import mmrewrite
+from mmrewrite.runtime.sessions import openvino as sessions
 from mmrewrite.testing import assert_fired
 
 # Not importorskip, which would load its telemetry.
@@ -126,3 +128,16 @@ def test_int8_stores_integer_weights(tmp_path):
     cfg = {"backend_config": {"precision": "int8"}, "calib_config": {"data": data}}
     assert export(model, data[0][0], tmp_path, cfg=cfg).report.status == "passed"
     assert (tmp_path / "end2end.bin").stat().st_size < 2 * 64 * 64 * 2
+
+
+@pytest.mark.parametrize(
+    ("device", "half", "hint"),
+    [("CPU", True, "f32"), ("GPU", False, "f32"), ("GPU", True, None), ("NPU", False, None)],
+)
+def test_float32_is_asked_only_of_devices_that_have_it(monkeypatch, device, half, hint):
+    """A mock takes OpenVINO's place: this shows what is asked, not that a device runs."""
+    core = (openvino := mock.MagicMock()).Core()
+    core.available_devices = ["CPU", "GPU.0", "NPU"]
+    monkeypatch.setattr(sessions, "import_openvino", lambda: openvino)
+    sessions.OpenVinoSession([], device, half, None)
+    assert core.compile_model.call_args.args[2].get("INFERENCE_PRECISION_HINT") == hint

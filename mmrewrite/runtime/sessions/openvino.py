@@ -32,7 +32,7 @@ def _buffer(tensor: Any) -> Buffer:
 
 
 class OpenVinoSession(BufferSession):
-    """`files` are the graph and its weights. With `half`, a GPU or NPU computes in 16 bits."""
+    """`files` are the graph and its weights. With `half`, a GPU computes in 16 bits."""
 
     def __init__(self, files: Sequence[Path], device: str, half: bool, threads: int | None):
         self._openvino = import_openvino()
@@ -43,7 +43,7 @@ class OpenVinoSession(BufferSession):
             config |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
         elif not any(f"{name}.".startswith(f"{device}.") for name in core.available_devices):
             raise NotRunnable(f"OpenVINO finds no device {device} here.")
-        elif half:
+        elif half or device.startswith("NPU"):  # an NPU has no float32, and rejects the hint
             config = {}
         model = core.compile_model(core.read_model(*files), device, config)
         self._request, self._outputs = model.create_infer_request(), model.outputs
