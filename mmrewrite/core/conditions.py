@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
@@ -63,7 +64,7 @@ def _release(text: str | None) -> Version | None:
 
 @functools.cache
 def installed_version(lib: str) -> str | None:
-    try:
-        return metadata.version(lib)
-    except metadata.PackageNotFoundError:
-        return None
+    for name in (lib, f"{lib}-gpu"):  # onnxruntime-gpu is installed in place of onnxruntime
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None

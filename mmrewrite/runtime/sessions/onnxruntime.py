@@ -12,11 +12,29 @@ from mmrewrite.core.telemetry import disable_telemetry
 from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable
 
 CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+# Options that are only numbers and switches. Others can name a library or an address to call.
+_PLAIN_OPTIONS = {
+    CUDA: {
+        "arena_extend_strategy", "cudnn_conv1d_pad_to_nc1d", "cudnn_conv_algo_search",
+        "cudnn_conv_use_max_workspace", "device_id", "do_copy_in_default_stream", "fuse_conv_bias",
+        "gpu_mem_limit", "prefer_nhwc", "sdpa_kernel", "use_tf32",
+    },
+}  # fmt: skip
 
 # Each session has its own threads. Left to spin for tens of milliseconds after a call, they take
 # the cores from the next part and from the application.
 _SPIN_MICROSECONDS = 200
 _UNKNOWN_OPERATOR = re.compile(r"([\w.]+):(\w+)\(-?\d+\) is not a registered function/op")
+
+
+def options_may_run_code(providers: object) -> bool:
+    """Say whether a manifest's `providers` have an option that is not known to be harmless."""
+    return not isinstance(providers, dict) or not all(
+        isinstance(options, dict) and options.keys() <= _PLAIN_OPTIONS.get(name, set())
+        for name, options in providers.items()
+    )
 
 
 def open_onnx(
@@ -38,6 +56,8 @@ def open_onnx(
         options.register_custom_ops_library(library)
     providers = settings.get("providers") or {CPU: {}}
     _require(providers, onnxruntime.get_available_providers())
+    if providers.keys() & {CUDA, "TensorrtExecutionProvider"}:
+        onnxruntime.preload_dlls()  # without torch, nothing has loaded pip's CUDA and cuDNN
     try:
         session = onnxruntime.InferenceSession(
             str(path), options, list(providers), list(providers.values()), enable_fallback=0
@@ -82,5 +102,6 @@ def _require(wanted: Mapping[str, Any], present: list[str]) -> None:
     if absent := [name for name in wanted if name not in present]:
         raise NotRunnable(
             f"ONNX Runtime can't use {' or '.join(absent)} here, only {', '.join(present)}. "
-            "Install the build of onnxruntime that has it, and the libraries that it needs."
+            "Uninstall onnxruntime, then install the build that has it (onnxruntime-gpu for CUDA) "
+            "and the libraries that it needs."
         )
