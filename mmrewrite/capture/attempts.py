@@ -78,5 +78,5 @@ def run_attempt(call: ModelCall, attempt: Attempt, watcher: Handlers) -> Exporte
             program = export_program(module, attempt.tensors, dynamic, for_onnx)
     write_to_copies(program)
     signature, sizes = observed[-1]
-    symbols = SizeSymbols(sizes)
+    symbols = SizeSymbols(sizes, signature.axes)
     return Exported(attempt, program, signature, symbols, list(symbols.assumptions()), sections)

@@ -16,6 +16,7 @@ from mmrewrite.capture.speedups.fast_sizes import declare_ranges
 from mmrewrite.capture.weights import knowing_weights, weights_of
 from mmrewrite.core.activation import Lowering
 from mmrewrite.errors import ExportError
+from mmrewrite.runtime.axes import terms_of
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.export_program import assume
 from mmrewrite.torch_compat.fake_kernels import keep_constants_in_use
@@ -98,7 +99,7 @@ def _declare_ranges(signature: Signature, sizes: Sequence[tuple[str, Any]]) -> N
     """Tell the capture what the user has promised, so that it needn't assume it."""
     first: dict[str, Any] = {}
     for name, size in sizes:
-        if not isinstance(size, torch.SymInt):
+        if not isinstance(size, torch.SymInt) or name not in signature.axes:
             continue
         if name in first:
             assume(size == first[name])
@@ -109,5 +110,8 @@ def _declare_ranges(signature: Signature, sizes: Sequence[tuple[str, Any]]) -> N
             assume(size <= axis.largest)
         if axis.step > 1:
             assume(size % axis.step == 0)
+    for name, size in sizes:
+        if isinstance(size, torch.SymInt) and name not in signature.axes:
+            assume(size == sum(dict(sizes)[term] for term in terms_of(name)))
     for size in list(first.values())[:1]:
         declare_ranges(size)

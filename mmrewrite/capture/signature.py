@@ -12,7 +12,7 @@ import torch
 from mmrewrite.capture.inputs import Inputs, parameters_of, positional_names
 from mmrewrite.capture.structure import Flattener, Path
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
-from mmrewrite.runtime.axes import Axis, read_axes
+from mmrewrite.runtime.axes import Axis, read_axes, terms_of
 from mmrewrite.runtime.signature import Signature, TensorSpec
 from mmrewrite.runtime.structure import Layout, constant
 
@@ -220,4 +220,12 @@ def _merge(
                 f"The example's {where} has {name}={size}, which is outside {axes[name]}. "
                 "Give an example within the range, or widen it."
             )
-    return axes
+    sizes = {name: size for name, (_, size) in seen.items()}
+    return {name: axis for name, axis in axes.items() if not _is_sum(axis, sizes)}
+
+
+def _is_sum(axis: Axis, sizes: Mapping[str, int]) -> bool:
+    """Whether its name says that it is a sum of other axes, and the example bears that out."""
+    terms = terms_of(axis.name)
+    is_named_so = len(terms) > 1 and {*terms} <= sizes.keys() and not axis.bounds()
+    return is_named_so and sizes[axis.name] == sum(sizes[term] for term in terms)

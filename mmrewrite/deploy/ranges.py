@@ -36,7 +36,7 @@ def apply_ranges(
     probes: dict[str, Sizes] = {
         f"config's {bound}_shape": {
             **start,
-            **{n: signature.axes[n].nearest(sizes[n]) for n in sizes},
+            **{n: signature.axes[n].nearest(sizes[n]) for n in sizes.keys() & start.keys()},
         }
         for bound, sizes in asked.items()
         if sizes

@@ -41,6 +41,7 @@ class Request:
     is_piece: bool = False
     variant: Variant | None = None
     conditions: Sequence[str] = ()  # that the sizes of the dynamic axes must satisfy
+    cache: int = 0  # how many of the last inputs and outputs are a key-value cache
     known_state: frozenset[str] = frozenset()  # paths to carry, though no call may change them
     traces: bool = False  # TorchScript's tracer makes the ONNX model
 

@@ -75,7 +75,7 @@ class Trials:
         example = [to_file(tensor) for tensor in self.function.capture_tensors]
         axes = [
             {
-                dim: signature.axes[name]
+                dim: signature.axes.get(name) or Axis(name)
                 for dim, name in enumerate(spec.shape)
                 if isinstance(name, str)
             }

@@ -75,6 +75,19 @@ class Axis:
         return f"Axis({self.name!r}{bounds})"
 
 
+def terms_of(name: str) -> list[str]:
+    """Return the axes of which an axis such as "past + sequence" is the sum."""
+    return [term.strip() for term in name.split("+")]
+
+
+def size_of(name: str, sizes: Mapping[str, Any]) -> Any:
+    """Return the size of an axis, or of a sum of axes."""
+    if name in sizes:
+        return sizes[name]
+    first, *others = (sizes[term] for term in terms_of(name))
+    return sum(others, first)
+
+
 def read_axes(given: Any, shape: Sequence[int], where: str) -> dict[int, Axis]:
     """Read one input's `{axis: name}`, in which an axis may count from the end."""
     if isinstance(given, (list, tuple)) and all(type(item) is int for item in given):

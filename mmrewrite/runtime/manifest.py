@@ -14,7 +14,7 @@ from typing import Any
 
 from mmrewrite import __version__
 from mmrewrite.errors import ExportError, RewriteError, did_you_mean, summarize
-from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.axes import Axis, terms_of
 from mmrewrite.runtime.conditions import satisfied
 from mmrewrite.runtime.loader import Artifact
 from mmrewrite.runtime.signature import Signature, TensorSpec, ValueRange
@@ -222,8 +222,11 @@ def _signature(fields: Mapping[str, Any]) -> Signature:
         }
     )
     sizes = [size for spec in signature.inputs for size in spec.shape]
-    _expect(all(type(size) is int or size in signature.axes for size in sizes), "an input's shape")
-    _expect(len(signature.state) <= min(len(signature.inputs), len(signature.outputs)), "state")
+    named = [size for size in sizes if type(size) is not int and size not in signature.axes]
+    _expect(all({*terms_of(size)} <= signature.axes.keys() for size in named), "an input's shape")
+    fewest = min(len(signature.inputs), len(signature.outputs))
+    _expect(len(signature.state) <= fewest, "state")
+    _expect(signature.cache in range(fewest + 1), "cache")
     for condition in signature.conditions:
         satisfied(condition, dict.fromkeys(signature.axes, 1))
     for layout in (*signature.arguments.values(), *signature.defaults.values()):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmrewrite.runtime.axes import Axis
+from mmrewrite.runtime.axes import Axis, size_of
 from mmrewrite.runtime.conditions import satisfied
 from mmrewrite.runtime.structure import Layout, constant
 
@@ -26,7 +26,7 @@ class TensorSpec:
     """An input or output of a file.
 
     `dtype_name` is torch's name, such as "float32". `shape` holds a size, the name of a dynamic
-    axis, or None for any other varying size.
+    axis or a sum of such names, or None for any other varying size.
     """
 
     name: str
@@ -41,7 +41,7 @@ class TensorSpec:
 
     def shape_at(self, sizes: Sizes) -> tuple[Any, ...]:
         """Return the shape when the dynamic axes have these sizes."""
-        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+        return tuple(size_of(n, sizes) if isinstance(n, str) else n for n in self.shape)
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Signature:
 
     `state` names what the model carries from call to call. For each name, the file has one of its
     last inputs, and among its last outputs the value that this input takes in the next call.
+    Likewise, the last `cache` inputs and outputs are a key-value cache, which grows along its last
+    axis but one. A caller passes that, or else leaves it to the runtime.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -70,6 +72,7 @@ class Signature:
     conditions: tuple[str, ...] = ()
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
     state: tuple[str, ...] = ()
+    cache: int = 0
 
     @property
     def given_inputs(self) -> tuple[TensorSpec, ...]:
@@ -119,7 +122,7 @@ class Signature:
             axis: size
             for spec, tensor in reversed(list(zip(self.inputs, tensors, strict=True)))
             for axis, size in zip(spec.shape, tensor.shape, strict=False)
-            if isinstance(axis, str)
+            if isinstance(axis, str) and axis in self.axes
         }
 
     def narrowed(self, axes: Collection[Axis], conditions: Collection[str] = ()) -> Signature:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.onnx_files import notes_on, onnx_at, save_onnx
+from mmrewrite.backends.onnxruntime.cache import extends_in_place
 from mmrewrite.backends.shared_weights import save_together
 from mmrewrite.errors import ConfigError, did_you_mean
 from mmrewrite.runtime.sessions.onnxruntime import open_onnx
@@ -51,7 +52,10 @@ class OnnxRuntime(Backend):
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         model = onnx_at(captured, options.precision)
         files = save_onnx(model, folder, options.stem, options.single_file)
-        return _artifact(files, folder, options)
+        artifact = _artifact(files, folder, options)
+        if extends_in_place(model, captured.signature.cache):
+            return replace(artifact, settings={**artifact.settings, "cache_in_place": True})
+        return artifact
 
     def build_all(
         self, functions: Mapping[str, Captured], folder: Path, options: BuildOptions

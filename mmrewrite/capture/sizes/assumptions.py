@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from mmrewrite.capture.locations import Line, current_line, is_asked_by_model
 from mmrewrite.core.time_limits import check_deadline
+from mmrewrite.runtime.axes import size_of, terms_of
 from mmrewrite.runtime.signature import Sizes
 
 Formula = Callable[[Sizes], Any]
@@ -47,13 +48,17 @@ def locating_guards(origin: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class SizeSymbols:
-    """The symbols of one capture. `sizes` pairs each axis's name with what the model was given."""
+    """The symbols of one capture. `sizes` pairs each axis's name with what the model was given.
 
-    def __init__(self, sizes: Sequence[tuple[str, Any]]):
+    A name that is not in `axes` is that of a sum of them.
+    """
+
+    def __init__(self, sizes: Sequence[tuple[str, Any]], axes: Collection[str]):
         nodes = [(name, size.node) for name, size in sizes if isinstance(size, torch.SymInt)]
         self.names = {str(node._expr): name for name, node in nodes}
         self._env = nodes[0][1].shape_env if nodes else None
-        self.fixed = {name for name, node in nodes if node.expr.is_number}
+        self.fixed = {name for name, node in nodes if node.expr.is_number and name in axes}
+        self._terms = {s: [x] if x in axes else terms_of(x) for s, x in self.names.items()}
 
     def assumptions(self) -> Iterator[Assumption]:
         """Yield each guard and runtime assertion that is on the axes alone."""
@@ -67,17 +72,22 @@ class SizeSymbols:
             symbols = {str(symbol) for symbol in expression.free_symbols}
             if symbols and symbols <= self.names.keys() and expression not in seen:
                 seen.add(expression)
-                axes = tuple(sorted({self.names[symbol] for symbol in symbols}))
+                axes = tuple(sorted({name for symbol in symbols for name in self._terms[symbol]}))
                 text = PythonPrinter().doprint(expression)
-                text = re.sub(r"\bs\d+\b", lambda match: self.names[match[0]], text)
+                text = re.sub(r"\bs\d+\b", lambda match: self._written(match[0]), text)
                 source = getattr(location, "mmrewrite_source", ())
                 yield Assumption(text, axes, self.formula(expression), *source)
+
+    def _written(self, symbol: str) -> str:
+        return f"({self.names[symbol]})" if self._terms[symbol][1:] else self.names[symbol]
 
     def formula(self, expression: Any) -> Formula:
         """Compile an expression, as substituting into it takes sympy a thousand times longer."""
         code = compile(PythonPrinter().doprint(expression), "<size formula>", "eval")
         names, functions = self.names, dict(symbolic_shapes.SYMPY_INTERP)
-        return lambda sizes: eval(code, functions, {s: sizes[name] for s, name in names.items()})
+        return lambda sizes: eval(
+            code, functions, {s: size_of(name, sizes) for s, name in names.items()}
+        )
 
     def largest_value(self, program: ExportedProgram) -> Formula:
         """Return a formula for the number of elements in the largest value that varies in size."""

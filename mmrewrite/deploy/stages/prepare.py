@@ -109,7 +109,8 @@ def _declared(
     signature = replace(
         signature, outputs=fixed.outputs, result=fixed.result, ignored=ir.ignored_inputs
     )
-    return apply_ranges(signature.narrowed((), request.conditions), tensors, request.config.ranges)
+    signature = replace(signature.narrowed((), request.conditions), cache=request.cache)
+    return apply_ranges(signature, tensors, request.config.ranges)
 
 
 def _grown(signature: Signature, example: Tensors, reference: Reference) -> Tensors:

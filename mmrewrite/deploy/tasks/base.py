@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from mmrewrite.config.task import AUTO
 from mmrewrite.deploy.sources.base import Example, SourcedModel
@@ -23,7 +23,8 @@ class TaskPart:
     A "step" is a float32 file for ONNX Runtime. A "network" takes the config's backend and
     precision. So does the "model", of which there is at most one: it also takes the config's file
     name, input names and ranges, and is what `load`, `check` and `bench` open. `conditions`, such
-    as "height <= 2 * width", limit the sizes that the part takes.
+    as "height <= 2 * width", limit the sizes that the part takes. Its last `cache` inputs and
+    outputs are a key-value cache, which a backend may then keep in its own buffers.
     """
 
     module: Callable[..., Any]
@@ -33,6 +34,7 @@ class TaskPart:
     value_ranges: Mapping[str, ValueRange] = field(default_factory=dict)
     output_names: Sequence[str] = ()
     conditions: Sequence[str] = ()
+    cache: int = 0
 
 
 class SourcedTask(ABC):
@@ -49,6 +51,7 @@ class SourcedTask(ABC):
     name: str
     tolerance: float = 1e-3
     codebase_task: str | None = None
+    check_options: ClassVar[Mapping[str, Any]] = {}  # for both answers, when they are compared
     approximation = ""  # what keeps `approximate` from being `answer`, for the report
 
     def __call__(self, inputs: Any, /, **options: Any) -> Any:

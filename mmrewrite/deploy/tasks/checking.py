@@ -57,11 +57,11 @@ def check_task(
         task, gaps = load_task(folder, trust_code=True), []
     except NotRunnable as error:
         task, gaps = around_pytorch, [f"{source.name} ran on PyTorch's network alone. {error}"]
-    comparisons = []
+    comparisons, options = [], source.check_options
     for sample in samples:
         with torch.no_grad(), explaining_failures(source):
-            expected = source.answer(sample)
-        actual = task.answer(sample)
+            expected = source.answer(sample, **options)
+        actual = task.answer(sample, **options)
         difference, cause = task.difference(expected, actual), ""
         if not difference <= source.tolerance:
             with torch.no_grad(), explaining_failures(source):
@@ -71,7 +71,8 @@ def check_task(
                 causes.append(source.approximation)
             if not (causes and task.difference(nearest, actual) <= source.tolerance):
                 wanted = nearest if causes else expected
-                _require_same(task, wanted, around_pytorch.answer(sample), source.tolerance)
+                stepped = around_pytorch.answer(sample, **options)
+                _require_same(task, wanted, stepped, source.tolerance)
                 causes.append(_check_networks(networks, eager, folder))
             cause = " and ".join(causes)
         comparisons.append(Comparison(sample, expected, actual, difference, cause))

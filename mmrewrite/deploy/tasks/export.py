@@ -27,6 +27,7 @@ from mmrewrite.deploy.sources.shapes import parse_shape
 from mmrewrite.deploy.stages.publish import ExportResult
 from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart, explaining_failures
 from mmrewrite.deploy.tasks.checking import check_task, reference_rules
+from mmrewrite.deploy.tasks.genai import write_genai_config
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.tasks.base import task_class
 from mmrewrite.runtime.tasks.loading import STEPS, StoredTask, write_task
@@ -86,6 +87,8 @@ def export_task(
         for name, content in files.items():
             (folder / name).write_bytes(content)
         written = [*write_task(folder, replace(stored, parts=stems)), *files]
+        if task.name == "text-generation" and config.backend == DEFAULT_BACKEND:
+            written += write_genai_config(folder, task.settings)
         if apart:
             written += export_steps(model, apart, folder, check)
         if check:
@@ -160,9 +163,8 @@ def _request(
     )
     checks = [Inputs(each.args, each.kwargs) for each in part.check_inputs]
     config, is_piece = replace(config, ir=ir), part.role != "model"
-    return Request(
-        module, example, config, None, checks, is_piece=is_piece, conditions=part.conditions
-    )
+    request = Request(module, example, config, None, checks, is_piece=is_piece)
+    return replace(request, conditions=part.conditions, cache=part.cache)
 
 
 def _holds_steps(config: DeployConfig) -> bool:

@@ -7,6 +7,10 @@ from typing import Any
 
 from mmrewrite.libraries.transformers.sentence_embedding import SentenceEmbedding, embedding_modules
 from mmrewrite.libraries.transformers.speech_tasks import CtcRecognition
+from mmrewrite.libraries.transformers.text_generation import (
+    TextGeneration,
+    is_causal_language_model,
+)
 from mmrewrite.libraries.transformers.text_tasks import TextClassification
 from mmrewrite.libraries.transformers.whisper import WhisperRecognition
 from mmrewrite.plugins import SourcedTask
@@ -22,6 +26,7 @@ def language_tasks(module: Any, name: str, trust_code: bool) -> list[SourcedTask
     fits: dict[Callable[[Any, str, bool], SourcedTask], bool] = {
         TextClassification: takes == "input_ids" and has_head("ForSequenceClassification"),
         SentenceEmbedding: takes == "input_ids" and len(embedding_modules(name)) > 1,
+        TextGeneration: takes == "input_ids" and is_causal_language_model(module),
         WhisperRecognition: has_head("WhisperForConditionalGeneration"),
         CtcRecognition: takes == "input_values" and has_head("ForCTC"),
     }

@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmrewrite.core.telemetry import disable_telemetry
-from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable
+from mmrewrite.runtime.cache import CacheSession
+from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable, Session
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -69,14 +72,17 @@ def open_onnx(
             ) from error
         raise
     _require(providers, session.get_providers())  # one that fails to start is left out silently
-    return OnnxSession(session, settings.get("inputs"))
+    return OnnxSession(session, settings.get("inputs"), bool(settings.get("cache_in_place")))
 
 
-class OnnxSession(BufferSession):
-    """`fed` says which of a call's inputs goes to each of the file's, if not all do in order."""
+class OnnxSession(BufferSession, CacheSession):
+    """`fed` says which of a call's inputs goes to each of the file's, if not all do in order.
 
-    def __init__(self, session: Any, fed: Sequence[int] | None):
-        self._session = session
+    With `in_place`, each input of the file's cache may be one long buffer with its output.
+    """
+
+    def __init__(self, session: Any, fed: Sequence[int] | None, in_place: bool = False):
+        self._session, self._in_place = session, in_place and session.get_providers() == [CPU]
         names = [item.name for item in session.get_inputs()]
         self._feeds = list(zip(names, range(len(names)) if fed is None else fed, strict=True))
         self._outputs = [item.name for item in session.get_outputs()]
@@ -96,6 +102,33 @@ class OnnxSession(BufferSession):
         values = binding.get_outputs()
         kept = [Buffer(value, tuple(value.shape()), value.numpy) for value in values[returned:]]
         return [*(value.numpy().copy() for value in values[:returned]), *kept]
+
+    def with_cache(self, empty: Sequence[np.ndarray], capacity: int) -> Session | None:
+        import onnxruntime
+
+        if not self._in_place:
+            return None
+        binding, count = self._session.io_binding(), len(empty)
+        names, returned = [name for name, _ in self._feeds], self._outputs[:-count]
+        arrays = [np.zeros((*x.shape[:-2], capacity, x.shape[-1]), x.dtype) for x in empty]
+        buffers = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, arrays))
+        for name in returned:  # first, as outputs come in the order in which they were bound
+            binding.bind_output(name)
+        for past, present, buffer in zip(
+            names[-count:], self._outputs[-count:], buffers, strict=True
+        ):
+            binding.bind_ortvalue_input(past, buffer)
+            binding.bind_ortvalue_output(present, buffer)
+
+        def run(inputs: Sequence[np.ndarray], alive: object = buffers) -> list[np.ndarray]:
+            for name, array in zip(names, inputs, strict=False):
+                binding.bind_cpu_input(name, array)
+            for name in returned:  # again, as the last call's tensor may have another shape
+                binding.bind_output(name)
+            self._session.run_with_iobinding(binding)
+            return [value.numpy() for value in binding.get_outputs()[: len(returned)]]
+
+        return run
 
 
 def _require(wanted: Mapping[str, Any], present: list[str]) -> None:

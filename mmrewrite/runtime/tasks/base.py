@@ -95,6 +95,7 @@ TASKS: dict[str, type[Task] | str] = {
     "image-segmentation": "mmrewrite.runtime.tasks.segmentation.ImageSegmentation",
     "text-classification": "mmrewrite.runtime.tasks.text.TextClassification",
     "sentence-embedding": "mmrewrite.runtime.tasks.text.SentenceEmbedding",
+    "text-generation": "mmrewrite.runtime.tasks.generation.task.TextGeneration",
     "speech-recognition": "mmrewrite.runtime.tasks.speech.SpeechRecognition",
 }
 

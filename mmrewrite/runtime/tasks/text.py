@@ -51,15 +51,7 @@ class _TextTask(Task):
     @classmethod
     def read(cls, source: Any, settings: Mapping[str, Any]) -> Text:
         """A string is the text itself, and a `Path` is a file that holds it."""
-        if isinstance(source, os.PathLike):
-            try:
-                content = Path(source).expanduser().read_bytes()
-                return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
-            except (OSError, ValueError) as error:
-                raise ConfigError(
-                    f"{source} can't be read as text ({summarize(error)}). Give a UTF-8 file."
-                ) from error
-        return _valid_text(source)
+        return text_of(source)
 
     def answer(self, text: Text) -> Any:
         return self._result(self._rows([text])[0])
@@ -149,6 +141,19 @@ class SentenceEmbedding(_TextTask):
 
 def _first(outputs: Mapping[str, np.ndarray] | Sequence[np.ndarray]) -> np.ndarray:
     return next(iter(outputs.values() if isinstance(outputs, Mapping) else outputs))
+
+
+def text_of(source: object) -> str:
+    """Return a string, or the text in the file at a `Path`. Raises `ConfigError` for any other."""
+    if isinstance(source, os.PathLike):
+        try:
+            content = Path(source).expanduser().read_bytes()
+            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{source} can't be read as text ({summarize(error)}). Give a UTF-8 file."
+            ) from error
+    return _valid_text(source)
 
 
 def _valid_text(source: object) -> str:

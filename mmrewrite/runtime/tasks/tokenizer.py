@@ -31,10 +31,13 @@ class Tokenizer:
             self._backend, self._options = kind.from_buffer(content), {}
             self._backend.encode_special_tokens = split_special_tokens
 
-    def encode(self, texts: Sequence[str | tuple[str, str]]) -> list[Encoding]:
+    def encode(
+        self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool = True
+    ) -> list[Encoding]:
         """Tokenize each text or pair, and truncate it as the file says."""
-        return self._backend.encode_batch(texts, **self._options)
+        options = {"add_special_tokens": add_special_tokens, **self._options}
+        return self._backend.encode_batch(texts, **options)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of the tokens, special ones included."""
-        return self._backend.decode(ids, skip_special_tokens=False)
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Return the text of the tokens."""
+        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)

@@ -1,0 +1,1 @@
+"""Text generation: the chat template, the decoding loop, and sampling."""
