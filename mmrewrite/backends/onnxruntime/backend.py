@@ -14,6 +14,7 @@ from mmrewrite.backends.onnx_files import notes_on, onnx_at, save_onnx
 from mmrewrite.backends.onnxruntime.cache import extends_in_place
 from mmrewrite.backends.shared_weights import save_together
 from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.onnx.releases import Limits
 from mmrewrite.runtime.sessions.onnxruntime import open_onnx
 
 if TYPE_CHECKING:
@@ -24,11 +25,12 @@ if TYPE_CHECKING:
 class OnnxRuntime(Backend):
     requires = ("onnxruntime",)
     precisions = ("fp32", "fp16", "int8")
-    setting_names = ("providers", custom_ops.LIBRARY)
+    setting_names = ("providers", "portable", "runtime_version", custom_ops.LIBRARY)
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)
         custom_ops.given_library(options)
+        Limits.of(options.settings)
         if (providers := _providers(options)) and not self.why_unavailable():
             import onnxruntime
 

@@ -82,6 +82,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=("onnx_config.single_file", True),
         help="keep the weights inside the ONNX file, if they are below 2 GB",
     )
+    parser.add_argument(
+        "--portable",
+        action="append_const",
+        dest="cfg_options",
+        const=("backend_config.portable", True),
+        help="keep the ONNX file to standard operators",
+    )
+    parser.add_argument(
+        "--runtime-version",
+        metavar="VERSION",
+        action="append",
+        dest="cfg_options",
+        type=lambda version: ("backend_config.runtime_version", version),
+        help="keep the ONNX file to what this release of ONNX Runtime can run, as in 1.23",
+    )
     options.add_value_ranges_option(parser)
     parser.add_argument(
         "--check-input",

@@ -9,6 +9,7 @@ from mmrewrite.core.environment import Environment, section
 from mmrewrite.core.registry import Body
 from mmrewrite.graph.registry import GRAPH_REWRITERS
 from mmrewrite.onnx.builder.replacement import replace_nodes
+from mmrewrite.onnx.releases import Limits
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,21 @@ class Optimizing(Checker):
     def check(self, env: Environment) -> bool:
         sections = (section(env.cfg, name) for name in ("onnx_config", "ir_config"))
         return all(options.get("optimize") in (None, True) for options in sections)
+
+
+@dataclass(frozen=True)
+class NonStandardAllowed(Checker):
+    """Holds unless `portable` or `runtime_version` keeps an operator out of the file.
+
+    `operator` is like "com.microsoft::Gelu". `since` is the first release of ONNX Runtime that has
+    the inputs and attributes which the rule gives it, if those came later than the operator.
+    """
+
+    operator: str
+    since: str | None = None
+
+    def check(self, env: Environment) -> bool:
+        return Limits.in_config(env.cfg).allow(self.operator, since=self.since)
 
 
 def node_rule(*op_types: str, backend: str, order: int) -> Callable[[Body], Body]:

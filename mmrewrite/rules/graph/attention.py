@@ -28,7 +28,7 @@ from mmrewrite.onnx.graphs import (
     substitute,
     tidy,
 )
-from mmrewrite.rules.graph import Optimizing
+from mmrewrite.rules.graph import NonStandardAllowed, Optimizing
 
 Insert = Callable[..., "ir.Value"]  # `insert`, bound to its anchor
 
@@ -61,7 +61,12 @@ class Attention:
     scale: float
 
 
-@GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=100, extra_checkers=Optimizing())
+@GRAPH_REWRITERS.register_pass(
+    "onnx",
+    "onnxruntime",
+    order=100,
+    extra_checkers=(Optimizing(), NonStandardAllowed(f"{DOMAIN}::MultiHeadAttention")),
+)
 def fuse_attention(rewriter: GraphRewriter, model: ir.Model) -> int:
     count = 0
     if (rewriter.wanted_opset or model.opset_imports[""]) < 15:  # meant for older runtimes
