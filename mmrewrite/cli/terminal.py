@@ -41,6 +41,12 @@ class Terminal:
         """Print a line of the result, in a `rich` style."""
         self._out.print(_plain(text, style), soft_wrap=True)
 
+    def stream(self, pieces: Iterable[str]) -> None:
+        """Print each piece of a line of the result as soon as it is there."""
+        for piece in pieces:
+            print(_plain(piece).plain, end="", file=self._out.file, flush=True)
+        self.print()
+
     def json(self, data: object) -> None:
         """Print the result as JSON."""
         print(json.dumps(data, indent=2, default=str), file=self._out.file, flush=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mmrewrite.errors import ExportError, did_you_mean
 from mmrewrite.runtime.conditions import satisfied
+from mmrewrite.runtime.dynamic_cache import NOTHING, like_exported, with_empty_arrays
 from mmrewrite.runtime.signature import Signature, TensorSpec, ValueRange
 from mmrewrite.runtime.structure import (
     Layout,
@@ -55,7 +56,8 @@ def flat_inputs(
         _match(layout, value, name, found, same_types)
     if missing := [spec.name for i, spec in enumerate(specs) if i not in found]:
         raise ExportError(f"The input {missing[0]!r} is missing. Pass it as in the export.")
-    return [found[index] for index in range(len(specs))]
+    inputs = [found[index] for index in range(len(specs))]
+    return with_empty_arrays(specs, inputs) if any(x is NOTHING for x in inputs) else inputs
 
 
 def _match(layout: Layout, value: Any, where: str, found: dict[int, Any], same_types: bool) -> None:
@@ -71,6 +73,7 @@ def _match(layout: Layout, value: Any, where: str, found: dict[int, Any], same_t
                 "Export again with that value, or make it a tensor."
             )
     else:
+        layout, value = like_exported(layout, value, may_be_empty=not same_types)
         expected, items = parts(layout), children(value)
         if items is not None and isinstance(value, (list, tuple)) and len(items) == len(expected):
             items = dict(zip(expected, items.values(), strict=True))

@@ -1,8 +1,9 @@
 """Print a deployment's answer for files, folders or texts, or draw it.
 
 DIR must have been deployed with --task. For a text task, an INPUT that names no file is the text
-itself, and so is one that starts with "text:". If one of several inputs can't be answered, the
-others still are, and the exit status is 1.
+itself, and so is one that starts with "text:". A chat model takes it as the user's message, and its
+answer is printed as it is written. If one of several inputs can't be answered, the others still
+are, and the exit status is 1.
 """
 
 from __future__ import annotations
@@ -43,12 +44,16 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
             inputs = answering.with_pictures(task, inputs, args.output.expanduser())
     terminal.notes(notes)
     is_one, failures = len(inputs) == 1 and not inputs[0].folder, []
+    options = {**task.command_options, **dict(args.task_options)}
+    if is_one and not args.json and hasattr(task, "stream"):
+        terminal.stream(task.stream(inputs[0].source, **options))
+        return 0
 
     def results() -> Iterator[tuple[answering.Input, Any]]:
         for each in inputs:
             try:
                 with terminal.working():
-                    result = answering.answer(task, each, dict(args.task_options))
+                    result = answering.answer(task, each, options)
             except Exception as error:
                 if is_one or (args.traceback and not isinstance(error, RewriteError)):
                     raise

@@ -25,7 +25,8 @@ class Decoder(nn.Module):
         self.model, self.training = model, False
         takes = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward)
         self.takes_positions = "position_ids" in takes.parameters
-        self._empty = _empty_cache(model)
+        self._cache_name = "cache" if "cache" in takes.parameters else "past_key_values"
+        self._empty = _empty_cache(model, self._cache_name)
 
     def forward(
         self,
@@ -42,9 +43,9 @@ class Decoder(nn.Module):
         logits = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
-            past_key_values=cache,
             use_cache=True,
             return_dict=True,
+            **{self._cache_name: cache},
             **({"position_ids": position_ids} if self.takes_positions else {}),
         ).logits
         present = [{"key": layer.keys, "value": layer.values} for layer in cache.layers]
@@ -64,11 +65,11 @@ class Decoder(nn.Module):
 
 
 @torch.no_grad()
-def _empty_cache(model: Any) -> Cache:
+def _empty_cache(model: Any, name: str) -> Cache:
     """Run the model on one token, to see what it keeps."""
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     outputs = model(input_ids=token, use_cache=True, return_dict=True)
-    layers = getattr(outputs.get("past_key_values"), "layers", None) or [None]
+    layers = getattr(outputs.get(name), "layers", None) or [None]
     for layer in layers:
         if type(layer).__name__ not in _KEY_VALUE_LAYERS or getattr(layer, "keys", None) is None:
             raise ConfigError(

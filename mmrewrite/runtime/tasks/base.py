@@ -39,6 +39,7 @@ class Task(ABC):
     def __init__(self, files: TaskFiles):
         self.name, self.labels = files.name, list(files.labels)
         self.settings, self.parts = files.settings, files.parts
+        self.command_options: Mapping[str, Any] = {}  # the keywords that `run` starts from
 
     def __call__(self, inputs: Any, /, **options: Any) -> Any:
         if options:

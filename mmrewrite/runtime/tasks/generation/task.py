@@ -77,6 +77,7 @@ class TextGeneration(Task):
         self._template = None
         if settings["has_chat_template"]:
             self._template = ChatTemplate(files.folder, settings["special_tokens"])
+            self.command_options = {"chat": True}
 
     def __call__(self, inputs: Any, /, **options: Any) -> Any:
         if not self.is_batch(inputs):
