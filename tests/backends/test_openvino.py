@@ -139,5 +139,5 @@ def test_float32_is_asked_only_of_devices_that_have_it(monkeypatch, device, half
     core = (openvino := mock.MagicMock()).Core()
     core.available_devices = ["CPU", "GPU.0", "NPU"]
     monkeypatch.setattr(sessions, "import_openvino", lambda: openvino)
-    sessions.OpenVinoSession([], device, half, None)
+    sessions.compile_model([], device, half, None)
     assert core.compile_model.call_args.args[2].get("INFERENCE_PRECISION_HINT") == hint

@@ -11,11 +11,17 @@ from typing import TYPE_CHECKING, Any
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.converters import ConverterFailed, call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, save_onnx
+from mmrewrite.backends.openvino.stateful import make_stateful
 from mmrewrite.backends.openvino.weights import merge_weights
 from mmrewrite.backends.shared_weights import equal_weights, shared_name
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
-from mmrewrite.runtime.sessions.openvino import OpenVinoSession, import_openvino
+from mmrewrite.runtime.sessions.openvino import (
+    OpenVinoSession,
+    StatefulSession,
+    compile_model,
+    import_openvino,
+)
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -63,14 +69,15 @@ class OpenVino(Backend):
         ]
         report_progress("Converting to OpenVINO")
         try:
-            half = options.precision == "fp16"
-            call_converter("OpenVINO", convert, folder, source, files[0], inputs, half)
+            half, cache = options.precision == "fp16", captured.signature.cache
+            call_converter("OpenVINO", convert, folder, source, files[0], inputs, half, cache)
         except ConverterFailed as error:
             if found := _named_nodes(model, error.said):
                 said = " ".join(_NOISE.sub("", error.said).split())
                 raise refusal(f"OpenVINO refused these ({said:.500}):", found, self.name) from None
             raise
-        return Artifact(files, {"device": _device(options.settings), "half": half})
+        variables = {"variables": [name for name, _, _ in inputs[-cache:]]} if cache else {}
+        return Artifact(files, {"device": _device(options.settings), "half": half, **variables})
 
     def build_all(
         self, functions: Mapping[str, Captured], folder: Path, options: BuildOptions
@@ -85,10 +92,12 @@ class OpenVino(Backend):
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         device, half = _device(artifact.settings), bool(artifact.settings.get("half"))
-        return OpenVinoSession([folder / name for name in artifact.files], device, half, threads)
+        model = compile_model([folder / name for name in artifact.files], device, half, threads)
+        variables = artifact.settings.get("variables")
+        return StatefulSession(model, variables) if variables else OpenVinoSession(model)
 
 
-def convert(source: str, target: str, inputs: Sequence[Any], half: bool) -> None:
+def convert(source: str, target: str, inputs: Sequence[Any], half: bool, cache: int) -> None:
     """The reader drops inputs that are never used, so each is given with its dtype and shape."""
     import numpy as np
 
@@ -101,7 +110,8 @@ def convert(source: str, target: str, inputs: Sequence[Any], half: bool) -> None
     ]
     for parameter, (name, _, _) in zip(parameters, inputs, strict=True):
         parameter.output(0).get_tensor().add_names({name})
-    ov.save_model(ov.Model(model.get_results(), parameters, "model"), target, half)
+    model = ov.Model(model.get_results(), parameters, "model")
+    ov.save_model(make_stateful(model, cache) if cache else model, target, half)
 
 
 def _device(settings: Any) -> str:

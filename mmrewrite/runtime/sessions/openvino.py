@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import threading
@@ -9,9 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable
+import numpy as np
+
+from mmrewrite.runtime.cache import CacheSession
+from mmrewrite.runtime.loader import Buffer, BufferSession, NotRunnable, Session
 
 _TELEMETRY = "openvino_telemetry"
+BEAM_INDEX = "beam_idx"  # a stateful decoder's last input: the row of its cache for each sequence
 
 
 def import_openvino() -> Any:
@@ -31,21 +36,28 @@ def _buffer(tensor: Any) -> Buffer:
     return Buffer(tensor, tuple(tensor.shape), lambda: tensor.data)
 
 
-class OpenVinoSession(BufferSession):
+def compile_model(files: Sequence[Path], device: str, half: bool, threads: int | None) -> Any:
     """`files` are the graph and its weights. With `half`, a GPU computes in 16 bits."""
+    core = import_openvino().Core()
+    # Left to itself, it computes in 16 bits wherever the hardware can.
+    config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
+    if device == "CPU":
+        config |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
+    elif not any(f"{name}.".startswith(f"{device}.") for name in core.available_devices):
+        raise NotRunnable(f"OpenVINO finds no device {device} here.")
+    elif half or device.startswith("NPU"):  # an NPU has no float32, and rejects the hint
+        config = {}
+    model = core.read_model(*files)
+    if model.get_variables() and device == "CPU":  # or it keeps a key-value cache in 8 bits
+        config["KV_CACHE_PRECISION"] = "f32"
+    return core.compile_model(model, device, config)
 
-    def __init__(self, files: Sequence[Path], device: str, half: bool, threads: int | None):
+
+class OpenVinoSession(BufferSession):
+    """Runs a compiled model."""
+
+    def __init__(self, model: Any):
         self._openvino = import_openvino()
-        core = self._openvino.Core()
-        # Left to itself, it computes in 16 bits wherever the hardware can.
-        config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
-        if device == "CPU":
-            config |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
-        elif not any(f"{name}.".startswith(f"{device}.") for name in core.available_devices):
-            raise NotRunnable(f"OpenVINO finds no device {device} here.")
-        elif half or device.startswith("NPU"):  # an NPU has no float32, and rejects the hint
-            config = {}
-        model = core.compile_model(core.read_model(*files), device, config)
         self._request, self._outputs = model.create_infer_request(), model.outputs
         self._lock = threading.Lock()  # a request has one set of buffers
 
@@ -70,3 +82,26 @@ class OpenVinoSession(BufferSession):
     def _new_tensor(self, output: Any) -> Any:
         shape = output.partial_shape
         return self._openvino.Tensor(output.element_type, shape.get_min_shape())
+
+
+class StatefulSession(CacheSession):
+    """Runs a decoder whose cache is in `variables`. A plain call passes the cache in and out."""
+
+    def __init__(self, model: Any, variables: Sequence[str]):
+        self._model, self._variables = model, list(variables)
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        request, count = self._model.create_infer_request(), len(self._variables)
+        states = {state.name: state for state in request.query_state()}
+        for name, array in zip(self._variables, inputs[-count:], strict=True):
+            if array.size:
+                states[name].state = import_openvino().Tensor(array)
+        outputs = _step(request, inputs[:-count])
+        return [*outputs, *(states[name].state.data.copy() for name in self._variables)]
+
+    def with_cache(self, empty: Sequence[np.ndarray], capacity: int) -> Session:
+        return functools.partial(_step, self._model.create_infer_request())
+
+
+def _step(request: Any, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    return request.infer([*inputs, np.arange(len(inputs[0]), dtype=np.int32)]).to_tuple()

@@ -23,6 +23,10 @@ def test_one_file_reads_a_prompt_and_then_single_tokens(tmp_path):
     axes = {"input_ids": {1: "length"}, name: {2: mmrewrite.Axis("past", min=0)}}
     mmrewrite.export(model, (tokens[:, :3],), {name: cache}, work_dir=tmp_path, dynamic_axes=axes)
     run, logits = mmrewrite.load(tmp_path), []
+    first = run(tokens, **{name: transformers.DynamicCache()}).logits
+    torch.testing.assert_close(first, model(tokens).logits)
+    made = model.generate(tokens[:, :4], max_new_tokens=1, **{name: (own := type(cache)())})
+    torch.testing.assert_close(run(made[:, 4:], **{name: own}).logits, model(made).logits[:, 4:])
     cache.crop(-2)
     for step in tokens.split([4, 1, 1, 1, 3], dim=1):
         output = run(step, **{name: cache})
