@@ -46,6 +46,12 @@ def made_by(value: ir.Value | None, *op_types: str, alone: bool = False) -> ir.N
     return node if is_op(node := value.producer(), *op_types) else None
 
 
+def only_user(value: ir.Value) -> ir.Node | None:
+    """Return the node that reads `value`, if nothing else does."""
+    users = value.consumers()
+    return users[0] if len(users) == 1 and not value.is_graph_output() else None
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     """Return a node's inputs, less the optional ones that are left out."""
     return [value for value in node.inputs if value is not None]
@@ -123,13 +129,28 @@ def sizes_in(value: ir.Value | None) -> list[Size] | None:
 def insert(anchor: ir.Node, op_type: str, *inputs: Any, domain: str = "", **given: Any) -> ir.Value:
     """Put a node just before `anchor`, whose source lines it takes, and return its output.
 
-    An input is a value, None or a list of ints. Further keywords are attributes.
+    An input is a value, None, a float or a list of ints. Further keywords are attributes.
     """
-    values = [insert(anchor, "Constant", value_ints=x) if type(x) is list else x for x in inputs]
-    node = ir.node(op_type, values, given, domain=domain)
+    return insert_many(anchor, 1, op_type, *inputs, domain=domain, **given)[0]
+
+
+def insert_many(
+    anchor: ir.Node, count: int, op_type: str, *inputs: Any, domain: str = "", **given: Any
+) -> list[ir.Value]:
+    """As `insert`, for a node of `count` outputs."""
+    values = [_as_input(anchor, each) for each in inputs]
+    while values and values[-1] is None:
+        values.pop()
+    node = ir.node(op_type, values, given, domain=domain, num_outputs=count)
     node.metadata_props.update(anchor.metadata_props)
     anchor.prepend(node)
-    return node.outputs[0]
+    return list(node.outputs)
+
+
+def _as_input(anchor: ir.Node, given: ir.Value | list[int] | float | None) -> ir.Value | None:
+    if isinstance(given, list):
+        return insert(anchor, "Constant", value_ints=given)
+    return insert(anchor, "Constant", value_float=given) if isinstance(given, float) else given
 
 
 def add_initializer(model: ir.Model, name: str, array: np.ndarray) -> ir.Value:

@@ -1,6 +1,7 @@
 """Passes on the exported ONNX graph. Each leaves alone whatever it isn't sure of."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,6 +35,18 @@ class NonStandardAllowed(Checker):
 
     def check(self, env: Environment) -> bool:
         return Limits.in_config(env.cfg).allow(self.operator, since=self.since)
+
+
+def backend_setting(cfg: object, name: str) -> object:
+    """Return a key of `backend_config`, or of its `common_config`."""
+    given = section(cfg, "backend_config")
+    return given.get(name) or section(given, "common_config").get(name)
+
+
+def runs_on_cpu(cfg: object) -> bool:
+    """Whether the config names no execution provider but the CPU's."""
+    named = re.findall(r"(\w+)ExecutionProvider", str(backend_setting(cfg, "providers")))
+    return set(named) <= {"CPU"}
 
 
 def node_rule(*op_types: str, backend: str, order: int) -> Callable[[Body], Body]:
