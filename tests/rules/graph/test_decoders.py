@@ -182,7 +182,7 @@ def exported(model, given, folder, **options):
         inputs = model.inputs(batch, tokens, past if "past" in given else None, "mask" in given)
         assert_close(run(**inputs), model(**inputs), atol=1e-4, rtol=1e-4)
     kernels = [node for node in proto.graph.node if node.op_type.endswith("Attention")]
-    return kernels, (folder / "report.md").read_text()
+    return kernels, (folder / "report.html").read_text()
 
 
 def option(node, name):

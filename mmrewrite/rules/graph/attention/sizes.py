@@ -15,7 +15,6 @@ from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import attribute, find_nodes, insert, operands
 
 
-
 def read_sizes_from_inputs(model: ir.Model, avoided: Collection[ir.Value]) -> None:
     """An input in `avoided` is read only for a size that the others don't give."""
     first = model.graph[0]
