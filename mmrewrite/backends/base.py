@@ -53,6 +53,15 @@ class Backend(Loader):
                 f"Use {' or '.join(self.precisions)}."
             )
 
+    def with_exact_activations(
+        self, folder: Path, artifact: Artifact, scratch: Path
+    ) -> tuple[Path, Artifact]:
+        """For the check: return the files in a form whose kernels don't round activations.
+
+        This is for `int8_weights` and `int4`. Changed files may go into the empty `scratch`.
+        """
+        return folder, replace(artifact, settings={**artifact.settings, "exact_activations": True})
+
     def form(self, signature: Signature) -> str | None:
         """Say what to build from: "onnx", "program", or "torchscript" for a traced module.
 

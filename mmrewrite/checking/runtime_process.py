@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Runtime:
         self._timeout = seconds_in(TIMEOUT_VARIABLE)
         self._files: dict[str, tuple[Path, Artifact]] = {}
         self._loaded: set[str] = set()
+        self._scratch: Path | None = None
 
     def __enter__(self) -> Runtime:
         self._log = tempfile.TemporaryFile()
@@ -61,9 +62,22 @@ class Runtime:
         """Load files, in the place of those that `slot` had."""
         self._files[slot] = folder, artifact
         self._loaded.discard(slot)
+        if self._scratch:
+            scratch = Path(tempfile.mkdtemp(dir=self._scratch))
+            folder, artifact = self.backend.with_exact_activations(folder, artifact, scratch)
         request = slot, self.backend, folder.absolute(), artifact, torch.get_num_threads()
         self._ask("open", request, self._timeout or LOAD_SECONDS)
         self._loaded.add(slot)
+
+    @contextlib.contextmanager
+    def exact_activations(self) -> Iterator[None]:
+        """Within the block, files are opened so that their kernels don't round activations."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            self._scratch = Path(scratch)
+            try:
+                yield
+            finally:
+                self._scratch = None
 
     def run(
         self, tensors: Sequence[torch.Tensor], eager_seconds: float = 0.0, slot: str = MAIN

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 
 from mmrewrite.config import DeployConfig
+from mmrewrite.config.calibration import CalibConfig
 from mmrewrite.config.documents import open_text
 from mmrewrite.core.annotations import signature_of
 from mmrewrite.deploy.sources import describe
@@ -23,10 +25,16 @@ from mmrewrite.deploy.sources.inputs import prepare
 from mmrewrite.deploy.sources.tensors import TENSOR_SUFFIXES, as_call, read_value
 from mmrewrite.errors import RewriteError, summarize
 from mmrewrite.quantization.errors import CalibrationError
+from mmrewrite.quantization.preparation import copy_of
 from mmrewrite.quantization.samples import Sample, checked_samples
+from mmrewrite.quantization.weights.pipeline import Data
 from mmrewrite.runtime.tasks.audio import AUDIO_SUFFIXES
 
 Named = tuple[str, Any]  # what to call an item in a message, and the item
+
+_PASSAGE = 1000  # characters, which are about 250 tokens
+_PASSAGES, _PASSAGES_TO_MEASURE = 20, 4
+_NOT_TEXT = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES, *TENSOR_SUFFIXES, ".h5", ".hdf5")
 
 
 @dataclass
@@ -61,6 +69,61 @@ def read_samples(
         total, items = limit, (item for index, item in enumerate(items) if index in chosen)
     samples = (reader.sample(*item) for item in itertools.islice(items, limit))
     return _Samples(checked_samples(samples, model, example), total)
+
+
+def data_for_weights(
+    calib: CalibConfig,
+    model: nn.Module,
+    example: Sample,
+    config: DeployConfig,
+    check_inputs: Sequence[Any],
+    gives_tokens: bool,
+) -> Data:
+    """Return the samples for `int8_weights` and `int4`: the config's, or else what there is."""
+    data, source, limit = calib.data, "", calib.max_samples
+    if gives_tokens and not calib.preprocess and describe(model).prepare_texts:
+        if data is None and _takes_texts(model, example, config):
+            from pydoc_data.topics import topics
+
+            data, limit = _passages(topics.values()), _PASSAGES_TO_MEASURE
+            source = "passages of Python's documentation"
+        elif (texts := _texts_in(data, config)) is not None:
+            data, limit = _passages(texts), limit or _PASSAGES
+    if data is None:
+        samples = [example, *(Sample.of(each, "check input") for each in check_inputs)]
+        return Data(samples, "the example" + (" and the check's inputs" if check_inputs else ""))
+    return Data(read_samples(data, calib.preprocess, limit, model, example, config), source)
+
+
+def _takes_texts(model: nn.Module, example: Sample, config: DeployConfig) -> bool:
+    """Whether the model has a tokenizer, whose results are all that it needs."""
+    try:
+        with torch.no_grad():
+            for sample in read_samples(["One short text."], None, None, model, example, config):
+                sample.run(copy_of(model, share_weights=True))
+    except CalibrationError:
+        return False
+    return True
+
+
+def _texts_in(data: object, config: DeployConfig) -> Sequence[str] | None:
+    """Return the lines of a text file, or a list of texts. Any other data gives None."""
+    if isinstance(data, (str, os.PathLike)):
+        path = config.find(os.fspath(data))
+        is_text = os.path.isfile(path) and path.suffix.lower() not in _NOT_TEXT
+        return [line for _, line in _lines(path)] if is_text else None
+    is_list = isinstance(data, (list, tuple)) and all(isinstance(each, str) for each in data)
+    return data if is_list and not any(map(os.path.isfile, data)) else None  # type: ignore[arg-type, return-value]
+
+
+def _passages(texts: Iterable[str]) -> list[str]:
+    """Join and cut texts into passages. Short lines lack context, and long ones fill the memory."""
+    whole = "\n".join(texts)
+    length = min(_PASSAGE, max(len(whole) // 4, _PASSAGE // 10))
+    # A passage ends with a line if one ends in its second half, and else with a word.
+    some = f".{{{length // 2},{length}}}"
+    found = re.findall(rf"(?s)\s*({some}(?=\n|\Z)|{some}(?=\s)|\S.{{0,{length}}})", whole)
+    return found[:-1] if len(found) > 1 and len(found[-1]) < length // 2 else found
 
 
 class _Reader:
@@ -160,10 +223,13 @@ class _Reader:
 
     def _tokenized(self, text: str) -> Any:
         """Shorten a text until it fits the model. Some models reserve two of their positions."""
-        positions = getattr(getattr(self.model, "config", None), "max_position_embeddings", None)
+        config = next(
+            (each.config for each in self.model.modules() if hasattr(each, "config")), None
+        )
+        positions = getattr(config, "max_position_embeddings", None)
         while True:
             call = prepare(self.sourced, "text", [text], None)
-            tokens = max(x.shape[-1] for x in Sample.of(call, "").tensors().values())
+            tokens = max(x.shape[-1] for x in Sample.of(call, "").tensors().values() if x.numel())
             if not isinstance(positions, int) or not 0 < positions - 2 < tokens or not text:
                 return call
             text = text[: len(text) * (positions - 2) // (tokens + 1)]

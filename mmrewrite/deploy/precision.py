@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from mmrewrite.backends.base import get_backend
-from mmrewrite.config.calibration import MMDEPLOY_KEYS, CalibConfig
-from mmrewrite.core.sections import Section, add_section
+from mmrewrite.config.calibration import MMDEPLOY_KEYS, WEIGHT_BITS, CalibConfig
+from mmrewrite.core.sections import Section, add_note, add_section
 from mmrewrite.errors import ConfigError
 from mmrewrite.quantization import quantize
 from mmrewrite.quantization.calibration import quantizers_in
@@ -21,26 +24,28 @@ from mmrewrite.quantization.tolerance import (
     integer_tolerance,
     prequantized_tolerance,
 )
+from mmrewrite.quantization.weights.pipeline import NothingToQuantize, quantize_weights
+from mmrewrite.quantization.weights.recipe import replay_rounding, save_rounding
 from mmrewrite.runtime.manifest import RECIPE, Manifest, Part
 
 if TYPE_CHECKING:
     from mmrewrite.capture.inputs import Inputs
     from mmrewrite.config import DeployConfig
+    from mmrewrite.deploy.records import Request
 
 
-def apply_precision(
-    model: nn.Module, example: Inputs, config: DeployConfig, folder: Path | None = None
-) -> tuple[nn.Module, float | None]:
+def apply_precision(request: Request, folder: Path | None = None) -> tuple[nn.Module, float | None]:
     """Return the model to capture and to check against, and the error that the check may allow.
 
-    The error is a share of an output's scale, or None for plain float. `model` isn't changed.
-    What a later check needs to quantize the model again is written into `folder`.
+    The error is a share of an output's scale, or None for plain float. The request's model isn't
+    changed. What a later check needs to quantize the model again is written into `folder`.
     """
-    precision = config.build.precision
+    model, config, sample = request.model, request.config, _as_sample(request.example)
+    precision, quantizers = config.build.precision, quantizers_in(model)
+    if precision in WEIGHT_BITS:
+        return _with_rounded_weights(request, folder), None
     if config.calib and precision != "int8":
         _note(f"calib_config is not acted on, as the precision is {precision} and not int8.")
-    sample = _as_sample(example)
-    quantizers = quantizers_in(model)
     if not quantizers and is_prequantized(model):
         return model, _tolerance_as_given(model, sample, config)
     if not any(quantizer.calibrated for quantizer in quantizers):
@@ -73,8 +78,17 @@ def reference_for(
 ) -> tuple[nn.Module, str]:
     """Return the model that an earlier deployment should match, and advice for when it doesn't.
 
-    For INT8 that is a quantized copy of `model`, unless `model` is quantized already.
+    For a quantized deployment that is a quantized copy of `model`, unless that is one already.
     """
+    if manifest.precision in WEIGHT_BITS:
+        if RECIPE not in manifest.files:
+            raise ConfigError(
+                f"{folder} has no record of how the weights of {part.name} were rounded, which is "
+                "kept only for a whole model. Export again to check it."
+            )
+        return replay_rounding(model, folder / RECIPE), (
+            "The reference is this model, with its weights rounded as in the export."
+        )
     if manifest.precision != "int8" or part.tolerance is None:
         return model, ""
     if any(quantizer.calibrated for quantizer in quantizers_in(model)) or is_prequantized(model):
@@ -134,11 +148,48 @@ def _quantized(model: nn.Module, example: Sample, config: DeployConfig) -> nn.Mo
         )
     if legacy:
         _note(f"calib_config's {legacy}: not acted on, as no HDF5 file is needed.")
-    options = calib.options()
+    options = _options_for(quantize, calib, "int8")
     if get_backend(config.backend).symmetric_int8:
         options = {"symmetric": True, "weight_bits": 8, **options}
     samples = read_samples(calib.data, calib.preprocess, calib.max_samples, model, example, config)
     return quantize(model, samples, **options)
+
+
+def _with_rounded_weights(request: Request, folder: Path | None) -> nn.Module:
+    from mmrewrite.deploy.calibration_data import data_for_weights
+
+    model, config, example = request.model, request.config, _as_sample(request.example)
+    precision, calib = config.build.precision, CalibConfig.read(config.calib or {}, "calib_config")
+    if any(quantizer.calibrated for quantizer in quantizers_in(model)) or is_prequantized(model):
+        raise ConfigError(
+            f"The model is quantized already, so it can't have precision {precision} too. Give the "
+            "float model, or leave the precision out."
+        )
+    data = functools.partial(data_for_weights, calib, model, example, config, request.check_inputs)
+    options = _options_for(quantize_weights, calib, precision)
+    try:
+        result = quantize_weights(model, example, data, WEIGHT_BITS[precision], **options)
+    except NothingToQuantize:
+        if not request.is_piece:
+            raise
+        _note(f"{config.build.stem} has no linear layer or embedding, and stays in float.")
+        return model
+    report = vars(result)["quantization_report"]
+    add_section(report.section())
+    add_note((f"{config.build.stem}: " if request.is_piece else "") + " ".join(report.summary()))
+    if folder:
+        save_rounding(model, result, folder / RECIPE)
+    return result
+
+
+def _options_for(
+    quantizer: Callable[..., nn.Module], calib: CalibConfig, precision: str
+) -> dict[str, Any]:
+    """Return the options that `quantizer` takes, and say which others were given."""
+    options, known = calib.options(), inspect.signature(quantizer).parameters
+    for name in sorted(options.keys() - known.keys()):
+        add_note(f"calib_config.{name} is not acted on at the precision {precision}.")
+    return {name: value for name, value in options.items() if name in known}
 
 
 def _require_integer_backend(name: str) -> None:

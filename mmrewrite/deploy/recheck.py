@@ -62,8 +62,8 @@ def check(
 
     Without `args`, a work directory is checked on values like those of its export, or on the input
     that it failed on. An ONNX file's dynamic axes are read from it, unless `dynamic_axes` is given.
-    `value_ranges` keeps the probes within bounds, as in `export`. An INT8 deployment is compared
-    with `model` quantized as in its export, which needs no calibration data.
+    `value_ranges` keeps the probes within bounds, as in `export`. A quantized deployment is
+    compared with `model` quantized as in its export, which needs no calibration data.
     """
     module, path = unwrapped(as_module(model)), Path(target).expanduser()
     given = None if args is None and not kwargs else as_inputs(args, kwargs)
@@ -189,7 +189,7 @@ def _of_file(request: Request, path: Path) -> tuple[BuiltFunction, str]:
     if origin:
         request, advice = _as_exported(request, path.parent, *origin)
     else:
-        model, tolerance = apply_precision(request.model, request.example, request.config)
+        model, tolerance = apply_precision(request)
         request, advice = replace(request, model=model, tolerance=tolerance), ""
     names = request.config.ir.input_names
     signature, _ = describe_inputs(request.model, request.example, names=names)

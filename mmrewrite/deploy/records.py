@@ -20,6 +20,7 @@ from mmrewrite.config import DeployConfig
 from mmrewrite.core.rule import Definition
 from mmrewrite.errors import MismatchError
 from mmrewrite.quantization.prequantized import is_prequantized
+from mmrewrite.quantization.weights.layers import Rounded, rounded_in
 from mmrewrite.rewriters.context import RewriterContext, leaving_out
 from mmrewrite.runtime.signature import Signature, Sizes
 from mmrewrite.runtime.variants import Variant
@@ -60,8 +61,14 @@ class Request:
         """Return a context with the backend's rules, less some."""
         config = self.config
         options: dict[str, Any] = {"float_kernels": True} if self._keeps_float_kernels else {}
+        options |= {"rounded_weights": self.rounded_weights} if self.rounded_weights else {}
         context = RewriterContext(config.raw, config.backend, model=self.model, **options)
         return leaving_out(context, without)
+
+    @functools.cached_property
+    def rounded_weights(self) -> list[Rounded]:
+        """The weights that `int8_weights` or `int4` has rounded."""
+        return [rounded for _, rounded in rounded_in(self.model)]
 
     @functools.cached_property
     def _keeps_float_kernels(self) -> bool:

@@ -18,6 +18,7 @@ from mmrewrite.checking.sizes import describe
 from mmrewrite.checking.state.bounds import bounds_of
 from mmrewrite.checking.state.discovery import ModelWithState, discover
 from mmrewrite.checking.state.streams import agree
+from mmrewrite.config.calibration import QUANTIZED
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.sections import Section
 from mmrewrite.deploy.ranges import inputs_named
@@ -52,12 +53,13 @@ def require_supported(request: Request) -> None:
             "stateful is for one model in one file, not for a cut model, a task or a pipeline. "
             "Export the model that keeps the state on its own."
         )
-    if config.build.precision == "int8" and not any(
+    if config.build.precision in QUANTIZED and not any(
         quantizer.calibrated for quantizer in quantizers_in(request.model)
     ):
         raise ConfigError(
-            "A stateful model can't be calibrated for int8, which compares single calls. Use fp16, "
-            "or quantize() its stateless submodules, put them in their places and export that."
+            f"A stateful model can't be calibrated for {config.build.precision}, which compares "
+            "single calls. Use fp16, or quantize() its stateless submodules, put them in their "
+            "places and export that."
         )
 
 

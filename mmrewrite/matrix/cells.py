@@ -131,7 +131,15 @@ def _columns(name: str, precisions: Sequence[str], home: Path) -> list[_Column]:
     state = repr((config.raw.to_dict(), versions, rules))  # rules may read any key
     columns = []
     for precision in precisions or [config.build.precision]:
-        if precision not in (*backend.precisions, "fp32", "fp16", "bf16", "int8"):
+        if precision not in (
+            *backend.precisions,
+            "fp32",
+            "fp16",
+            "bf16",
+            "int8",
+            "int8_weights",
+            "int4",
+        ):
             hint = did_you_mean(precision, backend.precisions)
             raise ConfigError(f"There is no precision {precision!r}.{hint}")
         lacks = f"The {config.backend} backend has no precision {precision}."

@@ -115,7 +115,8 @@ class Evaluator:
     """Holds the float model's results, and measures another model against them.
 
     With the `statistics` of the float model's outputs on the calibration samples, each channel is
-    judged by its own scale too. `last` is the latest measurement.
+    judged by its own scale too. `last` is the latest measurement. `expected` are the float
+    model's results, if not all of each is wanted.
     """
 
     def __init__(
@@ -124,9 +125,10 @@ class Evaluator:
         samples: Sequence[Sample],
         metric: Metric | None,
         statistics: OutputStatistics | None = None,
+        expected: Iterable[Any] | None = None,
     ):
         self.samples, self.metric, self.last = samples, metric, Measurement(0.0)
-        self.expected = list(self.results(reference))
+        self.expected = list(expected or self.results(reference))
         for sample, result in zip(samples, self.expected, strict=True):
             if any(tensor.isnan().any() for tensor in tensors_in(result)):
                 raise CalibrationError(
@@ -141,7 +143,7 @@ class Evaluator:
         if self.metric is None and not any(y.numel() for y in outputs):
             held = "only empty tensors" if outputs else "no tensor that can be found"
             raise ConfigError(
-                f"INT8's error can't be measured: the model returns a "
+                f"The error of quantization can't be measured: the model returns a "
                 f"{type(self.expected[0]).__name__} that holds {held} on calibration "
                 f"{', '.join(sample.name for sample in self.samples[:3])}. Return tensors in a "
                 "tuple, dict or plain object, calibrate on data that gives results, or give a "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.errors import ConfigError
 from mmrewrite.quantization.accuracy import Evaluator, Measurement, Metric, same_top_class
 from mmrewrite.quantization.calibration import Observers, quantizers_in, with_progress
 from mmrewrite.quantization.channels import OutputStatistics
@@ -19,16 +18,16 @@ from mmrewrite.quantization.conversion import unconverted
 from mmrewrite.quantization.errors import AccuracyError
 from mmrewrite.quantization.groups import FLOAT, STATIC, Group, make_groups
 from mmrewrite.quantization.observers import Method
+from mmrewrite.quantization.options import MAX_ERROR, is_under, matching, require_number
 from mmrewrite.quantization.patches import DEFAULT_PATCHES, Patch
 from mmrewrite.quantization.preparation import copy_of, prepare
 from mmrewrite.quantization.quantizer import QuantDescriptor
 from mmrewrite.quantization.recipe import Recipe, biases_of
 from mmrewrite.quantization.report import LayerResult, QuantizationReport
-from mmrewrite.quantization.samples import Reservoir, Sample, checked_samples
+from mmrewrite.quantization.samples import Reservoir, Sample, checked_samples, may_be_held_out
 from mmrewrite.quantization.search import float_share, meet_budget
 from mmrewrite.quantization.sensitivity import estimate_errors
 
-_EVERY = 4  # one sample in so many may be set aside
 _HELD_OUT, _FOR_BALANCING, _FOR_SENSITIVITY = 16, 12, 6  # the most samples that are kept
 
 
@@ -37,7 +36,7 @@ def quantize(
     model: nn.Module,
     calibration_inputs: Iterable[Any],
     *,
-    max_error: float = 0.08,
+    max_error: float = MAX_ERROR,
     max_float: float = 0.75,
     metric: Metric | None = None,
     method: str = "mse",
@@ -54,8 +53,8 @@ def quantize(
     multiplications left in float. If not, `AccuracyError` names the layers in the way. The copy's
     `quantization_report` says what was done. docs/quantizing.md describes every option.
     """
-    _require_number("max_error", max_error, math.inf)
-    _require_number("max_float", max_float, 1)
+    require_number("max_error", max_error, math.inf)
+    require_number("max_float", max_float, 1)
     chosen = Method(method, percentile)
     grids = QuantDescriptor(symmetric=symmetric), QuantDescriptor(weight_bits, 0, symmetric=True)
     reference = copy_of(model, share_weights=True)
@@ -64,10 +63,10 @@ def quantize(
             "The model is quantized already. Give quantize() the float model, or refresh this "
             "one's ranges with calibrate()."
         )
-    kept_names = _matching(reference, keep_float)
+    kept_names = matching([name for name, _ in reference.named_modules() if name], keep_float)
     samples = checked_samples(calibration_inputs, reference)
     head = list(itertools.islice(samples, _FOR_BALANCING))
-    early = [sample for index, sample in enumerate(head) if not _may_be_held_out(index)]
+    early = [sample for index, sample in enumerate(head) if not may_be_held_out(index)]
     prepared = prepare(reference, early, patches, *grids)
     result, float_biases = prepared.model, biases_of(prepared.model)
 
@@ -75,7 +74,7 @@ def quantize(
     stream = with_progress(itertools.chain(head, samples), calibration_inputs)
     statistics = OutputStatistics()
     count, held_out, tuning = _observe(observers, statistics, stream)
-    kept = {m for name, m in result.named_modules() if any(_is_under(name, k) for k in kept_names)}
+    kept = {m for name, m in result.named_modules() if any(is_under(name, k) for k in kept_names)}
     groups = make_groups(result, observers, chosen, kept)
 
     evaluator = Evaluator(
@@ -111,41 +110,16 @@ def quantize(
     return result
 
 
-def _may_be_held_out(index: int) -> bool:
-    return index % _EVERY == 1
-
-
 def _observe(
     observers: Observers, statistics: OutputStatistics, samples: Iterable[Sample]
 ) -> tuple[int, list[Sample], list[Sample]]:
     """Return the number of samples, those set aside, and a few of those that were observed."""
     held_out, tuning = Reservoir(_HELD_OUT), Reservoir(_FOR_SENSITIVITY)
     for index, sample in enumerate(samples):
-        if seen := held_out.offer(sample) if _may_be_held_out(index) else sample:
+        if seen := held_out.offer(sample) if may_be_held_out(index) else sample:
             statistics.add(observers.observe(seen))
             tuning.offer(seen)
     return index + 1, held_out.kept, tuning.kept
-
-
-def _require_number(name: str, value: Any, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value <= most:
-        raise ConfigError(f"{name} must be a number from 0 to {most}, not {value!r}.")
-
-
-def _matching(model: nn.Module, patterns: Sequence[str]) -> set[str]:
-    names = [name for name, _ in model.named_modules() if name]
-    found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = [name for name in names if fnmatch.fnmatchcase(name, str(pattern))]
-        if not matches:
-            hint = did_you_mean(pattern, names) or " Use names from model.named_modules()."
-            raise ConfigError(f"No layer matches {pattern!r} in keep_float.{hint}")
-        found.update(matches)
-    return found
-
-
-def _is_under(name: str, parent: str) -> bool:
-    return f"{name}.".startswith(f"{parent}.")
 
 
 def _results(

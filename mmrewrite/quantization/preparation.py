@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,8 +33,10 @@ class Prepared:
     rescalings: list[Rescaling]
 
 
-def copy_of(model: nn.Module, share_weights: bool = False) -> nn.Module:
-    """Return a copy in eval mode."""
+def copy_of(
+    model: nn.Module, share_weights: bool = False, others: Mapping[int, torch.Tensor] | None = None
+) -> nn.Module:
+    """Return a copy in eval mode. `others` take the places of the tensors with these ids."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ConfigError(f"Quantization takes an eager nn.Module, not a {type(model).__name__}.")
     memo: dict[int, torch.Tensor] = (
@@ -44,7 +46,7 @@ def copy_of(model: nn.Module, share_weights: bool = False) -> nn.Module:
         kept = (item for item in vars(module).values() if isinstance(item, torch.Tensor))
         memo |= {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
     try:
-        return copy.deepcopy(model, memo).eval()
+        return copy.deepcopy(model, {**memo, **(others or {})}).eval()
     except Exception as error:
         raise ConfigError(
             f"Quantization works on a copy, and the model can't be copied ({summarize(error)}). "

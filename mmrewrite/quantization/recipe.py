@@ -6,9 +6,11 @@ so a check against the result still depends on the user's weights.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mmrewrite.errors import ConfigError, ExportError, summarize
+from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
 from mmrewrite.quantization import conversion
 from mmrewrite.quantization.accuracy import relative_error
 from mmrewrite.quantization.balancing import Rescaling, rescale
@@ -30,6 +32,7 @@ from mmrewrite.quantization.samples import Sample
 from mmrewrite.quantization.state import SETTINGS, Switched
 
 FORMAT_VERSION = 1
+_MALFORMED = (ValueError, LookupError, TypeError, zipfile.BadZipFile, zlib.error)
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -127,6 +130,23 @@ def _calibrate(model: nn.Module, recipe: Recipe, state: Tensors) -> None:
 
 def _read(path: Path) -> tuple[Recipe, Tensors]:
     """Return the recipe, and the entries of the `state_dict` that quantizers added."""
+    with reading(path) as (steps, arrays):
+        factors, corrections, state = (
+            {
+                key.removeprefix(prefix): torch.from_numpy(arrays[key])
+                for key in arrays
+                if key.startswith(prefix)
+            }
+            for prefix in ("factors:", "correction:", "state:")
+        )
+        folds = [(conv, norm) for conv, norm in steps["folds"]]
+        rescalings = [Rescaling(name, to, factors[name]) for name, to in steps["rescalings"]]
+    return Recipe(folds, rescalings, corrections), state
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[tuple[dict[str, Any], Mapping[str, np.ndarray]]]:
+    """Yield a recipe's steps and arrays. What is wrong with them is raised as `ExportError`."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             steps = json.loads(arrays["steps"].item())
@@ -135,19 +155,11 @@ def _read(path: Path) -> tuple[Recipe, Tensors]:
                     f"{path} has format {steps['format_version']}, and this mmrewrite reads format "
                     f"{FORMAT_VERSION}. Upgrade mmrewrite."
                 )
-            factors, corrections, state = (
-                {
-                    key.removeprefix(prefix): torch.from_numpy(arrays[key])
-                    for key in arrays
-                    if key.startswith(prefix)
-                }
-                for prefix in ("factors:", "correction:", "state:")
-            )
-        folds = [(conv, norm) for conv, norm in steps["folds"]]
-        rescalings = [Rescaling(name, to, factors[name]) for name, to in steps["rescalings"]]
-    except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
+            yield steps, arrays
+    except RewriteError:
+        raise
+    except (OSError, EOFError, *_MALFORMED) as error:
         raise ExportError(
             f"{path} can't be read ({summarize(error)}). Copy the whole work directory again, or "
             "check with the quantized model."
         ) from error
-    return Recipe(folds, rescalings, corrections), state

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from mmrewrite.core.sections import Section
+
+if TYPE_CHECKING:
+    from mmrewrite.quantization.weights.tokens import TokenScores
 
 
 @dataclass(frozen=True)
 class LayerResult:
     """What became of one layer. `mode` is "static", "smoothed", "dynamic" or "float".
+
+    For weights in blocks it is "int4", "int8" or "float".
 
     `sensitivity` estimates the relative error that this layer alone would give the model's output
     if it were static, and `error` the same in its mode.
@@ -86,3 +93,41 @@ class QuantizationReport:
             for name, layer in self.layers.items()
         )
         return "\n".join([*self.summary(), *rows])
+
+
+@dataclass(frozen=True)
+class WeightsReport:
+    """The `quantization_report` of a model with weights in blocks, by the name of each weight.
+
+    With `scores`, the error and the sensitivities are mean KL divergences.
+    """
+
+    error: float
+    max_error: float
+    measured_on: str
+    megabytes: float
+    layers: Mapping[str, LayerResult]
+    scores: TokenScores | None = None
+    worst: str = ""
+
+    def summary(self) -> list[str]:
+        """Return the findings as sentences."""
+        modes = Counter(layer.mode for layer in self.layers.values())
+        counts = ", ".join(f"{modes[mode]} in {mode}" for mode in sorted(modes, reverse=True))
+        return [
+            f"The weights take {self.megabytes:.4g} MB: {counts}.",
+            f"The error against the float model is {self.error:.3g}, and the budget is "
+            f"{self.max_error:.3g}. It was measured on {self.measured_on}.",
+            *([str(self.scores)] if self.scores else []),
+            *([f"It is worst in {self.worst}."] if self.worst else []),
+        ]
+
+    def section(self) -> Section:
+        """Return the block that an export's report shows."""
+        bars = {n: float(f"{x.sensitivity:.3g}") for n, x in self.layers.items() if x.sensitivity}
+        rows = [
+            {"layer": name, "mode": x.mode, "sensitivity": bars.get(name, ""), "note": x.note}
+            for name, x in self.layers.items()
+        ]
+        legend = ["Each bar estimates the error if only that layer had 4 bits."] if bars else []
+        return Section("Quantized weights and their accuracy", self.summary() + legend, rows, bars)

@@ -103,11 +103,12 @@ def _check(sample: Sample, like: Sample) -> None:
             f"Calibration {sample.name} holds no tensor or array, only: {kinds or 'nothing'}. "
             "Preprocess it as the model expects."
         )
+    has_values = any(map(torch.numel, tensors.values()))  # beside which a cache may be empty
     for path, tensor in tensors.items():
         other = expected.get(path, tensor)
         if tensor.dim() != other.dim() or tensor.is_floating_point() != other.is_floating_point():
             problem = f"is {_describe(tensor)}, but in {like.name} it is {_describe(other)}"
-        elif not tensor.numel() and (other is tensor or other.numel()):
+        elif not tensor.numel() and (other is tensor or other.numel()) and not has_values:
             problem = f"is empty, {_describe(tensor)}"
         elif tensor.is_floating_point() and (tensor.isnan() | tensor.isposinf()).any():
             problem = "holds NaN or infinity"  # minus infinity is usual in a mask
@@ -116,6 +117,11 @@ def _check(sample: Sample, like: Sample) -> None:
         raise CalibrationError(
             f"In calibration {sample.name}, {path} {problem}. Correct the sample or leave it out."
         )
+
+
+def may_be_held_out(index: int) -> bool:
+    """One sample in four may be set aside, to measure the error on."""
+    return index % 4 == 1
 
 
 class Reservoir:

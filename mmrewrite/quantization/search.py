@@ -14,7 +14,7 @@ from mmrewrite.quantization.groups import DYNAMIC, FLOAT, SMOOTHED, STATIC, Grou
 _PER_ELEMENT = {STATIC: 0, SMOOTHED: 30, DYNAMIC: 180}
 _PER_FLOAT_MULTIPLICATION = 2
 _BARGAIN = 5  # removing 5% of the squared error for 1% of the time needs no further reason
-_AIM = 0.8  # of the budget, so that it holds beyond the samples that were set aside
+AIM = 0.8  # of the budget, so that it holds beyond the samples that were set aside
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def meet_budget(
     path = _Path(groups, max_float)
     taken = path.bargains
     if trust_estimates:  # but an estimate alone leaves no layer in float
-        taken = min(max(taken, path.first_below((_AIM * budget) ** 2)), path.remedies)
+        taken = min(max(taken, path.first_below((AIM * budget) ** 2)), path.remedies)
 
     def error_after(count: int) -> float:
         report_progress("Measuring against the float model")
@@ -50,13 +50,13 @@ def meet_budget(
     while (error := error_after(taken)) > budget:
         if taken == len(path.steps):
             return error
-        goal = path.estimates[taken] * (_AIM * budget / error) ** 2
+        goal = path.estimates[taken] * (AIM * budget / error) ** 2
         limit = path.remedies if taken < path.remedies else len(path.steps)
         failed, taken = taken, min(max(path.first_below(goal), taken + stride), limit)
         stride *= 2
     while failed is not None and taken - failed > 1:  # the last stride may have gone too far
         middle = (failed + taken) // 2
-        enough = budget if middle >= path.remedies else max(error, _AIM * budget)
+        enough = budget if middle >= path.remedies else max(error, AIM * budget)
         if (found := error_after(middle)) <= enough:
             taken, error = middle, found
         else:

@@ -65,12 +65,7 @@ class _Probe:
 
     def _backward(self, model: nn.Module, sample: Sample, generator: torch.Generator) -> bool:
         try:
-            terms = [
-                _projection(y, [band for band in self.bands if band.axis.path == path], generator)
-                for path, y in outputs_in(sample.run(model)).items()
-                if y.requires_grad and y.numel()
-            ]
-            torch.autograd.grad(sum(terms[1:], terms[0]), self.anchor)
+            torch.autograd.grad(projection(sample.run(model), self.bands, generator), self.anchor)
         except Exception:  # the sample has run before, so it is the gradient that fails
             return False
         return True
@@ -123,6 +118,16 @@ def _rectifies(conv: QuantConv) -> bool:
     """Ahead of a ReLU, the output's grid starts at zero. What it cuts off there is no error."""
     quantizer = conv.output_quantizer
     return not quantizer.symmetric and not quantizer.zero_point.any()
+
+
+def projection(result: Any, bands: Sequence[Band], generator: torch.Generator) -> torch.Tensor:
+    """Return a random sum of the outputs, whose squared change estimates their squared error."""
+    terms = [
+        _projection(y, [band for band in bands if band.axis.path == path], generator)
+        for path, y in outputs_in(result).items()
+        if y.requires_grad and y.numel()
+    ]
+    return sum(terms[1:], terms[0])
 
 
 def _projection(y: torch.Tensor, bands: Sequence[Band], generator: torch.Generator) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 class OnnxRuntime(Backend):
     requires = ("onnxruntime",)
-    precisions = ("fp32", "fp16", "int8")
+    precisions = ("fp32", "fp16", "int8", "int8_weights", "int4")
     setting_names = ("providers", "portable", "runtime_version", custom_ops.LIBRARY)
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
@@ -69,6 +70,16 @@ class OnnxRuntime(Backend):
             name: _artifact(files, folder, replace(options, stem=name))
             for name, files in save_together(models, folder, options.precision).items()
         }
+
+    def with_exact_activations(
+        self, folder: Path, artifact: Artifact, scratch: Path
+    ) -> tuple[Path, Artifact]:
+        from mmrewrite.onnx.passes.blocks import compute_in_float
+
+        for name in artifact.files:
+            shutil.copyfile(folder / name, scratch / name)
+        compute_in_float(scratch / artifact.files[0])
+        return super().with_exact_activations(scratch, artifact, scratch)
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         library = custom_ops.stored_library(folder, artifact)

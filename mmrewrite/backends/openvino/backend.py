@@ -39,7 +39,7 @@ _DEVICE = re.compile(r"[A-Z]+(\.\d+)?")
 class OpenVino(Backend):
     requires = ("openvino",)
     extra = "openvino"
-    precisions = ("fp32", "fp16", "int8")
+    precisions = ("fp32", "fp16", "int8", "int8_weights", "int4")
     setting_names = ("device",)
     integer_bits = 32
     builds_quickly = True
@@ -92,7 +92,11 @@ class OpenVino(Backend):
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         device, half = _device(artifact.settings), bool(artifact.settings.get("half"))
-        model = compile_model([folder / name for name in artifact.files], device, half, threads)
+        files, exact = (
+            [folder / x for x in artifact.files],
+            "exact_activations" in artifact.settings,
+        )
+        model = compile_model(files, device, half, threads, exact)
         variables = artifact.settings.get("variables")
         return StatefulSession(model, variables) if variables else OpenVinoSession(model)
 

@@ -76,6 +76,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="carry what the model keeps between calls, as further inputs and outputs",
     )
     parser.add_argument(
+        "--precision",
+        metavar="NAME",
+        action="append",
+        dest="cfg_options",
+        type=lambda name: ("backend_config.precision", name),
+        help="fp32, fp16, int8, or for weights alone int8_weights or int4",
+    )
+    parser.add_argument(
         "--single-file",
         action="append_const",
         dest="cfg_options",

@@ -152,7 +152,7 @@ class _Application:
         return self.options.precision.get(path, self.config.build.precision)
 
     def _sample_size(self, path: str) -> int:
-        return CALIBRATION_SAMPLE if self._precision(path) == "int8" else SAMPLE
+        return CALIBRATION_SAMPLE if self._precision(path) in ("int8", "int4") else SAMPLE
 
     def _require_parts(self, paths: Sequence[str]) -> None:
         for option in ("dynamic_axes", "precision"):

@@ -16,6 +16,7 @@ from mmrewrite.capture.signature import describe_inputs
 from mmrewrite.capture.structure import tensors_in
 from mmrewrite.checking.reference import generator_states
 from mmrewrite.config import DeployConfig
+from mmrewrite.config.calibration import QUANTIZED
 from mmrewrite.deploy.pipeline.axes import Tensors, find_axes, varying
 from mmrewrite.deploy.pipeline.effects import Unstorable, further_attributes
 from mmrewrite.deploy.pipeline.function import (
@@ -156,7 +157,7 @@ def _variant(
         config,
         ir=replace(config.ir, value_ranges=_those_of(config.ir.value_ranges, known), narrow=narrow),
         ranges=_those_of(config.ranges, known),
-        calib=calib if config.build.precision == "int8" else None,
+        calib=calib if config.build.precision in QUANTIZED else None,
     )
     effects = expected.effects
     variant = Variant(site.path, effects.result, effects.changes, group.required, numbers)

@@ -33,7 +33,7 @@ def prepare(request: Request, staging: Path) -> list[PreparedFunction]:
     if request.config.ir.stateful:
         require_supported(request)
     folder = None if request.is_piece or request.config.partition else staging
-    model, tolerance = apply_precision(request.model, request.example, request.config, folder)
+    model, tolerance = apply_precision(request, folder)
     requests = [replace(request, model=model, tolerance=tolerance)]
     if request.config.partition:
         from mmrewrite.deploy.partition import cut

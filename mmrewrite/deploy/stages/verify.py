@@ -28,6 +28,7 @@ from mmrewrite.checking.operator_pieces import wrong_operators
 from mmrewrite.checking.probing import Failure, Prober, Run
 from mmrewrite.checking.reference import Tensors
 from mmrewrite.checking.results import CheckResult
+from mmrewrite.checking.rounded_activations import problem_with_rounding
 from mmrewrite.checking.rule_pieces import wrong_rules
 from mmrewrite.checking.runtime_process import Runtime, RuntimeFailed
 from mmrewrite.checking.sizes import describe
@@ -41,6 +42,7 @@ from mmrewrite.core.rule import Definition
 from mmrewrite.core.time_limits import SEARCH_SECONDS, SEARCH_VARIABLE, seconds_in
 from mmrewrite.deploy.records import BuiltFunction, VerifiedFunction
 from mmrewrite.errors import ExportError, MismatchError, RewriteError, summarize
+from mmrewrite.quantization.weights.layers import rounding_activations
 from mmrewrite.runtime.loader import NotRunnable
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.export_program import has_control_flow, has_data_dependent_sizes
@@ -56,7 +58,8 @@ def verify(built: BuiltFunction, runtime: Runtime, trials: Trials) -> VerifiedFu
     start, verifier = time.perf_counter(), _Verifier(built, runtime, trials)
     built.function.reference.state.restore()  # the functions of a cut model share its attributes
     try:
-        verdict = verifier.run()
+        rounds = built.function.request.rounded_weights
+        verdict = verifier.run_rounded() if rounds else verifier.run()
     except MismatchError as error:  # the model's own behaviour is one that no file can have
         verdict = verifier.refusing(error, built.function.tensors)
     return replace(verdict, seconds=time.perf_counter() - start)
@@ -84,7 +87,7 @@ class _Verifier:
         self.capture, self.result = built.capture, CheckResult(not_run=_not_built(built))
         self.program = self.capture.program if self.capture else None
         self.rules = self.capture.plan.report if self.capture else RuleReport()
-        self._is_announced = False
+        self._is_announced = self._is_open = False
         # Several steps of the search export the model again, so a large one needs more time.
         exported = built.captured.seconds + built.seconds if built.captured else 0.0
         self._search_seconds = seconds_in(SEARCH_VARIABLE) or max(SEARCH_SECONDS, 2 * exported)
@@ -115,6 +118,25 @@ class _Verifier:
             self._announce(failure)
             return self.refusing(self._inquiry(check, failure).error(), failure.tensors)
         return VerifiedFunction(self.built, self.result, signature, narrowing=narrowing)
+
+    def run_rounded(self) -> VerifiedFunction:
+        """Probe with activations in float, and then call the files as they are delivered."""
+        with self.runtime.exact_activations():
+            verdict = self.run()
+        if verdict.error or not self._is_open or not (run := self._open()):
+            return verdict
+        function, tensors = self.function, self.function.tensors
+        rounding = rounding_activations(function.request.model)
+        simulated = function.reference.run(tensors, under=rounding).outputs
+        calls = [run(tensors, function.first.seconds) for _ in range(2)]  # the first warms up
+        if self.result.latency_ms:
+            self.result.latency_ms["deployed"] = 1000 * calls[-1][1]
+        names = [spec.name for spec in self.built.signature.outputs]
+        problem = problem_with_rounding(names, function.first.outputs, simulated, calls[-1][0])
+        if problem and not self._changers():
+            line = line_of_model(function.request.model)
+            return self.refusing(MismatchError(f"{problem}{at(line)}", stage="runtime"), tensors)
+        return verdict
 
     def _announce(self, failure: Failure) -> None:
         if not self._is_announced:
@@ -153,6 +175,7 @@ class _Verifier:
                 "Compute that in another dtype or with other operators, in the model or in a rule "
                 "for this backend."
             ) from None
+        self._is_open = True
         return self.runtime.run
 
     def _suspects(self) -> Iterator[Suspect]:

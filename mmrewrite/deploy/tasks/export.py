@@ -18,6 +18,7 @@ from mmrewrite.backends.base import BuildOptions
 from mmrewrite.capture.inputs import Inputs, as_module
 from mmrewrite.capture.signature import describe_inputs
 from mmrewrite.config import DeployConfig, IrConfig, parse_config
+from mmrewrite.config.calibration import WEIGHT_BITS
 from mmrewrite.config.documents import read_text
 from mmrewrite.core.progress import report_progress
 from mmrewrite.core.sections import Section, add_section
@@ -68,10 +69,12 @@ def export_task(
     ordered = sorted(parts, key=lambda name: ("model", "network", "step").index(parts[name].role))
     requests = {name: _request(name, parts[name], config, axes) for name in ordered}
     networks = {name: each for name, each in requests.items() if parts[name].role != "step"}
-    if len(networks) > 1 and config.build.precision == "int8":
+    precision, has_data = config.build.precision, (config.calib or {}).get("data") is not None
+    if len(networks) > 1 and (precision == "int8" or (precision in WEIGHT_BITS and has_data)):
         raise ConfigError(
             f"{task.name} has several networks ({', '.join(networks)}), and calib_config.data can "
-            "calibrate only one. Use fp16, or export the model as a pipeline for INT8."
+            "calibrate only one. Use fp16, or int8_weights or int4 without data, or export the "
+            "model as a pipeline."
         )
     apart = [] if _holds_steps(config) else [requests[x] for x in ordered if x not in networks]
     here = [each for each in requests.values() if each not in apart]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from mmrewrite import ConfigError
+from mmrewrite.libraries.transformers.decoder import Decoder
 from mmrewrite.libraries.transformers.image_tasks import image_tasks
 from mmrewrite.libraries.transformers.language_tasks import language_tasks
 from mmrewrite.libraries.transformers.sentence_embedding import embedding_modules
@@ -39,9 +40,18 @@ _TASK_FINDERS: list[Callable[[Any, str, bool], Sequence[SourcedTask]]] = [
 
 
 def _recognize(module: Any, trust_code: bool) -> SourcedModel | None:
+    if isinstance(module, Decoder) and (inner := _recognize(module.model, trust_code)):
+        tokenize = inner.prepare_texts
+        return SourcedModel(module, prepare_texts=tokenize and partial(_prompts, module, tokenize))
     if getattr(module, "name_or_path", None) and hasattr(module, "main_input_name"):
         return _with_preprocessing(module, module.name_or_path, trust_code)
     return None
+
+
+def _prompts(decoder: Decoder, tokenize: Callable[..., Example], texts: Sequence[str]) -> Example:
+    """Return the call that reads whole texts, with nothing in the cache."""
+    tokens = tokenize(texts).kwargs
+    return decoder.example(tokens["input_ids"], tokens.get("attention_mask"))
 
 
 @register_model_source("hf", recognize=_recognize)

@@ -50,11 +50,17 @@ def replace_nodes(model: ir.Model, op_types: Collection[str], body: Callable[...
     if not all(map(_is_typed, nodes)):
         ir.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     prefixes = (f"{body.__name__}_{count}" for count in itertools.count())
-    return sum(_replace(node, body, next(prefixes)) for node in nodes if _is_typed(node))
+    return sum(_replace(node, body, next(prefixes)) for node in filter(_fits_torch, nodes))
 
 
 def _is_typed(node: ir.Node) -> bool:
     return all(value.dtype is not None for value in operands(node))
+
+
+def _fits_torch(node: ir.Node) -> bool:
+    """Whether torch has the dtypes of its inputs. It has no 4-bit ones."""
+    lacking = (None, ir.DataType.INT4, ir.DataType.UINT4)
+    return all(value.dtype not in lacking for value in operands(node))
 
 
 def _as_value(value: ir.Value) -> Value:

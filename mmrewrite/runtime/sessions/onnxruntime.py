@@ -55,6 +55,8 @@ def open_onnx(
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     if os.environ.get("OMP_WAIT_POLICY", "").upper() == "PASSIVE":  # idle threads must not spin
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if settings.get("exact_activations"):  # in the MatMulNBits that it makes of DQ and MatMul
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if library:
         options.register_custom_ops_library(library)
     providers = settings.get("providers") or {CPU: {}}

@@ -36,8 +36,13 @@ def _buffer(tensor: Any) -> Buffer:
     return Buffer(tensor, tuple(tensor.shape), lambda: tensor.data)
 
 
-def compile_model(files: Sequence[Path], device: str, half: bool, threads: int | None) -> Any:
-    """`files` are the graph and its weights. With `half`, a GPU computes in 16 bits."""
+def compile_model(
+    files: Sequence[Path], device: str, half: bool, threads: int | None, exact: bool = False
+) -> Any:
+    """`files` are the graph and its weights. With `half`, a GPU computes in 16 bits.
+
+    Unless `exact`, the inputs of layers with compressed weights are rounded to int8.
+    """
     core = import_openvino().Core()
     # Left to itself, it computes in 16 bits wherever the hardware can.
     config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -47,6 +52,8 @@ def compile_model(files: Sequence[Path], device: str, half: bool, threads: int |
         raise NotRunnable(f"OpenVINO finds no device {device} here.")
     elif half or device.startswith("NPU"):  # an NPU has no float32, and rejects the hint
         config = {}
+    if exact and not device.startswith("NPU"):
+        config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
     model = core.read_model(*files)
     if model.get_variables() and device == "CPU":  # or it keeps a key-value cache in 8 bits
         config["KV_CACHE_PRECISION"] = "f32"

@@ -1,0 +1,1 @@
+"""The precisions `int8_weights` and `int4`: weights in blocks, with no calibrated activations."""
