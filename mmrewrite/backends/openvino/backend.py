@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.converters import ConverterFailed, call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, save_onnx
-from mmrewrite.backends.openvino.stateful import make_stateful
+from mmrewrite.backends.openvino.stateful import attention_reader, make_stateful, mark_attention
 from mmrewrite.backends.openvino.weights import merge_weights
 from mmrewrite.backends.shared_weights import equal_weights, shared_name
 from mmrewrite.core.progress import report_progress
@@ -60,6 +60,8 @@ class OpenVino(Backend):
         if wide := list(_wide_constants(model)):
             heading = "OpenVINO computes integers in 32 bits, and these constants need more:"
             raise refusal(heading, wide, self.name)
+        if cache := captured.signature.cache:
+            mark_attention(model)
         source = save_onnx(model, folder, "source")[0]
         files = [f"{options.stem}.xml", f"{options.stem}.bin"]
         inputs = [
@@ -69,7 +71,7 @@ class OpenVino(Backend):
         ]
         report_progress("Converting to OpenVINO")
         try:
-            half, cache = options.precision == "fp16", captured.signature.cache
+            half = options.precision == "fp16"
             call_converter("OpenVINO", convert, folder, source, files[0], inputs, half, cache)
         except ConverterFailed as error:
             if found := _named_nodes(model, error.said):
@@ -106,7 +108,9 @@ def convert(source: str, target: str, inputs: Sequence[Any], half: bool, cache: 
     import numpy as np
 
     ov = import_openvino()
-    model = ov.Core().read_model(source)
+    core = ov.Core()
+    core.add_extension(attention_reader())
+    model = core.read_model(source)
     read = {name: p for p in model.get_parameters() for name in p.output(0).get_names()}
     parameters = [
         read[name] if name in read else ov.opset13.parameter(shape, np.dtype(dtype), name)

@@ -2,9 +2,48 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmrewrite.runtime.sessions.openvino import BEAM_INDEX, import_openvino
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+ATTENTION, DOMAIN = "ScaledDotProductAttention", "org.openvinotoolkit"
+
+
+def mark_attention(model: ir.Model) -> None:
+    """softmax(s * q @ k.T + mask) @ v  ->  ScaledDotProductAttention(q, k, v, mask, s)
+
+    OpenVINO extends a cache in place only inside that operator, and doesn't find it by itself.
+    """
+    from mmrewrite.onnx.graphs import find_nodes, insert, operands, substitute, tidy
+    from mmrewrite.rules.graph.attention.matching import AS_IT_IS, match
+
+    for found in filter(None, map(match, find_nodes(model, "MatMul"))):
+        scores, qkv = found.scores, (found.query, found.key, found.value)
+        is_plain = not scores.cap and [node.op_type for node, _ in scores.steps] == ["Add"]
+        if is_plain and found.last.graph is model.graph:
+            (add, index), last = scores.steps[0], found.last
+            inputs = [
+                x.value if x.perm == AS_IT_IS else insert(last, "Transpose", x.value, perm=x.perm)
+                for x in qkv
+            ]
+            inputs += [operands(add)[1 - index], float(scores.scale)]
+            substitute(last.outputs[0], insert(last, ATTENTION, *inputs, domain=DOMAIN))
+            model.opset_imports[DOMAIN] = 1
+    tidy(model)
+
+
+def attention_reader() -> Any:
+    """Return the extension with which OpenVINO reads what `mark_attention` wrote."""
+    op = import_openvino().opset13
+    from openvino.frontend.onnx import ConversionExtension
+
+    def read(node: Any) -> Any:
+        return op.scaled_dot_product_attention(*map(node.get_input, range(5))).outputs()
+
+    return ConversionExtension(ATTENTION, DOMAIN, read)
 
 
 def make_stateful(model: Any, count: int) -> Any:

@@ -69,6 +69,21 @@ def generated(folder, prompts, count, **options):
     return results
 
 
+def in_genai(out, prompts, count):
+    """The new tokens that onnxruntime-genai's own loop gives."""
+    disable_telemetry()
+    genai = pytest.importorskip("onnxruntime_genai")
+    genai.disable_telemetry_events()
+    model = genai.Model(str(out))
+    ids, options = genai.Tokenizer(model).encode_batch(prompts), genai.GeneratorParams(model)
+    options.set_search_options(max_length=ids.shape()[1] + count, batch_size=len(prompts))
+    generator = genai.Generator(model, options)
+    generator.append_tokens(ids)
+    while not generator.is_done():
+        generator.generate_next_token()
+    return [generator.get_sequence(row)[ids.shape()[1] :].tolist() for row in range(len(prompts))]
+
+
 def fused_layers(out):
     nodes = onnx.load(out / "end2end.onnx", load_external_data=False).graph.node
     return sum(node.op_type == "GroupQueryAttention" for node in nodes)
@@ -193,19 +208,10 @@ def test_the_decoder_takes_a_dynamic_cache_or_its_own_last_one(mistral):
 
 
 def test_onnxruntime_genai_opens_the_directory(mistral):
-    disable_telemetry()
-    genai = pytest.importorskip("onnxruntime_genai")
-    genai.disable_telemetry_events()
-    model = genai.Model(str(mistral[1]))
-    prompts = genai.Tokenizer(model).encode_batch(PROMPTS[::3])
-    options = genai.GeneratorParams(model)
-    options.set_search_options(max_length=prompts.shape()[1] + 12, batch_size=2)
-    generator = genai.Generator(model, options)
-    generator.append_tokens(prompts)
-    while not generator.is_done():
-        generator.generate_next_token()
-    found = [generator.get_sequence(row)[-12:].tolist() for row in range(2)]
-    assert found == [each["tokens"] for each in generated(mistral[0], PROMPTS[::3], 12)]
+    for prompt in PROMPTS[::2]:
+        assert in_genai(mistral[1], [prompt], 12) == [
+            generated(mistral[0], [prompt], 12)[0]["tokens"]
+        ]
 
 
 def test_openvino_keeps_the_cache_in_variables(mistral, tmp_path):
@@ -215,6 +221,8 @@ def test_openvino_keeps_the_cache_in_variables(mistral, tmp_path):
     options = [f"--model=hf:{model}", "--task=text-generation", f"--work-dir={out}"]
     assert main(["deploy", "openvino", *options]) == 0
     assert (out / "end2end.xml").read_text().count('type="ReadValue"') == 2
+    nodes = load_task(out)._session._model.get_runtime_model().get_ops()
+    assert "ScaledDotProductAttention" in [x.get_rt_info()["layerType"].astype(str) for x in nodes]
     assert load_task(out)(PROMPTS, max_new_tokens=20) == generated(model, PROMPTS, 20)
     with pytest.raises(ConfigError, match="no chat template"):
         load_task(out)(CHAT)
@@ -252,6 +260,15 @@ def test_architectures_are_fused_and_give_the_greedy_tokens(tmp_path, deploy_tas
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["BloomForCausalLM", "BartForCausalLM"])
+def test_a_decoder_without_positions_gives_the_greedy_tokens(tmp_path, deploy_task, kind):
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 32}
+    model = saved(tmp_path, kind, **sizes, init_std=0.5, forced_eos_token_id=None)
+    expected = generated(model, PROMPTS, 20)
+    assert load_task(deploy_task(model))(PROMPTS, max_new_tokens=20) == expected
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layers"), [("distilbert/distilgpt2", 6), ("HuggingFaceTB/SmolLM2-135M-Instruct", 30)]
 )
@@ -259,3 +276,4 @@ def test_published_models_give_the_greedy_tokens(deploy_task, name, layers):
     out = deploy_task(f"hf:{name}")
     assert load_task(out)(PROMPTS, max_new_tokens=30) == generated(name, PROMPTS, 30)
     assert fused_layers(out) == layers
+    assert in_genai(out, PROMPTS[::3], 9) == [x["tokens"] for x in generated(name, PROMPTS[::3], 9)]

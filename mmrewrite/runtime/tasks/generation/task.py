@@ -74,6 +74,7 @@ class TextGeneration(Task):
         self._defaults = {key: settings[key] for key in ("max_new_tokens", "repetition_penalty")}
         self._signature = read_manifest(files.folder).part().signature
         self._session = _session_of(files.parts["network"], self._signature)
+        self._input_count = len(self._signature.inputs) - self._signature.cache
         self._template = None
         if settings["has_chat_template"]:
             self._template = ChatTemplate(files.folder, settings["special_tokens"])
@@ -164,10 +165,15 @@ class TextGeneration(Task):
         )
 
     def _batches(self, rows: Sequence[Continuation]) -> Iterator[list[Continuation]]:
-        """Put rows of like length together, as far as they fit the context with their padding."""
+        """Put rows of like length together, as far as they fit the context with their padding.
+
+        A decoder that takes no positions may count the padding, so it gets none.
+        """
         batch: list[Continuation] = []
+        most = self._signature.axes[str(self._signature.inputs[0].shape[0])].nearest(_ROWS_AT_ONCE)
         for row in sorted(rows, key=lambda row: row.start):
-            if len(batch) == _ROWS_AT_ONCE or capacity_for([*batch, row]) > self._context:
+            may_join = self._input_count > 2 or all(each.start == row.start for each in batch)
+            if not may_join or len(batch) == most or capacity_for([*batch, row]) > self._context:
                 yield batch
                 batch = []
             batch.append(row)
@@ -175,10 +181,8 @@ class TextGeneration(Task):
             yield batch
 
     def _decode(self, rows: Sequence[Continuation]) -> Iterator[None]:
-        signature = self._signature
-        run = keeping_cache(self._session, signature, len(rows), capacity_for(rows))
-        count = len(signature.inputs) - signature.cache  # the positions may not be among them
-        return decode(lambda *inputs: run(inputs[:count])[0], rows)
+        run = keeping_cache(self._session, self._signature, len(rows), capacity_for(rows))
+        return decode(lambda *inputs: run(inputs[: self._input_count])[0], rows)
 
     def _result(self, row: Continuation) -> dict[str, Any]:
         text = "".join(self._pieces(row, iter(range(row.start + 1, len(row.tokens) + 1))))
