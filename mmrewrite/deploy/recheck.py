@@ -31,16 +31,18 @@ from mmrewrite.deploy.records import BuiltFunction, Request
 from mmrewrite.deploy.report import Report
 from mmrewrite.deploy.reporting import announce_gaps, report_on
 from mmrewrite.deploy.repro_bundle import failing_input
-from mmrewrite.deploy.sources.base import unwrapped
+from mmrewrite.deploy.sources.base import describe, unwrapped
 from mmrewrite.deploy.stages.prepare import prepare_function
 from mmrewrite.deploy.stages.verify import verify
 from mmrewrite.deploy.state import require_same_state, without_state
+from mmrewrite.deploy.tasks.base import explaining_failures
 from mmrewrite.deploy.trials import Trials
 from mmrewrite.errors import ConfigError, ExportError
 from mmrewrite.runtime.manifest import Manifest, Part, deployment_in, read_manifest, sha256_of
 from mmrewrite.runtime.opening import loader_for
 from mmrewrite.runtime.signature import Signature
 from mmrewrite.runtime.structure import rebuild
+from mmrewrite.runtime.tasks.loading import TASK_FILE, read_task
 
 
 @explaining_moved_names()
@@ -130,6 +132,8 @@ def _of_work_dir(
     if config.task and not manifest.changes_results:  # as before there were rules for tasks
         config = config.with_raw_outputs()
     signature = part.signature
+    if signature.cache:
+        model = _as_the_task_runs_it(model, folder)
     if given is None:
         tensors = failing_input(folder, signature) or like_the_example(part)
         if (weight := next(model.parameters(), None)) is not None and weight.is_cuda:
@@ -146,6 +150,16 @@ def _of_work_dir(
         if failed := failing_input(folder, signature):  # with the state that it failed in
             function = replace(function, check_inputs={"the input that failed": failed})
     return BuiltFunction(function, folder, part.artifact), advice
+
+
+def _as_the_task_runs_it(model: nn.Module, folder: Path) -> nn.Module:
+    """A decoder's file holds the task's wrapper of the model, which takes the cache as tensors."""
+    name = read_task(folder).name if (folder / TASK_FILE).is_file() else None
+    for task in (each for each in describe(model).tasks if each.name == name):
+        with explaining_failures(task):
+            parts = task.parts(task.read(task.examples()[0])).values()
+        return next(as_module(part.module) for part in parts if part.role == "model")
+    return model
 
 
 def in_order(arguments: Mapping[str, Any], signature: Signature) -> Inputs:

@@ -276,3 +276,59 @@ def test_keep_float_takes_modules_and_weights():
 def test_refusals(tmp_path, model, cfg, message):
     with pytest.raises((mmrewrite.ConfigError, AccuracyError), match=message):
         mmrewrite.export(model(), (ids(2, 5),), work_dir=tmp_path, cfg=cfg)
+
+
+def test_fused_encoder_layers_and_layers_that_no_sample_reaches_are_rounded():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
+            self.rare = nn.Linear(64, 64)
+
+        def forward(self, x):
+            return self.rare(x) if x.isnan().any() else self.layer(x[None])
+
+    assert list(modes(quantized(Encoder().eval(), ROWS, bits=8)).values()) == ["int8"] * 5
+
+
+def test_a_model_whose_copy_runs_the_original_is_refused():
+    model = nn.Linear(64, 64)
+    weight = model.weight
+    model.forward = lambda x: F.linear(x, weight)
+    with pytest.raises(mmrewrite.ConfigError, match="closure"):
+        quantized(model, ROWS)
+
+
+class Choosing(nn.Module):
+    def __init__(self, with_cond):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.a, self.b = (nn.Linear(64, 64) for _ in range(3))
+        self.with_cond = with_cond
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.with_cond:
+            return torch.cond(x.sum() > 0, lambda x: self.a(x), lambda x: self.b(x), (x,))
+        return self.a(x) if x.sum() > 0 else self.b(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_cond", [False, True])
+def test_layers_in_branches(tmp_path, with_cond):
+    mmrewrite.export(Choosing(with_cond), ROWS[0], work_dir=tmp_path, cfg=config("int8_weights"))
+    graph = onnx.load(tmp_path / "end2end.onnx").graph
+    sides = [each.g for node in graph.node if node.op_type == "If" for each in node.attribute]
+    assert [[x.op_type for x in side.node].count("MatMulNBits") for side in sides] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_pipeline_calibrates_on_its_recorded_calls(tmp_path):
+    app = nn.ModuleDict({"branches": Branches(), "norm": nn.LayerNorm(64)}).eval()
+
+    def scenario(app):
+        return [app["norm"](app["branches"](x)) for (x,) in ROWS]
+
+    result = mmrewrite.export_pipeline(app, scenario, work_dir=tmp_path, cfg=config("int4"))
+    assert "samples set aside" in " ".join(result.report.notes)
+    assert sum(operators(x).count("MatMulNBits") for x in tmp_path.glob("*.onnx")) == 4

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmrewrite.quantization.conversion import leave_fast_paths
 from mmrewrite.quantization.preparation import copy_of
 from mmrewrite.quantization.samples import Sample
 from mmrewrite.quantization.weights.blocks import Blocks, round_activations, stored_bytes
@@ -84,9 +83,7 @@ def rounded_weight(like: Tensor, layer: Layer, blocks: Blocks) -> Tensor:
 def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """Return a copy that has these weights by name, and shares the model's other parameters."""
     own = weights_in(model)
-    result = copy_of(model, True, {id(own[name]): new for name, new in weights.items()})
-    leave_fast_paths(result)
-    return result
+    return copy_of(model, True, {id(own[name]): new for name, new in weights.items()})
 
 
 def rounding_activations(model: nn.Module) -> Intercept:
@@ -109,11 +106,7 @@ class _Uses:
     def __init__(self, weights: Mapping[str, Tensor]):
         self.weights: dict[int | None, list[tuple[str, Tensor]]] = {}
         for name, weight in weights.items():
-            if (
-                weight.dim() > 1
-                and weight.dtype is torch.float32
-                and weight.layout is torch.strided
-            ):
+            if _fits(weight):
                 self.weights.setdefault(storage_of(weight), []).append((name, weight))
 
     def of(self, call: Call) -> Use | None:
@@ -139,11 +132,10 @@ class _Uses:
 class Survey:
     """What some runs showed. `inputs` holds the layers, each with the first that read its input.
 
-    `tables` are the layers that are looked up. `hessians` has x'x by that first reader.
+    `hessians` has x'x by that first reader.
     """
 
     inputs: dict[Layer, Layer] = field(default_factory=dict)
-    tables: set[Layer] = field(default_factory=set)
     hessians: dict[Layer, Tensor] = field(default_factory=dict)
 
     def run(self, model: nn.Module, sample: Sample, with_hessians: bool = False) -> Any:
@@ -155,7 +147,6 @@ class Survey:
             if Layer(layer.name, -3 - layer.axis) in self.inputs:
                 return  # blocks can run along one axis only
             if use.is_lookup:
-                self.tables.add(layer)
                 self.inputs.setdefault(layer, layer)
                 return
             first = next((each for other, each in recent if _is_same(x, other)), layer)
@@ -167,6 +158,14 @@ class Survey:
                 _add_upper_triangle(self.hessians[layer], _without_giants(rows))
 
         return watch_uses(model, sample, see)
+
+    def add_idle_layers(self, model: nn.Module) -> None:
+        """Add the `nn.Linear` layers that no run has reached, such as a rare expert's."""
+        linear = {id(each.weight) for each in model.modules() if type(each) is nn.Linear}
+        seen = {layer.name for layer in self.inputs}
+        for name, weight in weights_in(model).items():
+            if id(weight) in linear and name not in seen and _fits(weight):
+                self.inputs[Layer(name, -1)] = Layer(name, -1)
 
     def siblings(self) -> Iterable[list[Layer]]:
         """Return the layers, in groups that read one input. The first of each has the Hessian."""
@@ -193,6 +192,11 @@ def watch_uses(model: nn.Module, sample: Sample, see: Callable[[Use, Tensor], No
 
     with Intercept(handle):
         return sample.run(model)
+
+
+def _fits(weight: Tensor) -> bool:
+    is_plain = weight.dtype is torch.float32 and weight.layout is torch.strided
+    return is_plain and weight.dim() > 1 and weight.numel() > 0
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

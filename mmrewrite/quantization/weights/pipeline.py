@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
@@ -41,8 +41,9 @@ from mmrewrite.quantization.weights.tokens import TokenEvaluator, find_logits, f
 
 MAX_KL = 0.05
 MAX_KL_AT_A_SIZE = 0.15  # the user has chosen size over accuracy, but not a broken model
-_HELD_OUT, _HELD_OUT_TEXTS, _FOR_SENSITIVITY = 16, 4, 3  # the most samples that are kept
-_MEGABYTE = 10**6
+MEGABYTE = 10**6
+_HELD_OUT, _HELD_OUT_TOKENS, _FOR_SENSITIVITY = 16, 1000, 3
+_GRAPH_BYTES = 4000  # for each layer: the nodes around it, and constants that are no weights
 
 
 class NothingToQuantize(ConfigError):
@@ -57,7 +58,6 @@ class Data:
     source: str = ""
 
 
-@torch.inference_mode(False)
 def quantize_weights(
     model: nn.Module,
     example: Sample,
@@ -77,174 +77,215 @@ def quantize_weights(
     """
     for name, value in (("max_error", max_error), ("max_megabytes", max_megabytes)):
         require_number(name, value or 0, math.inf)
-    reference = with_weights(model, {})
-    weights, kept = weights_in(reference), _kept_weights(reference, keep_float)
-    logits = None if metric else find_logits(reference, example)
-    path = logits.path if logits else None
-    if max_error is None:
-        max_error = MAX_ERROR if path is None else MAX_KL_AT_A_SIZE if max_megabytes else MAX_KL
-
-    survey, statistics = Survey(), OutputStatistics()
-    survey.run(reference, example)
-    _groups(survey, weights, kept)  # refuse a model without layers before the slow work
-    data = read_data(path is not None)
-    held_out = Reservoir(_HELD_OUT if path is None else _HELD_OUT_TEXTS)
-    others, calibrates = Reservoir(1), bits < 8 and not data.source
-    for index, sample in enumerate(with_progress(data.samples, data.samples)):
-        if seen := held_out.offer(sample) if may_be_held_out(index) or not calibrates else sample:
-            others.offer(seen)
-            if calibrates:
-                result = survey.run(reference, seen, with_hessians=True)
-                statistics.add(result if path is None else ())
-    measured = held_out.kept or others.kept
-    groups = _groups(survey, weights, kept)
-    rounded = _round(groups, weights, bits, survey)
-    if path is None:
-        evaluator = Evaluator(reference, measured, metric, statistics)
-        evaluator.require_outputs()
-    else:
-        evaluator = TokenEvaluator(reference, measured, path)
-
-    @functools.cache
-    def errors() -> dict[Layer, float]:
-        project = functools.partial(_project, evaluator, torch.Generator().manual_seed(0))
-        probes = measured[:_FOR_SENSITIVITY]  # errors are too small on those that calibrated
-        return estimate_errors(reference, rounded, probes, project)
-
-    def step_of(group: Sequence[Layer]) -> Step:
-        cost = sum(x.bytes_at(8, weights[x.name]) - x.bytes_at(4, weights[x.name]) for x in group)
-        return Step(group, sum(errors()[layer] for layer in group), cost)
-
-    least, power = _bytes(weights, rounded), 2 if path is None else 1
-    room = math.inf if max_megabytes is None else _room(max_megabytes, least, len(rounded), bits)
-    steps = within_bytes(by_worth(map(step_of, groups if bits < 8 else ())), room)
-    trial = _Trial(reference, rounded, steps, evaluator)
-    if max_megabytes is None:
-        trial.measure(fewest_steps(steps, trial.measure, max_error, power, not metric))
-    else:
-        trial.measure(len(steps))
-
-    is_met = evaluator.last.error <= max_error
-    layers = {
-        layer.name: LayerResult(
-            f"int{blocks.bits}", errors()[layer] ** (1 / power) if bits < 8 or not is_met else 0.0
-        )
-        for layer, blocks in trial.blocks.items()
-    }
-    report = WeightsReport(
-        evaluator.last.error,
-        max_error,
-        _measured_on(data, len(held_out.kept), others.offered if calibrates else 0),
-        _bytes(weights, trial.blocks) / _MEGABYTE,
-        layers | _left_in_float(survey, weights, layers, kept),
-        evaluator.scores if isinstance(evaluator, TokenEvaluator) else None,
-        evaluator.last.where,
-    )
-    if not is_met:
-        is_short = bits < 8 and len(steps) < len(groups)
-        raise _out_of_reach(report, max_megabytes if is_short else None, calibrates)
-    vars(trial.model)["quantization_report"] = report
-    return trial.model
+    # Under a function mode, torch's attention layers leave the fused kernels that hide products.
+    with torch.inference_mode(False), BaseTorchFunctionMode():
+        job = _Job(with_weights(model, {}), example, bits, keep_float, metric)
+        if max_error is None:
+            for_tokens = MAX_KL if max_megabytes is None else MAX_KL_AT_A_SIZE
+            max_error = MAX_ERROR if job.logits is None else for_tokens
+        if max_megabytes is not None:
+            job.room_within(max_megabytes)  # refuse before the slow work
+        job.calibrate(read_data(job.logits is not None))
+        steps = job.steps()
+        if max_megabytes is None:
+            count = fewest_steps(steps, job.measure, max_error, job.power, trust=not metric)
+            taken = steps[:count]
+        else:
+            taken = within_bytes(steps, job.room_within(max_megabytes))
+        is_met = job.measure(taken) <= max_error
+        report = job.report(max_error, with_sensitivity=bits < 8 or not is_met)
+        if not is_met:
+            limit = max_megabytes if len(taken) < len(steps) else None
+            raise _out_of_reach(report, limit, job.has_calibrated)
+        _require_own_weights(job.model, example)
+    vars(job.model)["quantization_report"] = report
+    return job.model
 
 
-class _Trial:
-    """The model after some of `steps`. One copy of the weights is kept in float, and changed."""
+class _Job:
+    """One model on its way. `model` is the latest that was measured, and `blocks` are its layers.
+
+    `logits` is the path of the output that holds token logits, if the error is their KL divergence.
+    """
 
     def __init__(
         self,
         reference: nn.Module,
-        rounded: Mapping[Layer, Blocks],
-        steps: Sequence[Step],
-        evaluator: Evaluator,
+        example: Sample,
+        bits: int,
+        keep_float: Sequence[str],
+        metric: Metric | None,
     ):
-        self.reference, self.rounded, self.steps = reference, rounded, steps
-        self.evaluator, self.model, self._count = evaluator, reference, -1
-        self.blocks: dict[Layer, Blocks] = {}
-        self._weights: dict[str, Tensor] = {}
+        self.reference, self.model, self.bits, self.metric = reference, reference, bits, metric
+        self.weights, self.kept = weights_in(reference), _kept_weights(reference, keep_float)
+        self.survey, self.blocks = Survey(), dict[Layer, Blocks]()
+        self.survey.run(reference, example)
+        self.survey.add_idle_layers(reference)
+        if not self.groups():
+            raise NothingToQuantize(
+                "The model has no weights to store in blocks: no linear layer or embedding in "
+                "float32 with more than 5 inputs, outside keep_float. Call float() on a model in "
+                "half precision, or use the precision int8, which also covers convolutions."
+            )
+        found = None if metric else find_logits(reference, example)
+        self.logits, self.power = (found.path, 1) if found else (None, 2)
+        self._values: dict[str, Tensor] = {}  # of `blocks`: the only other copy in float
 
-    def measure(self, count: int) -> float:
-        if count != self._count:
+    def groups(self) -> list[list[Layer]]:
+        """Return the layers to round. Those that read one input get the same bits, to be merged."""
+
+        def is_wanted(layer: Layer) -> bool:
+            weight = self.weights[layer.name]
+            is_smaller = layer.bytes_at(8, weight) < weight.nbytes
+            return id(weight) not in self.kept and is_smaller and math.isfinite(weight.sum())
+
+        return [group for each in self.survey.siblings() if (group := [*filter(is_wanted, each)])]
+
+    def room_within(self, max_megabytes: float) -> float:
+        """Return the bytes that may go to 8-bit layers, after an allowance for the graph."""
+        bits = {layer: self.bits for group in self.groups() for layer in group}
+        least = self._bytes(bits) + len(bits) * _GRAPH_BYTES
+        if least > max_megabytes * MEGABYTE:
+            raise AccuracyError(
+                f"The model can't fit max_megabytes={max_megabytes:g}: with every layer at "
+                f"{self.bits} bits, it takes {least / MEGABYTE:.4g} MB. Raise max_megabytes"
+                + (", or use the precision int4." if self.bits == 8 else ".")
+            )
+        return max_megabytes * MEGABYTE - least
+
+    def calibrate(self, data: Data) -> None:
+        """Set samples aside to measure on, and round every layer with the help of the others."""
+        self.has_calibrated = self.bits < 8 and not data.source
+        held_out, others, statistics = Reservoir(_HELD_OUT), Reservoir(1), OutputStatistics()
+        for index, sample in enumerate(with_progress(data.samples, data.samples)):
+            if self.logits is not None and not index:
+                held_out.size = _enough_for_tokens(sample)
+            is_offered = may_be_held_out(index) or not self.has_calibrated
+            if (seen := held_out.offer(sample) if is_offered else sample) and self.has_calibrated:
+                others.offer(seen)
+                result = self.survey.run(self.reference, seen, with_hessians=True)
+                statistics.add(result if self.logits is None else ())
+        self.measured_on = _measured_on(data, len(held_out.kept), others.offered)
+        self.narrow, groups = dict[Layer, Blocks](), self.groups()
+        for done, group in enumerate(groups, 1):
+            hessian = self.survey.take_hessian(self.survey.inputs[group[0]])
+            self.narrow |= {x: round_matrix(self._matrix(x), self.bits, hessian) for x in group}
+            report_progress("Rounding weights", done, len(groups))
+        samples = held_out.kept or others.kept
+        if self.logits is None:
+            self.evaluator = Evaluator(self.reference, samples, self.metric, statistics)
+            self.evaluator.require_outputs()
+        else:
+            self.evaluator = TokenEvaluator(self.reference, samples, self.logits)
+
+    @functools.cached_property
+    def errors(self) -> dict[Layer, float]:
+        """Each layer's estimated error to the `power`, on samples that its rounding never saw."""
+        generator, samples = torch.Generator().manual_seed(0), self.evaluator.samples
+
+        def project(result: object) -> Tensor:
+            if self.logits is None:
+                return projection(result, self.evaluator.bands, generator)
+            return fisher_projection(outputs_in(result)[self.logits], generator)
+
+        some = samples[: max(len(samples) // 2, _FOR_SENSITIVITY)]
+        return estimate_errors(self.reference, self.narrow, some, project)
+
+    def steps(self) -> list[Step]:
+        """Return the groups that could have 8 bits, the most useful first."""
+
+        def step_of(group: Sequence[Layer]) -> Step:
+            wide, narrow = (sum(x.bytes_at(n, self.weights[x.name]) for x in group) for n in (8, 4))
+            return Step(group, sum(self.errors[layer] for layer in group), wide - narrow)
+
+        return by_worth(map(step_of, self.groups())) if self.bits < 8 else []
+
+    def measure(self, steps: Sequence[Step]) -> float:
+        """Make the model that has taken `steps`, and return its error."""
+        wide = {layer for step in steps for layer in step.layers}
+        changed = [
+            layer
+            for layer in self.narrow
+            if layer not in self.blocks
+            or self.blocks[layer].bits != (8 if layer in wide else self.bits)
+        ]
+        if changed:
             report_progress("Measuring against the float model")
-            wide = {layer for step in self.steps[:count] for layer in step.layers}
-            self.model, self._count, weights = self.reference, count, weights_in(self.reference)
-            for layer, blocks in self.rounded.items():
-                bits, weight = 8 if layer in wide else blocks.bits, weights[layer.name]
-                if layer not in self.blocks or self.blocks[layer].bits != bits:
-                    blocks = round_matrix(layer.matrix(weight), 8) if layer in wide else blocks
-                    self.blocks[layer] = blocks
-                    self._weights[layer.name] = rounded_weight(weight, layer, blocks)
-            self.model = with_weights(self.reference, self._weights)
+            self.model = self.reference  # which frees the values that are replaced
+            for layer in changed:
+                blocks = (
+                    round_matrix(self._matrix(layer), 8) if layer in wide else self.narrow[layer]
+                )
+                self.blocks[layer] = blocks
+                self._values[layer.name] = rounded_weight(self.weights[layer.name], layer, blocks)
+            self.model = with_weights(self.reference, self._values)
             with rounding_activations(self.model):
                 self.evaluator.measure(self.model)
         return self.evaluator.last.error
 
+    def report(self, max_error: float, with_sensitivity: bool) -> WeightsReport:
+        layers = {
+            layer.name: LayerResult(
+                f"int{blocks.bits}",
+                self.errors[layer] ** (1 / self.power) if with_sensitivity else 0,
+            )
+            for layer, blocks in self.blocks.items()
+        }
+        seen = {layer.name for layer in self.survey.inputs}
+        for name, weight in self.weights.items():
+            if name not in layers and weight.dim() > 1 and weight.is_floating_point():
+                why = "too narrow, or not finite" if name in seen else "no linear layer or table"
+                layers[name] = LayerResult(
+                    "float", note="in keep_float" if id(weight) in self.kept else why
+                )
+        size = self._bytes({layer: blocks.bits for layer, blocks in self.blocks.items()})
+        evaluator, last = self.evaluator, self.evaluator.last
+        scores = evaluator.scores if isinstance(evaluator, TokenEvaluator) else None
+        return WeightsReport(
+            last.error, max_error, self.measured_on, size / MEGABYTE, layers, scores, last.where
+        )
+
+    def _matrix(self, layer: Layer) -> Tensor:
+        return layer.matrix(self.weights[layer.name])
+
+    def _bytes(self, bits: Mapping[Layer, int]) -> int:
+        """The size of all the model's weights, if these layers have these bits."""
+        sizes = {name: x.numel() * x.element_size() for name, x in self.weights.items()}
+        sizes |= {x.name: x.bytes_at(count, self.weights[x.name]) for x, count in bits.items()}
+        return sum(sizes.values())
+
 
 def _kept_weights(model: nn.Module, patterns: Sequence[str]) -> set[int]:
-    """Return the ids of the weights that `keep_float` names, by their own name or a module's."""
-    named = list(model.named_parameters(remove_duplicate=False)) + list(model.named_buffers())
-    names = [name for name, _ in itertools.chain(model.named_modules(), named) if name]
-    found = matching(names, patterns)
-    return {id(weight) for name, weight in named if any(is_under(name, each) for each in found)}
+    """Return the ids of the weights that `keep_float` names, by their own name or a module's.
+
+    The names may leave out a wrapper's only child, which is the user's model in a task.
+    """
+    children, named = list(model.children()), dict[str, Tensor]()
+    names: list[str] = []
+    for root in [model, *(children if len(children) == 1 else ())]:
+        named = (
+            dict(root.named_parameters(remove_duplicate=False)) | dict(root.named_buffers()) | named
+        )
+        names += [name for name, _ in root.named_modules() if name]
+    found = matching([*names, *named], patterns)
+    return {id(x) for name, x in named.items() if any(is_under(name, each) for each in found)}
 
 
-def _groups(
-    survey: Survey, weights: Mapping[str, Tensor], kept: Collection[int]
-) -> list[list[Layer]]:
-    """Return the layers to round. Those that read one input get the same bits, to be merged."""
+def _enough_for_tokens(sample: Sample) -> int:
+    """Return how many samples like this one to set aside. Their logits take much memory."""
+    ids = (x.numel() for x in sample.tensors().values() if not x.is_floating_point())
+    return min(max(_HELD_OUT_TOKENS // max([1, *ids]), 4), _HELD_OUT)
 
-    def is_wanted(layer: Layer) -> bool:
-        weight = weights[layer.name]
-        is_smaller = layer.bytes_at(8, weight) < weight.nbytes
-        return id(weight) not in kept and is_smaller and math.isfinite(weight.detach().sum())
 
-    groups = [group for each in survey.siblings() if (group := list(filter(is_wanted, each)))]
-    if not groups:
+def _require_own_weights(copy: nn.Module, example: Sample) -> None:
+    """A copy of a function, or of a closure in a model, still runs the original's layers."""
+    survey = Survey()
+    survey.run(copy, example)
+    if not survey.inputs:
         raise NothingToQuantize(
-            "The model has no weights to store in blocks: no linear layer or embedding in float32 "
-            "with more than 5 inputs, outside keep_float. Call float() on a model in half "
-            "precision, or use the precision int8, which also covers convolutions."
+            "A copy of the model doesn't use its own weights, so they can't be quantized. Call "
+            "the layers through `self`, and not through a closure or a global name."
         )
-    return groups
-
-
-def _round(
-    groups: Sequence[Sequence[Layer]], weights: Mapping[str, Tensor], bits: int, survey: Survey
-) -> dict[Layer, Blocks]:
-    rounded = {}
-    for done, group in enumerate(groups, 1):
-        hessian = survey.take_hessian(survey.inputs[group[0]])
-        for layer in group:
-            rounded[layer] = round_matrix(layer.matrix(weights[layer.name]), bits, hessian)
-        report_progress("Rounding weights", done, len(groups))
-    return rounded
-
-
-def _project(evaluator: Evaluator, generator: torch.Generator, result: object) -> Tensor:
-    if isinstance(evaluator, TokenEvaluator):
-        return fisher_projection(outputs_in(result)[evaluator.path], generator)
-    return projection(result, evaluator.bands, generator)
-
-
-def _bytes(weights: Mapping[str, Tensor], rounded: Mapping[Layer, Blocks]) -> int:
-    """The size of all the model's weights, rounded or not."""
-    sizes = {name: weight.numel() * weight.element_size() for name, weight in weights.items()}
-    sizes |= {x.name: x.bytes_at(blocks.bits, weights[x.name]) for x, blocks in rounded.items()}
-    return sum(sizes.values())
-
-
-def _room(max_megabytes: float, least: int, layers: int, bits: int) -> float:
-    """Return the bytes that may go to 8-bit layers, after an allowance for the graph."""
-    least += layers * _GRAPH_BYTES
-    if least > max_megabytes * _MEGABYTE:
-        raise AccuracyError(
-            f"The model can't fit max_megabytes={max_megabytes:g}: with every layer at {bits} "
-            f"bits, it takes {least / _MEGABYTE:.4g} MB. Raise max_megabytes"
-            + (", or use the precision int4." if bits == 8 else ".")
-        )
-    return max_megabytes * _MEGABYTE - least
-
-
-_GRAPH_BYTES = 4000
 
 
 def _measured_on(data: Data, held_out: int, calibrated_on: int) -> str:
@@ -254,17 +295,6 @@ def _measured_on(data: Data, held_out: int, calibrated_on: int) -> str:
         return "the only sample, which also calibrated it: give more to get a fair figure"
     others = f"{calibrated_on} others calibrated it" if calibrated_on else "8 bits need no others"
     return f"{held_out} samples set aside; {others}"
-
-
-def _left_in_float(
-    survey: Survey, weights: Mapping[str, Tensor], rounded: Collection[str], kept: Collection[int]
-) -> dict[str, LayerResult]:
-    seen, found = {layer.name for layer in survey.inputs}, {}
-    for name, weight in weights.items():
-        if name not in rounded and weight.dim() > 1 and weight.is_floating_point():
-            why = "too narrow, or not finite" if name in seen else "no product or lookup read it"
-            found[name] = LayerResult("float", note="in keep_float" if id(weight) in kept else why)
-    return found
 
 
 def _out_of_reach(report: WeightsReport, limit: float | None, has_data: bool) -> AccuracyError:

@@ -82,9 +82,13 @@ def within_bytes(steps: Sequence[Step], room: float) -> list[Step]:
 
 
 def fewest_steps(
-    steps: Sequence[Step], measure: Callable[[int], float], budget: float, power: int, trust: bool
+    steps: Sequence[Step],
+    measure: Callable[[Sequence[Step]], float],
+    budget: float,
+    power: int,
+    trust: bool,
 ) -> int:
-    """Return how many of `steps` meet the budget, or all. `measure(count)` gives the error.
+    """Return how many of `steps` meet the budget, or all. `measure` gives the error after some.
 
     The gains estimate the error to the `power`, in its own unit if `trust`. A measurement is a run
     of the model on all samples, so each corrects that unit, and the estimates say what to try next.
@@ -98,7 +102,7 @@ def fewest_steps(
     failed, passed, stride = -1, len(steps), 1
     count = first_below((AIM * budget) ** power) if trust else 0
     while True:
-        error = measure(count)
+        error = measure(steps[:count])
         if error > budget:
             failed = count
         else:

@@ -277,3 +277,33 @@ def test_published_models_give_the_greedy_tokens(deploy_task, name, layers):
     assert load_task(out)(PROMPTS, max_new_tokens=30) == generated(name, PROMPTS, 30)
     assert fused_layers(out) == layers
     assert in_genai(out, PROMPTS[::3], 9) == [x["tokens"] for x in generated(name, PROMPTS[::3], 9)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "backend", "has_data"),
+    [
+        ("MixtralForCausalLM", "onnxruntime", True),
+        ("GPT2LMHeadModel", "onnxruntime", False),
+        ("Qwen3ForCausalLM", "openvino", True),
+    ],
+)
+def test_int4_from_a_text_file_and_a_later_check(tmp_path, capsys, kind, backend, has_data):
+    pytest.importorskip(backend)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "initializer_range": 0.05}
+    experts = {"num_local_experts": 3} if "Mixtral" in kind else {}
+    model, out = saved(tmp_path / "model", kind, **sizes, **experts), tmp_path / "out"
+    (text := tmp_path / "text.txt").write_text("\n".join(PROMPTS * 30), encoding="utf-8")
+    options = ["--cfg-options", f"calib_config.data={text}"] if has_data else []
+    named = ["--model", f"hf:{model}"]
+    task = ["--task", "text-generation", "--precision", "int4", "--work-dir", str(out)]
+    assert main(["deploy", backend, *named, *task, *options]) == 0
+    said = " ".join(capsys.readouterr().err.split())
+    assert ("set aside" if has_data else "Python's documentation") in said and "KL" in said
+    assert main(["check", str(out), *named]) == 0
+    if backend == "onnxruntime":
+        graph = onnx.load(out / "end2end.onnx").graph
+        stored = {each.name for each in graph.initializer}
+        assert not [x for x in graph.node if x.op_type in ("MatMul", "Gemm") and x.input[1] in stored]
+        assert sum(x.op_type == "GatherBlockQuantized" for x in graph.node) <= 2  # the tables
+        assert fused_layers(out) == 2
