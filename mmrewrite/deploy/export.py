@@ -26,6 +26,7 @@ from mmrewrite.core.threads import one_at_a_time
 from mmrewrite.deploy.obstacles import add_further_obstacles
 from mmrewrite.deploy.opsets import capture_for_opset, refuse_higher_opset
 from mmrewrite.deploy.output_axes import name_output_axes
+from mmrewrite.deploy.precision import note_excess_size
 from mmrewrite.deploy.records import (
     BuiltFunction,
     CapturedFunction,
@@ -138,7 +139,9 @@ def _build(requests: Sequence[Request], staging: Path, may_trace: bool) -> list[
             captures.append(_capture(function, may_trace))
             refuse_higher_opset(captures[-1])
             name_output_axes(captures[-1])
-    return build(captures, staging)
+    built = build(captures, staging)
+    note_excess_size(built[0])
+    return built
 
 
 @contextlib.contextmanager

@@ -24,14 +24,14 @@ from mmrewrite.quantization.tolerance import (
     integer_tolerance,
     prequantized_tolerance,
 )
-from mmrewrite.quantization.weights.pipeline import NothingToQuantize, quantize_weights
+from mmrewrite.quantization.weights.pipeline import MEGABYTE, NothingToQuantize, quantize_weights
 from mmrewrite.quantization.weights.recipe import replay_rounding, save_rounding
 from mmrewrite.runtime.manifest import RECIPE, Manifest, Part
 
 if TYPE_CHECKING:
     from mmrewrite.capture.inputs import Inputs
     from mmrewrite.config import DeployConfig
-    from mmrewrite.deploy.records import Request
+    from mmrewrite.deploy.records import BuiltFunction, Request
 
 
 def apply_precision(request: Request, folder: Path | None = None) -> tuple[nn.Module, float | None]:
@@ -113,6 +113,20 @@ def reference_for(
         "The reference is this model, calibrated again from calib_config. Other data, options or "
         "another release of mmrewrite can give other scales: export again to rule that out."
     )
+
+
+def note_excess_size(built: BuiltFunction) -> None:
+    """Say if the files are above `max_megabytes`: the search could only guess the graph's size."""
+    request = built.function.request
+    if not request.rounded_weights or request.is_piece:  # parts may share their files
+        return
+    limit = CalibConfig.read(request.config.calib or {}, "calib_config").max_megabytes
+    size = sum((built.folder / name).stat().st_size for name in built.artifact.files) / MEGABYTE
+    if limit is not None and size > limit:
+        add_note(
+            f"The files take {size:.4g} MB, which is above max_megabytes={limit:g}, as the graph "
+            f"and its constants are larger than usual. Lower max_megabytes by {size - limit:.2g}."
+        )
 
 
 def _tolerance_as_given(model: nn.Module, example: Sample, config: DeployConfig) -> float | None:

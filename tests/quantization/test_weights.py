@@ -326,7 +326,7 @@ def test_layers_in_branches(tmp_path, with_cond):
 def test_a_pipeline_calibrates_on_its_recorded_calls(tmp_path):
     app = nn.ModuleDict({"branches": Branches(), "norm": nn.LayerNorm(64)}).eval()
 
-    def scenario(app):
+    def scenario():
         return [app["norm"](app["branches"](x)) for (x,) in ROWS]
 
     result = mmrewrite.export_pipeline(app, scenario, work_dir=tmp_path, cfg=config("int4"))

@@ -19,7 +19,7 @@ from mmrewrite.quantization.preparation import copy_of
 from mmrewrite.quantization.samples import Sample
 from mmrewrite.quantization.weights.blocks import Blocks, round_activations, stored_bytes
 from mmrewrite.torch_compat.tracing import storage_of
-from mmrewrite.torch_compat.watching import Call, Intercept
+from mmrewrite.torch_compat.watching import Call, Intercept, is_operator
 
 _ROUNDED = "mmrewrite_rounded"  # the attribute of a rounded weight
 # The place of x in x @ W. In inference mode, linear and matmul are seen whole.
@@ -97,7 +97,17 @@ def rounding_activations(model: nn.Module) -> Intercept:
             call = call._replace(args=tuple(given))
         return call.run()
 
-    return Intercept(handle)
+    return _Watch(handle)
+
+
+class _Watch(Intercept):
+    """Lets `torch.cond` and its like run, though unobserved."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, tuple(args), kwargs or {})
+        return self.handle(call) if is_operator(func) else call.run()
 
 
 class _Uses:
@@ -190,7 +200,7 @@ def watch_uses(model: nn.Module, sample: Sample, see: Callable[[Use, Tensor], No
             see(use, call.args[use.place])
         return call.run()
 
-    with Intercept(handle):
+    with _Watch(handle):
         return sample.run(model)
 
 

@@ -304,6 +304,8 @@ def test_int4_from_a_text_file_and_a_later_check(tmp_path, capsys, kind, backend
     if backend == "onnxruntime":
         graph = onnx.load(out / "end2end.onnx").graph
         stored = {each.name for each in graph.initializer}
-        assert not [x for x in graph.node if x.op_type in ("MatMul", "Gemm") and x.input[1] in stored]
+        assert not [
+            x for x in graph.node if x.op_type in ("MatMul", "Gemm") and x.input[1] in stored
+        ]
         assert sum(x.op_type == "GatherBlockQuantized" for x in graph.node) <= 2  # the tables
         assert fused_layers(out) == 2
