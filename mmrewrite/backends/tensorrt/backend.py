@@ -12,7 +12,7 @@ from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable
 from mmrewrite.backends.converters import call_converter, refusal
 from mmrewrite.backends.onnx_files import line_of, notes_on, onnx_at, save_onnx
 from mmrewrite.backends.tensorrt.plan import profile_of, trtexec_line
-from mmrewrite.backends.tensorrt.support import objections
+from mmrewrite.backends.tensorrt.support import beyond_limits, objections
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
 from mmrewrite.runtime.sessions.onnxruntime import open_onnx
@@ -20,6 +20,11 @@ from mmrewrite.runtime.sessions.onnxruntime import open_onnx
 if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
     from mmrewrite.runtime.signature import Signature
+
+_BEYOND_LIMITS = (
+    "These may exceed TensorRT's limits in a call. The rules that bound them were not applied, as "
+    "happens under the TorchScript tracer, which an opset_version of 18 or more avoids:"
+)
 
 
 class TensorRt(Backend):
@@ -63,6 +68,8 @@ class TensorRt(Backend):
         # Where an engine is built, the parser itself has the last word.
         if no_engine and (found := [(what, line_of(n)) for what, n in objections(model)]):
             raise refusal("TensorRT documents no support for these:", found, self.name)
+        if found := [(what, line_of(node)) for what, node in beyond_limits(model)]:
+            raise refusal(_BEYOND_LIMITS, found, self.name)
         files = save_onnx(model, folder, options.stem, options.single_file)
         notes += notes_on(files, options)
         settings: dict[str, Any] = custom_ops.copy_library(options, folder)

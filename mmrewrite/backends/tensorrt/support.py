@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,9 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 OPSETS = range(9, 25)
-LARGEST_K = 3840
+LARGEST_K = 3839  # its header allows 3840, and its parser's table only less
+MOST_BOXES = 5000  # that its NMS sees of one image, in all classes together
+WITHIN_LIMITS = "mmrewrite.within_limits"  # a key in the metadata of a node that a rule has bounded
 
 _FLOATS = ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE")  # it computes a double as a float
 _NUMBERS = (*_FLOATS, "INT32", "INT64")
@@ -43,7 +46,7 @@ DTYPES = {op: dtypes for dtypes, ops in _OPERATORS_BY_DTYPES.items() for op in o
 
 _ATTRIBUTES: dict[str, dict[str, tuple[Any, ...]]] = {
     "Resize": {
-        "mode": ("nearest", "linear"),
+        "mode": ("nearest", "linear", "cubic"),  # the table omits cubic, which the parser takes
         "antialias": (0,),
         "keep_aspect_ratio_policy": ("stretch",),
         "coordinate_transformation_mode": (
@@ -84,10 +87,36 @@ def _details(node: ir.Node) -> Iterator[str]:
             yield " with indices"
     if op == "GridSample" and subject is not None and len(subject.shape or "NCHW") != 4:
         yield " in other than two dimensions"
-    if op == "TopK" and (k := _constant(node, 1)) is not None and k.max() > LARGEST_K:
-        yield f" with k above {LARGEST_K}"
     if op.endswith("uantizeLinear") and (zero := _constant(node, 2)) is not None and zero.any():
         yield " with a zero point (quantize with symmetric=True)"
+
+
+def beyond_limits(model: ir.Model) -> Iterator[tuple[str, ir.Node]]:
+    """Find the nodes that its parser takes, and that may fail or be cut short in a call."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "TopK" and not node.domain and not topk_fits(node):
+            yield f"TopK (k from 1 to {LARGEST_K}, along one of the last four axes)", node
+        if node.op_type == "NonMaxSuppression" and not node.domain and not _nms_fits(node):
+            yield f"NonMaxSuppression ({MOST_BOXES} boxes, with a score threshold)", node
+
+
+def topk_fits(node: ir.Node) -> bool:
+    """Say whether a TopK keeps to TensorRT's limits at every call."""
+    if WITHIN_LIMITS in node.metadata_props:
+        return True
+    given, shape = _constant(node, 1), node.inputs[0] and node.inputs[0].shape
+    k = node.attributes.get_int("k", 0) if given is None else given.item()
+    axis = node.attributes.get_int("axis", -1)
+    return 0 < k <= LARGEST_K and (axis if axis < 0 else axis - len(shape or ())) >= -4
+
+
+def _nms_fits(node: ir.Node) -> bool:
+    _, scores, _, _, floor = (*node.inputs, None, None, None)[:5]
+    shape = scores and scores.shape
+    is_small = (
+        shape is not None and shape.is_static() and math.prod(shape.numpy()[1:]) <= MOST_BOXES
+    )
+    return WITHIN_LIMITS in node.metadata_props or (is_small and floor is not None)
 
 
 def _constant(node: ir.Node, index: int) -> Any:

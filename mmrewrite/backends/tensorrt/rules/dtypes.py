@@ -1,8 +1,6 @@
-"""Keep a model within TensorRT's limits, with the same results."""
+"""Keep each operator to the dtypes that TensorRT documents for it."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
@@ -11,19 +9,13 @@ from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, constant
 from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import (
-    attribute,
     cast_after,
     cast_before,
     find_nodes,
     holds_flags,
     operands,
 )
-from mmrewrite.rewriters.operator_call import OperatorCall
-from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
 from mmrewrite.rules.graph import node_rule
-
-LARGEST_K = 3840
-_PIECE = LARGEST_K - 1  # one of its documents puts the limit itself out of range
 
 # An operator that it lacks for some dtypes -> those dtypes, and the one that it computes in.
 _CASTS = {
@@ -33,47 +25,6 @@ _CASTS = {
     "NonZero": (("BOOL", "INT32", "INT64"), "FLOAT"),
     "CumSum": (("INT32", "INT64"), "FLOAT"),
 }
-
-
-def _is_beyond(k: Any) -> bool:
-    return isinstance(k, int) and k > _PIECE
-
-
-@OPERATOR_REWRITERS.register_decomposition("topk", "tensorrt", when=lambda call: _is_beyond(call.k))
-def topk_in_pieces(
-    call: OperatorCall,
-    x: torch.Tensor,
-    k: int,
-    dim: int = -1,
-    largest: bool = True,
-    sorted: bool = True,
-) -> Any:
-    """top(a + b) = top(a), then top(b) of the rest. TensorRT's TopK takes k up to 3840.
-
-    What is taken gets the worst key, so no element may have that key to begin with.
-    """
-    if x.is_floating_point():
-        edge, worst = torch.finfo(x.dtype), -torch.inf if largest else torch.inf
-        keys = torch.where(x == worst, edge.min if largest else edge.max, x)
-    else:
-        worst = torch.iinfo(x.dtype).min if largest else torch.iinfo(x.dtype).max
-        keys = torch.where(x == worst, worst + (1 if largest else -1), x)
-    pieces = []
-    for start in range(0, k, _PIECE):
-        values, indices = keys.topk(min(_PIECE, k - start), dim, largest)
-        keys = keys.scatter(dim, indices, torch.full_like(values, worst))
-        pieces.append(indices)
-    indices = torch.cat(pieces, dim)
-    return x.gather(dim, indices), indices
-
-
-@GRAPH_REWRITERS.register_pass("onnx", "tensorrt", order=900)
-def sorted_topk(rewriter: GraphRewriter, model: ir.Model) -> int:
-    """A sorted result is a right unsorted one, and TensorRT gives no other."""
-    unsorted = [node for node in find_nodes(model, "TopK") if not attribute(node, "sorted", 1)]
-    for node in unsorted:
-        del node.attributes["sorted"]
-    return len(unsorted)
 
 
 @node_rule("CumSum", backend="tensorrt", order=890)

@@ -1,0 +1,1 @@
+"""Keep a model within TensorRT's limits, with the same results."""
