@@ -29,6 +29,11 @@ class Captured:
     signature: Signature
     example: tuple[torch.Tensor, ...]
     _forms: Mapping[str, Any]  # each a model, or the `ExportError` that stood in its way
+    _accepts: Callable[[Sizes], bool] | None = None
+
+    def accepts(self, sizes: Sizes) -> bool:
+        """Run the original model with its dynamic axes at these sizes, and say whether it could."""
+        return self._accepts is None or self._accepts(sizes)
 
     @property
     def program(self) -> ExportedProgram:

@@ -25,6 +25,8 @@ _FORMER_MODULES = {
     "mmrewrite.libraries.": "mmrewrite.rules.",
     "mmrewrite.backends.openvino.rules.common_operators.": "mmrewrite.rules.backends.openvino.",
     "mmrewrite.backends.openvino.rules.": "mmrewrite.rules.backends.openvino_",
+    "mmrewrite.backends.tensorrt.rules.dtypes.": "mmrewrite.backends.tensorrt.rules.",
+    "mmrewrite.backends.tensorrt.rules.topk.": "mmrewrite.backends.tensorrt.rules.",
     **{
         f"mmrewrite.backends.{backend}.rules.": f"mmrewrite.rules.backends.{backend}."
         for backend in ("executorch", "onnxruntime", "tensorrt")
@@ -115,9 +117,10 @@ def _disabled(rules: Sequence[Rule], env: Environment) -> dict[tuple[str, str], 
 
 
 def _matches(name: str, pattern: str) -> bool:
-    moved = (now for now in _FORMER_MODULES if name.startswith(now))
-    former = next((_FORMER_MODULES[now] + name.removeprefix(now) for now in moved), name)
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(former, pattern)
+    now = next((now for now in _FORMER_MODULES if name.startswith(now)), None)
+    return fnmatch.fnmatchcase(name, pattern) or (
+        now is not None and _matches(_FORMER_MODULES[now] + name.removeprefix(now), pattern)
+    )
 
 
 def _unmet_condition(rule: Rule, env: Environment) -> str | None:

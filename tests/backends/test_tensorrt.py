@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
@@ -49,12 +50,12 @@ def test_an_engine_that_is_demanded_and_impossible_is_refused(tmp_path):
 
 def test_what_tensorrt_does_not_document_is_refused_all_at_once(tmp_path):
     def model(x, flags):
-        y = nn.functional.interpolate(x, scale_factor=2.0, mode="bicubic")
+        y = nn.functional.interpolate(x, scale_factor=2.0, mode="bilinear", antialias=True)
         return y, flags & 3
 
     with pytest.raises(mmrewrite.ExportError) as caught:
         export(model, (torch.randn(1, 1, 4, 4), torch.arange(4)), tmp_path)
-    for expected in ("Resize with mode=cubic", "BitwiseAnd", "flags & 3"):
+    for expected in ("Resize with antialias=1", "BitwiseAnd", "flags & 3"):
         assert expected in str(caught.value)
 
 
@@ -103,6 +104,94 @@ def test_int8_is_symmetric(tmp_path):
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
     assert zeros
     assert all(zero.dtype == "int8" and not zero.any() for zero in zeros)
+
+
+def nodes(folder):
+    return list(ir.load(folder / "end2end.onnx").graph)
+
+
+def test_cubic_resizing(tmp_path):
+    model, x = nn.Upsample(scale_factor=2.0, mode="bicubic"), torch.randn(1, 1, 4, 5)
+    export(model, (torch.randn_like(x),), tmp_path)
+    assert [node.attributes.get_string("mode") for node in nodes(tmp_path)] == ["cubic"]
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x))
+    assert not list(tmp_path.glob("*.cpu.onnx"))
+
+
+@pytest.mark.parametrize("inline_bytes", [2**20, pytest.param(0, marks=pytest.mark.slow)])
+def test_bfloat16_stays_so_in_the_file_and_is_checked(tmp_path, monkeypatch, inline_bytes):
+    monkeypatch.setattr("mmrewrite.backends.onnx_files.INLINE_BYTES", inline_bytes)
+    model = nn.Sequential(nn.Conv2d(2, 16, 3), nn.SiLU()).bfloat16()
+    x = torch.randn(1, 2, 5, 5).bfloat16()
+    export(model, (torch.randn_like(x),), tmp_path)
+    kinds = {n.outputs[0].dtype for n in nodes(tmp_path) if n.op_type != "Cast"}
+    assert kinds == {ir.DataType.BFLOAT16}
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x), atol=2e-2, rtol=2e-2)
+
+
+def halves_fit(x):
+    return torch.cat([x, nn.functional.avg_pool1d(x, 14).repeat_interleave(14, -1)])
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "least"),
+    [
+        (nn.Conv2d(1, 1, (3, 45)), (2, 1, 50, 100), "1x1x3x45"),
+        (lambda x: x + x.mT * nn.functional.max_pool2d(x, 5).sum(), (2, 1, 9, 9), "1x1x5x5"),
+        pytest.param(halves_fit, (2, 1, 56), "1x1x14", marks=pytest.mark.slow),
+    ],
+)
+def test_a_profile_starts_at_sizes_that_the_model_accepts(tmp_path, model, shape, least):
+    axes = [{n: mmrewrite.Axis(f"axis{n}", max=200) for n in range(len(shape)) if n != 1}]
+    cfg = {"backend_config": {"type": "tensorrt", "build_engine": False}}
+    result = mmrewrite.export(
+        model, (torch.randn(shape),), work_dir=tmp_path, cfg=cfg, dynamic_axes=axes, check=False
+    )
+    notes = " ".join(result.report.notes)
+    assert f":{least} --optShapes" in notes
+    assert "The profile starts at" in notes
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.SiLU(), nn.MaxPool2d(2), nn.GELU())
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 1), nn.Hardsigmoid())
+        self.qkv, self.out = nn.Linear(8, 24), nn.Linear(4, 4)
+
+    def forward(self, x, mask):
+        x = self.stem(x)
+        x = nn.functional.interpolate(x * self.gate(x), scale_factor=2.0)
+        q, k, v = self.qkv(x.flatten(2).mT).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        attend = nn.functional.scaled_dot_product_attention
+        return self.out(attend(q, k, v, mask) + attend(q, k, v, is_causal=True))
+
+
+def test_fp16_has_no_casts_round_pooling_activations_and_attention(tmp_path):
+    model, x, mask = Block(), torch.randn(1, 3, 6, 6), torch.rand(16, 16) > 0.5
+    result = export(model, (torch.randn_like(x), ~mask), tmp_path, precision="fp16")
+    assert_fired(result, "mask_with_infinity")
+    onnx.checker.check_model(tmp_path / "end2end.onnx", full_check=True)
+    single = [n.op_type for n in nodes(tmp_path) if n.outputs[0].dtype == ir.DataType.FLOAT]
+    assert set(single) == {"Cast"}
+    assert len(single) <= 2  # the output, and the flags of rows that attend
+    mask[3] = False
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x, mask), model(x, mask), atol=2e-3, rtol=0)
+
+
+def test_attention_scores_that_overflow_are_refused_unless_kept_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setenv("MMREWRITE_SEARCH_TIMEOUT", "1")
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    nn.init.constant_(layer.bias, 300)
+
+    def model(x):
+        y = layer(x)
+        return (y @ y.T).softmax(-1).sum(-1)
+
+    with pytest.raises(mmrewrite.MismatchError):
+        export(model, (x,), tmp_path, precision="fp16")
+    export(model, (x,), tmp_path, precision="fp16", half_attention=False)
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(-x), model(-x))
 
 
 @pytest.fixture

@@ -48,7 +48,9 @@ def assert_right(folder, model, *args):
     torch.testing.assert_close(mmrewrite.load(folder)(*args), expected, atol=0, rtol=0)
     limited = ReferenceEvaluator(str(folder / "end2end.onnx"), new_ops=[TopK, NonMaxSuppression])
     with np.errstate(invalid="ignore"):
-        arrays = limited.run(None, dict(zip(limited.input_names, map(np.array, args), strict=True)))
+        arrays = limited.run(
+            None, dict(zip(limited.input_names, map(torch.Tensor.numpy, args), strict=True))
+        )
     torch.testing.assert_close(tuple(map(torch.tensor, arrays)), tuple(expected), atol=0, rtol=0)
 
 
@@ -173,7 +175,8 @@ def test_what_no_rule_has_bounded_is_refused(tmp_path):
     def model(boxes, scores):
         return nms(boxes, scores, 0.5), scores.sort().values
 
-    cfg = {"rewrite_config": {"disable": ["topk_in_pieces", "suppress_by_rank"]}}
+    released_name = "mmrewrite.backends.tensorrt.rules.topk_in_pieces"
+    cfg = {"rewrite_config": {"disable": [released_name, "suppress_by_rank"]}}
     with pytest.raises(mmrewrite.ExportError, match="may exceed") as caught:
         export(model, detections(9)[:2], tmp_path, cfg, dynamic_axes=[ANY] * 2)
     for expected in ("TopK", "NonMaxSuppression", "scores.sort()"):

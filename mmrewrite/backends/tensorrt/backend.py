@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, NotRunnable, Session
 from mmrewrite.backends.converters import call_converter, refusal
-from mmrewrite.backends.onnx_files import line_of, notes_on, onnx_at, save_onnx
-from mmrewrite.backends.tensorrt.plan import profile_of, trtexec_line
+from mmrewrite.backends.onnx_files import line_of, notes_on, save_onnx
+from mmrewrite.backends.tensorrt.plan import least_sizes, profile_of, trtexec_line
 from mmrewrite.backends.tensorrt.support import beyond_limits, objections
 from mmrewrite.core.progress import report_progress
 from mmrewrite.errors import ConfigError
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from mmrewrite.capture.captured import Captured
     from mmrewrite.runtime.signature import Signature
 
+_SWITCHES = ("build_engine", "half_attention")
+_CPU_COPY = ".cpu.onnx"
 _BEYOND_LIMITS = (
     "These may exceed TensorRT's limits in a call. The rules that bound them were not applied, as "
     "happens under the TorchScript tracer, which an opset_version of 18 or more avoids:"
@@ -31,7 +33,7 @@ class TensorRt(Backend):
     requires = ("onnxruntime",)
     extra = "tensorrt"
     precisions = ("fp32", "fp16", "int8")
-    setting_names = ("max_workspace_size", "model_inputs", "build_engine", custom_ops.LIBRARY)
+    setting_names = ("max_workspace_size", "model_inputs", *_SWITCHES, custom_ops.LIBRARY)
     symmetric_int8 = True
     bounded_axes = True
 
@@ -41,10 +43,10 @@ class TensorRt(Backend):
         size = options.settings.get("max_workspace_size")
         if size is not None and (type(size) is not int or size < 0):
             raise ConfigError(f"max_workspace_size must be a number of bytes, not {size!r}.")
-        wanted = options.settings.get("build_engine")
-        if wanted is not None and not isinstance(wanted, bool):
-            raise ConfigError(f"backend_config.build_engine must be a bool, not {wanted!r}.")
-        if wanted and (reason := _why_no_engine()):
+        for name in _SWITCHES:
+            if (given := options.settings.get(name)) is not None and not isinstance(given, bool):
+                raise ConfigError(f"backend_config.{name} must be a bool, not {given!r}.")
+        if options.settings.get("build_engine") and (reason := _why_no_engine()):
             raise ConfigError(f"backend_config.build_engine is on, and {reason}.")
 
     def runs_code(self, artifact: Artifact) -> bool:
@@ -60,11 +62,16 @@ class TensorRt(Backend):
         return "onnx"
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        from mmrewrite.backends.tensorrt.cpu_copy import save_cpu_copy
+        from mmrewrite.onnx.passes.half import convert_to_half
+
         given, signature = options.settings, captured.signature
         no_engine = "build_engine is off" if given.get("build_engine") is False else None
         no_engine = no_engine or _why_no_engine()
         notes = _unbounded(signature.axes.values(), is_fatal=not no_engine)
-        model = onnx_at(captured, options.precision)
+        model = captured.onnx()
+        if options.precision == "fp16":
+            convert_to_half(model, attention=given.get("half_attention") is not False)
         # Where an engine is built, the parser itself has the last word.
         if no_engine and (found := [(what, line_of(n)) for what, n in objections(model)]):
             raise refusal("TensorRT documents no support for these:", found, self.name)
@@ -72,11 +79,22 @@ class TensorRt(Backend):
             raise refusal(_BEYOND_LIMITS, found, self.name)
         files = save_onnx(model, folder, options.stem, options.single_file)
         notes += notes_on(files, options)
+        if save_cpu_copy(folder / files[0], folder / (copy := options.stem + _CPU_COPY)):
+            files.append(copy)
+            notes.append(
+                f"{copy} is {files[0]} with casts for ONNX Runtime. It isn't for TensorRT."
+            )
         settings: dict[str, Any] = custom_ops.copy_library(options, folder)
         files += settings.values()
         pair, library = (files[0], f"{options.stem}.engine"), settings.get(custom_ops.LIBRARY)
         sizes, workspace = signature.sizes_of(captured.example), given.get("max_workspace_size")
-        profile = profile_of(signature, sizes, given.get("model_inputs"))
+        least = least_sizes(signature, sizes, captured.accepts)
+        if raised := {n: size for n, size in least.items() if size > signature.axes[n].smallest}:
+            notes.append(
+                f"The profile starts at {', '.join(f'{n}={size}' for n, size in raised.items())}, "
+                "as the model rejects the smaller sizes tried. An engine refuses what lies below."
+            )
+        profile = profile_of(signature, least, sizes, given.get("model_inputs"))
         settings["trtexec"] = trtexec_line(pair, profile, workspace, library)
         notes.insert(0, f"To build the engine, in the work directory: {settings['trtexec']}")
         if no_engine:
@@ -92,6 +110,7 @@ class TensorRt(Backend):
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         path, settings = folder / artifact.files[0], artifact.settings
         if not _is_engine(artifact):
+            path = next((folder / f for f in artifact.files if f.endswith(_CPU_COPY)), path)
             # Unoptimized, as ONNX Runtime's integer kernels may saturate on full 8-bit weights.
             return open_onnx(path, {"optimize": False}, threads)
         if reason := _why_no_engine():

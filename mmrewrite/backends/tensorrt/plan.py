@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,12 +12,42 @@ if TYPE_CHECKING:
 Profile = dict[str, list[list[int]]]  # for each dynamic input, its min, opt and max shape
 
 
-def profile_of(signature: Signature, example: Sizes, model_inputs: Any) -> Profile:
+def least_sizes(signature: Signature, example: Sizes, accepts: Callable[[Sizes], bool]) -> Sizes:
+    """Shrink the example as far as the model accepts. TensorRT builds for no other minimum."""
+    axes, sizes = signature.axes, {name: example[name] for name in signature.axes}
+
+    def works(tried: Sizes) -> bool:
+        return signature.allows(tried) and accepts(tried)
+
+    def shrink(names: Sequence[str]) -> Sizes:
+        def at(size: int) -> Sizes:
+            return {**sizes, **{name: axes[name].nearest(size) for name in names}}
+
+        # A model may take only multiples of its stride, so bisection alone would miss those.
+        low, high = min(axes[name].smallest for name in names), sizes[names[0]]
+        ladder = [*range(low, min(low + 32, high)), *(2**n for n in range(6, high.bit_length()))]
+        high = next((size for size in ladder if size >= low and works(at(size))), high)
+        low = max((size for size in ladder if size < high), default=high)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if works(at(middle)) else (middle, high)
+        return at(high)
+
+    smallest = {name: axis.smallest for name, axis in axes.items()}
+    if smallest == sizes or works(smallest):
+        return smallest
+    twins = [tuple(name for name in axes if sizes[name] == size) for size in sizes.values()]
+    for names in dict.fromkeys([*twins, *((name,) for name in axes)]):  # two names may be one size
+        sizes = dict(shrink(names))
+    return sizes
+
+
+def profile_of(signature: Signature, least: Sizes, example: Sizes, model_inputs: Any) -> Profile:
     """An axis that has no declared largest size gets the usual one."""
     axes, usual = signature.axes, {**example, **_usual_sizes(signature, model_inputs)}
     bounds = (
-        {name: axis.smallest for name, axis in axes.items()},
-        {name: axis.nearest(usual[name]) for name, axis in axes.items()},
+        least,
+        {name: max(axis.nearest(usual[name]), least[name]) for name, axis in axes.items()},
         {name: axis.largest or max(usual[name], example[name]) for name, axis in axes.items()},
     )
     return {

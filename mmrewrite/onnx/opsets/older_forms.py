@@ -254,7 +254,8 @@ def reshape_without_allowzero(g: Editor, x: ir.Value, shape: ir.Value) -> ir.Val
             return g.op("Reshape", x, g.op("Concat", head, [-1], tail, axis=0))
     is_zero = g.op("Equal", shape, 0)
     ones = g.cast(is_zero, DataType.INT64)
-    is_first = g.op("And", is_zero, g.op("Equal", g.op("CumSum", ones, 0), 1))
+    count = g.op("CumSum", g.cast(is_zero, DataType.FLOAT), g.constant(0))  # floats, for TensorRT
+    is_first = g.op("And", is_zero, g.op("Equal", count, 1))
     narrow = g.op("Reshape", x, g.op("Where", is_first, -1, g.op("Add", shape, ones)))
     return g.op("Expand", narrow, g.op("Sub", 1, ones))
 
