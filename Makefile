@@ -6,7 +6,7 @@ OLDEST_TORCH := $(shell sed -n 's/^ *torch>=\(.*\),.*/\1/p' setup.cfg)
 MMPOSE := mmpose==1.3.2
 CORE_TESTS := $(addprefix tests/,acceptance core rewriters compat)
 
-.PHONY: help demo test test-slow test-all runtime-env test-oldest test-newest lint clean
+.PHONY: help demo test test-slow test-all runtime-env web test-oldest test-newest lint clean
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z -]+:.*## / {printf "%-24s %s\n", $$1, $$2}' Makefile
@@ -24,6 +24,9 @@ runtime-env:  ## Install the runtime alone, without torch, into .venv-runtime
 	$(PYTHON) -m venv $(VENV)-runtime
 	rm -rf packaging/runtime/build
 	$(VENV)-runtime/bin/python -m pip install -q "./packaging/runtime[onnxruntime,openvino,ncnn,image,text,audio]"
+
+web:  ## Install onnxruntime-web for examples/browser and the browser's tests; needs npm
+	npm ci --prefix examples/browser --ignore-scripts --no-audit --no-fund
 
 test-slow: $(VENV)/.backends  ## Run the long tests, and those that download a model
 	$(PYTEST) -m slow

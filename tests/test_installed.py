@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NOT_SOURCE = shutil.ignore_patterns(".*", "build", "dist", "out", "*.egg-info", "__pycache__")
+NOT_SOURCE = shutil.ignore_patterns(
+    ".*", "build", "dist", "out", "*.egg-info", "__pycache__", "node_modules"
+)
 
 
 def run(*command, **options):

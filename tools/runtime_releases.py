@@ -58,7 +58,9 @@ def main(added: list[str]) -> None:
         release = describe(version)
         kernels = release["kernels"]
         changed = [key for key in sorted(before | kernels) if before.get(key) != kernels.get(key)]
-        lines = ",\n".join(f'"{key}": {json.dumps(kernels.get(key))}' for key in changed)
+        lines = ",\n".join(
+            f'"{key}": {json.dumps(kernels.get(key), sort_keys=True)}' for key in changed
+        )
         head = f'"read_from": "{version}", "opset": {release["opset"]}'
         entries.append(f'"{version.rpartition(".")[0]}": {{{head}, "kernels": {{\n{lines}\n}}}}')
         before = kernels

@@ -62,6 +62,10 @@ class Backend(Loader):
         """
         return folder, replace(artifact, settings={**artifact.settings, "exact_activations": True})
 
+    def for_check(self, options: BuildOptions) -> Backend:
+        """Return the backend whose `open` the check uses, if the files are for another runtime."""
+        return self
+
     def form(self, signature: Signature) -> str | None:
         """Say what to build from: "onnx", "program", or "torchscript" for a traced module.
 

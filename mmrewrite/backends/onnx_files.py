@@ -20,14 +20,22 @@ INLINE_BYTES = 32 * 2**20
 SINGLE_FILE_BYTES = 2**31 - 32 * 2**20
 
 
+def prepare_for_saving(model: ir.Model) -> None:
+    """Take the user's source lines out of the model, and give it the lowest IR version."""
+    from mmrewrite.capture.locations import keep_sources_out_of
+    from mmrewrite.onnx.portability import lowest_ir_version
+
+    keep_sources_out_of(model)
+    model.ir_version = lowest_ir_version(model)
+
+
 def save_onnx(model: ir.Model, folder: Path, stem: str, single_file: bool = False) -> list[str]:
     """Write the model into `folder`, and return the names of its files."""
     import onnx_ir as ir
 
-    from mmrewrite.capture.locations import keep_sources_out_of
     from mmrewrite.onnx.streaming import stream_tables, stream_transposed
 
-    keep_sources_out_of(model)
+    prepare_for_saving(model)
     weights = weights_of(model)
     tensors = [value.const_value for value in weights]
     files = [f"{stem}.onnx"]

@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmrewrite.backends.onnx_files import save_onnx, weights_of
+from mmrewrite.backends.onnx_files import prepare_for_saving, save_onnx, weights_of
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -50,8 +50,6 @@ def save_together(
     """Write each model under its name. If they share weights, one file holds each weight once."""
     import onnx_ir as ir
 
-    from mmrewrite.capture.locations import keep_sources_out_of
-
     if not (groups := equal_weights(models.values())):
         return {name: save_onnx(model, folder, name) for name, model in models.items()}
     shared = shared_name(precision, ".data")
@@ -61,7 +59,7 @@ def save_together(
         for value in values:
             value.const_value = copy.copy(tensor)  # a tensor is saved under its value's name
     for name, model in models.items():
-        keep_sources_out_of(model)
+        prepare_for_saving(model)
         ir.save(model, folder / f"{name}.onnx")
     return {name: [f"{name}.onnx", shared] for name in models}
 

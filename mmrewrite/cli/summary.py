@@ -47,7 +47,7 @@ def show_export(
     lines = _lines(report, report.parts[:1] if task else report.parts)
     if whole := next((each for each in report.sections if each.title == "Pipeline"), None):
         parts = [f"{row['part']} ({row['variants']})" for row in whole.rows[:-1]]
-        shown = {key: lines[key] for key in ("rules", "check")}
+        shown = {key: lines[key] for key in ("rules", "onnx", "runtime", "check")}
         lines = {"variants": ", ".join(parts), **shown, "scenario": whole.text[0]}
     elif task:
         answers = [section.panels[-1].lines for section in report.sections if section.panels]
@@ -80,6 +80,9 @@ def _as_json(report: Report) -> dict[str, Any]:
         "model": report.model,
         "backend": report.backend,
         "precision": report.precision,
+        "runtime": report.runtime,
+        "runtime_version": report.runtime_version,
+        "non_standard_operators": _non_standard(report),
         "check": {
             "status": report.status,
             "summary": " ".join([_verdict(report), *report.not_run]),
@@ -96,14 +99,31 @@ def _lines(report: Report, model: Sequence[PartReport]) -> dict[str, str]:
     first, last = model[0].signature, model[-1].signature
     latency = model[0].check.latency_ms if len(model) == 1 else {}
     sides = {"deployed": report.backend, "pytorch": "PyTorch"}
+    kept = f", using only the kernels of {report.runtime_version}" if report.runtime_version else ""
     return {
         "inputs": first_few([_tensor(spec) for spec in first.inputs]),
         "outputs": first_few([_tensor(spec) for spec in last.outputs]),
         "ranges": first_few(first.ranges()),
         "rules": first_few(list(_fired(report))),
+        "onnx": _onnx(report),
+        "runtime": f"{report.runtime}{kept}" if report.runtime else "",
         "check": _verdict(report),
         "latency": ", ".join(f"{sides[s]} {latency[s]:.3g} ms" for s in sides if s in latency),
     }
+
+
+def _non_standard(report: Report) -> list[str]:
+    return sorted({name for part in report.parts if part.opset for name in part.custom_operators})
+
+
+def _onnx(report: Report) -> str:
+    """Say what another runtime needs in order to open the ONNX files, if any were written."""
+    if not (opset := max(part.opset or 0 for part in report.parts)):
+        return ""
+    if not (names := _non_standard(report)):
+        return f"opset {opset}, standard operators only"
+    hint = " (see --portable)" if report.backend == "onnxruntime" else ""
+    return f"opset {opset}, with the non-standard {', '.join(names)}{hint}"
 
 
 def _figures(report: Report) -> tuple[int, float]:

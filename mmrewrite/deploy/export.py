@@ -100,10 +100,10 @@ def export_together(
     `finish` gets a folder that `load` can open, once every function has passed. It may add sections
     to the report, refuse the whole with an error, and write further files, whose names it returns.
     """
-    target = usable_backend([each.config for each in requests])
+    checker = usable_backend([each.config for each in requests]).for_check(requests[0].config.build)
     folder = Path(work_dir).expanduser().resolve()
     with staging_for(folder) as staging, collecting_sections() as sections:
-        with Runtime(target, start=check) as runtime, contextlib.ExitStack() as models:
+        with Runtime(checker, start=check) as runtime, contextlib.ExitStack() as models:
             for model in dict.fromkeys(request.model for request in requests):
                 models.enter_context(explaining("The model could not be exported", model))
                 models.enter_context(exporting(model))

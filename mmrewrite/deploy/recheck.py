@@ -83,7 +83,9 @@ def check(
         else:
             request = Request(module, given, config(None), dynamic_axes, check_inputs)
             built, advice = _of_file(request, path)
-        with Runtime(built.function.backend) as runtime:
+        with Runtime(
+            built.function.backend.for_check(built.function.request.config.build)
+        ) as runtime:
             verdict = verify(built, runtime, Trials(built.function, runtime))
     if verdict.error:
         verdict.error.args = (f"{verdict.error}\n{advice}".rstrip(),)

@@ -19,6 +19,8 @@ from mmrewrite.core.conditions import installed_version
 from mmrewrite.core.report import RuleRecord
 from mmrewrite.core.sections import Section
 from mmrewrite.onnx.graph_context import RULE_KEY
+from mmrewrite.onnx.portability import non_standard
+from mmrewrite.onnx.releases import operator_name
 from mmrewrite.runtime.signature import Signature
 
 REPORT_FILES = ("report.json", "report.html")
@@ -37,7 +39,7 @@ class Stage:
 
 @dataclass
 class PartReport:
-    """One file. `custom_operators` maps each to the rules that emitted it."""
+    """One file. `custom_operators` maps each non-standard one to the rules that emitted it."""
 
     name: str
     signature: Signature
@@ -48,13 +50,14 @@ class PartReport:
 
     def count_operators(self, model: ir.Model | None, program: ExportedProgram | None) -> None:
         """Count the ONNX model's operators if there is one, and otherwise the program's."""
-        names = []
-        for node in model.graph.all_nodes() if model else ():
-            names.append(f"{node.domain}::{node.op_type}" if node.domain else node.op_type)
-            if node.domain:
-                rules = self.custom_operators.setdefault(names[-1], [])
-                rule = node.metadata_props.get(RULE_KEY)
-                rules += [rule] if rule and rule not in rules else []
+        nodes = model.graph.all_nodes() if model else ()
+        names = [operator_name(node.domain, node.op_type) for node in nodes]
+        for name, node in non_standard(model) if model else ():
+            rules, rule = (
+                self.custom_operators.setdefault(name, []),
+                node.metadata_props.get(RULE_KEY),
+            )
+            rules += [rule] if rule and rule not in rules else []
         if program and not model:
             names = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
         self.operators = dict(Counter(names).most_common())
@@ -80,7 +83,11 @@ class PartReport:
 
 @dataclass
 class Report:
-    """`status` is "passed" only if every check ran and passed; else "not run" or "failed"."""
+    """`status` is "passed" only if every check ran and passed; else "not run" or "failed".
+
+    `runtime` is the package that the check runs the files in, with its version. `runtime_version`
+    is the release of ONNX Runtime to whose kernels they were kept, if the config named one.
+    """
 
     model: str
     backend: str
@@ -91,6 +98,8 @@ class Report:
     sections: list[Section] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    runtime: str | None = None
+    runtime_version: str | None = None
 
     @property
     def status(self) -> str:
@@ -118,6 +127,8 @@ class Report:
             "model": self.model,
             "backend": self.backend,
             "precision": self.precision,
+            "runtime": self.runtime,
+            "runtime_version": self.runtime_version,
             "status": self.status,
             "error": self.error,
             "not_run": self.not_run,

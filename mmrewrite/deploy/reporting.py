@@ -13,6 +13,7 @@ from mmrewrite.deploy.records import VerifiedFunction
 from mmrewrite.deploy.report import PartReport, Report, Stage
 from mmrewrite.deploy.state import state_section
 from mmrewrite.errors import ExportError
+from mmrewrite.onnx.releases import Limits
 
 
 def report_on(
@@ -23,6 +24,9 @@ def report_on(
     precisions = {verdict.built.function.request.precision for verdict in verdicts}
     precision = "mixed" if request.variant and len(precisions) > 1 else request.precision
     report = Report(type(model).__name__, request.config.backend, precision)
+    report.runtime = verdicts[0].built.function.backend.for_check(request.config.build).runtime()
+    if verdicts[0].built.capture and (release := Limits.of(request.config.build.settings).release):
+        report.runtime_version = release.version
     report.stages = list(_stages(verdicts))
     report.sections = [section for section in sections if section.title != NOTE]
     report.notes += [section.text[0] for section in sections if section.title == NOTE]

@@ -7,7 +7,6 @@ release there lists the operators that differ from the release before it.
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import re
 from collections.abc import Mapping
@@ -16,25 +15,31 @@ from pathlib import Path
 
 from mmrewrite.core.environment import section
 from mmrewrite.errors import ConfigError
+from mmrewrite.runtime.loader import version_numbers
+from mmrewrite.runtime.sessions.onnxruntime import installed_version
+from mmrewrite.runtime.sessions.onnxruntime_web import find_package
 
 TABLE = Path(__file__).with_suffix(".json")
+VARIADIC = "..."  # ends the "inputs" of an operator that takes any number
+_OPEN = 2**31 - 1
 
 # By "domain::Operator version", the dtypes of each type variable, with spaces between them. One
-# that is not standard also has the names of its "inputs" and "attributes".
+# that is not standard also has its "attributes", and its "inputs" as name:variable.
 Kernels = Mapping[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True, eq=False)
 class Release:
-    """A release such as "1.23", the latest opset that it opens, and its kernels."""
+    """A release such as "1.23", its kernels, and the latest opset that it opens, if known."""
 
     version: str
-    opset: int
     kernels: Kernels
+    opset: int | None = None
 
-    def has(self, operator: str) -> bool:
-        """Say whether there is a kernel for any version of an operator."""
-        return any(key.startswith(f"{operator} ") for key in self.kernels)
+    def has(self, operator: str, dtype: str | None = None) -> bool:
+        """Say whether any version of an operator has a kernel; with `dtype`, one for that."""
+        found = (facts for key, facts in self.kernels.items() if key.startswith(f"{operator} "))
+        return any(dtype is None or dtype in facts["T"].split() for facts in found)
 
 
 @functools.cache
@@ -44,7 +49,7 @@ def releases() -> dict[str, Release]:
     for version, entry in json.loads(TABLE.read_text(encoding="utf-8")).items():
         merged = (kernels | entry["kernels"]).items()
         kernels = {key: value for key, value in merged if value is not None}
-        found[version] = Release(version, entry["opset"], kernels)
+        found[version] = Release(version, kernels, entry["opset"])
     return found
 
 
@@ -56,7 +61,7 @@ def find_release(given: object) -> Release:
         raise ConfigError(f"{key} must be a version in quotes, as in '1.30', not {given!r}.")
     if (version := f"{match[1]}.{match[2]}") in known:
         return releases()[version]
-    if _numbers(version) < _numbers(known[0]):
+    if version_numbers(version) < version_numbers(known[0]):
         raise ConfigError(
             f"{key} is {given}, and the oldest ONNX Runtime whose kernels are known is {known[0]}. "
             "For an older one, set backend_config.portable=True and a lower "
@@ -68,20 +73,33 @@ def find_release(given: object) -> Release:
     )
 
 
+@functools.cache
+def installed_release() -> Release:
+    """Return the release that `load` runs files in here; without one, the latest that is known."""
+    version = _minor(installed_version() or list(releases())[-1])
+    return releases().get(version) or Release(version, installed_kernels())
+
+
 @dataclass(frozen=True)
 class Limits:
     """What a config keeps an ONNX file to: standard operators, and the kernels of one release."""
+
+    KEYS = ("portable", "runtime_version", "web")
 
     portable: bool = False
     release: Release | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, object]) -> Limits:
-        """Read `portable` and `runtime_version` from the keys of `backend_config`."""
-        portable, version = settings.get("portable"), settings.get("runtime_version")
-        if portable not in (None, True, False):
-            raise ConfigError(f"backend_config.portable must be True or False, not {portable!r}.")
-        return cls(bool(portable), None if version is None else find_release(version))
+        """Read the keys of `backend_config`. With `web`, the release is at most that package's."""
+        for key in ("portable", "web"):
+            if (given := settings.get(key)) not in (None, True, False):
+                raise ConfigError(f"backend_config.{key} must be True or False, not {given!r}.")
+        version = settings.get("runtime_version")
+        named = [] if version is None else [find_release(version)]
+        if settings.get("web") and (web := find_package()) and _minor(web.version) in releases():
+            named.append(releases()[_minor(web.version)])
+        return cls(bool(settings.get("portable")), min(named, key=_order, default=None))
 
     @classmethod
     def in_config(cls, cfg: object) -> Limits:
@@ -90,16 +108,23 @@ class Limits:
         own = {key: value for key, value in given.items() if value is not None}
         return cls.of({**section(given, "common_config"), **own})
 
+    @property
+    def oldest(self) -> Release:
+        """The file must run in the config's release and in the installed one. This is the older."""
+        return min(filter(None, (self.release, installed_release())), key=_order)
+
     def allow(self, *operators: str, since: str | None = None) -> bool:
         """Say whether the file may hold these non-standard operators, as of release `since`."""
-        if self.portable or self.release is None:
-            return not self.portable
-        is_recent = since is None or _numbers(self.release.version) >= _numbers(since)
-        return is_recent and all(map(self.release.has, operators))
+        is_recent = since is None or _order(self.oldest) >= version_numbers(since)
+        return not self.portable and is_recent and all(map(self.oldest.has, operators))
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in version.split(".")]
+def _order(release: Release) -> list[int]:
+    return version_numbers(release.version)
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
 
 
 def operator_name(domain: str, op_type: str) -> str:
@@ -109,29 +134,26 @@ def operator_name(domain: str, op_type: str) -> str:
 
 @functools.cache
 def installed_kernels() -> Kernels:
-    """Read the CPU kernels of the ONNX Runtime that is installed, if there is one."""
-    if importlib.util.find_spec("onnxruntime") is None:
-        return {}
+    """Read the CPU kernels from the registry of the ONNX Runtime that is installed."""
     import onnx
     from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
     schemas: dict[str, list[runtime.schemadef.OpSchema]] = {}
     for schema in runtime.get_all_operator_schema():
         schemas.setdefault(operator_name(schema.domain, schema.name), []).append(schema)
-    found: dict[str, dict[str, set[str]]] = {}
+    found: dict[str, dict[str, str]] = {}
     for kernel in runtime.get_all_opkernel_def():
         name, (first, last) = operator_name(kernel.domain, kernel.op_name), kernel.version_range
-        last = first if last == 2**31 - 1 else last  # an open range serves no later schema
+        last = first if last == _OPEN else last  # an open range serves no later schema
         for schema in schemas.get(name, ()) if kernel.provider == "CPUExecutionProvider" else ():
             if first <= schema.since_version <= last:
                 facts = found.setdefault(f"{name} {schema.since_version}", {})
                 for variable, types in kernel.type_constraints.items():
-                    tensors = (each[7:-1] for each in types if each.startswith("tensor("))
-                    facts.setdefault(variable, set()).update(tensors)
+                    dtypes = {each[7:-1] for each in types if each.startswith("tensor(")}
+                    facts[variable] = " ".join(sorted({*facts.get(variable, "").split(), *dtypes}))
                 if not onnx.defs.has(schema.name, schema.domain):
-                    facts["inputs"] = {each.name for each in schema.inputs}
-                    facts["attributes"] = set(schema.attributes)
-    return {
-        key: {name: " ".join(sorted(words)) for name, words in sorted(facts.items())}
-        for key, facts in sorted(found.items())
-    }
+                    more = [VARIADIC] if schema.max_input == _OPEN else []
+                    inputs = [f"{each.name}:{each.typeStr}" for each in schema.inputs]
+                    facts["inputs"] = " ".join([*inputs, *more])
+                    facts["attributes"] = " ".join(sorted(schema.attributes))
+    return found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from mmrewrite.onnx.graphs import cast_after, cast_before
+from mmrewrite.onnx.releases import Release, installed_release
 
 # Substitutes in order of preference: those that hold every value, then those that don't.
 _SUBSTITUTES = {
@@ -55,68 +55,64 @@ def _dtype(name: str) -> DataType | None:
 
 
 @functools.cache
-def _kernels(opset: int) -> dict[tuple[str, str], set[DataType | None]]:
-    """Map an operator and a type variable of its schema to the dtypes that have a kernel."""
-    found: dict[tuple[str, str], set[DataType | None]] = {}
-    if importlib.util.find_spec("onnxruntime") is None:
-        return found
-    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
-
-    for kernel in get_all_opkernel_def():
-        first, last = kernel.version_range
-        if (
-            kernel.provider == "CPUExecutionProvider"
-            and not kernel.domain
-            and first <= opset <= last
-        ):
-            for variable, names in kernel.type_constraints.items():
-                found.setdefault((kernel.op_name, variable), set()).update(map(_dtype, names))
-    return found
+def standard_schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    """Return the definition that an operator of the default domain has at `opset`, if any."""
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return None
 
 
 @functools.cache
-def _schema(op_type: str, opset: int) -> tuple[list[str], list[str], Allowed] | None:
+def _schema(
+    op_type: str, opset: int, release: Release
+) -> tuple[list[str], list[str], Allowed] | None:
     """The type variables of the inputs and of the outputs, and the dtypes that each may have."""
-    try:
-        schema = onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
+    if (schema := standard_schema(op_type, opset)) is None:
         return None
     listed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    kernel = release.kernels.get(f"{op_type} {schema.since_version}", {})
 
-    @functools.cache  # on demand, so that a model of floats doesn't load the runtime
+    @functools.cache
     def allowed(variable: str) -> set[Any]:
         if variable not in listed:
             return {_dtype(variable)}
         dtypes = set(map(_dtype, listed[variable]))
-        # An operator without a kernel is expanded into others, which all take float32.
-        usable = _kernels(opset).get((op_type, variable), dtypes - {DataType.BFLOAT16})
-        return (dtypes & usable) - _LISTED_BUT_FAILING.get(op_type, set())
+        if variable in kernel:
+            dtypes &= set(map(_dtype, kernel[variable].split()))
+        else:  # an operator without a kernel is expanded into others, which all take float32
+            dtypes -= {DataType.BFLOAT16}
+        return dtypes - _LISTED_BUT_FAILING.get(op_type, set())
 
     inputs, outputs = ([p.type_str for p in side] for side in (schema.inputs, schema.outputs))
     return inputs, outputs, allowed
 
 
-def _typed(
+def typed_values(
     values: Sequence[ir.Value | None], variables: list[str]
 ) -> Iterator[tuple[int, ir.Value, str]]:
+    """Yield each tensor with its position and its type variable. The last variable repeats."""
     for index, value in enumerate(values):
         if value is not None and not isinstance(value.type, ir.SequenceType):
             yield index, value, variables[min(index, len(variables) - 1)]
 
 
-def cast_around(model: ir.Model) -> list[Cast]:
-    """Run each node in a dtype that has a kernel, and list where that took casts."""
-    casts = []
+def cast_around(model: ir.Model, release: Release | None = None) -> list[Cast]:
+    """Run each node in a dtype that has a kernel, and list where that took casts.
+
+    The kernels are those of `release`, by default the installed one.
+    """
+    casts, release = [], release or installed_release()
     opset = model.opset_imports.get("", 20)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in list(graph.all_nodes()):
-            if not node.domain and (schema := _schema(node.op_type, opset)):
+            if not node.domain and (schema := _schema(node.op_type, opset, release)):
                 casts += _fit(node, *schema)
     return casts
 
 
 def _fit(node: ir.Node, inputs: list[str], outputs: list[str], allowed: Allowed) -> list[Cast]:
-    bound = {var: v.dtype for _, v, var in _typed(node.inputs, inputs) if v.dtype is not None}
+    bound = {var: v.dtype for _, v, var in typed_values(node.inputs, inputs) if v.dtype is not None}
     _infer_dtypes(node, outputs, bound, allowed)
     casts = []
     for variable, dtype in bound.items() if node.op_type not in _LEFT_ALONE else ():
@@ -124,10 +120,10 @@ def _fit(node: ir.Node, inputs: list[str], outputs: list[str], allowed: Allowed)
             continue
         exact, lossy = _SUBSTITUTES[dtype]
         if used := next((other for other in exact + lossy if other in allowed(variable)), None):
-            for index, value, other in _typed(node.inputs, inputs):
+            for index, value, other in typed_values(node.inputs, inputs):
                 if other == variable:
                     node.replace_input_with(index, cast_before(node, value, used))
-            for _, value, other in _typed(node.outputs, outputs):
+            for _, value, other in typed_values(node.outputs, outputs):
                 if other == variable:
                     cast_after(node, value, used, dtype)
             casts.append(Cast(node.op_type, dtype.name.lower(), used.name.lower(), used in exact))
@@ -136,7 +132,7 @@ def _fit(node: ir.Node, inputs: list[str], outputs: list[str], allowed: Allowed)
 
 def _infer_dtypes(node: ir.Node, outputs: list[str], bound: Any, allowed: Allowed) -> None:
     """The exporter's optimizer has typed nearly every value, but it may have been switched off."""
-    for _, value, variable in _typed(node.outputs, outputs):
+    for _, value, variable in typed_values(node.outputs, outputs):
         if value.dtype is not None or node.op_type in ("If", "Loop", "Scan"):
             continue
         if node.op_type == "Cast":
@@ -151,7 +147,7 @@ def _infer_dtypes(node: ir.Node, outputs: list[str], bound: Any, allowed: Allowe
 
 def fit_older_opset(node: ir.Node, opset: int) -> bool:
     """Cast around a node whose dtypes `opset` lacks. Return whether it then computes the same."""
-    schema = _schema(node.op_type, opset)
+    schema = _schema(node.op_type, opset, installed_release())
     if schema is None:
         return False
     if not all(cast.exact for cast in _fit(node, *schema)):

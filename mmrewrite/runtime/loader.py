@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -67,6 +69,11 @@ class Artifact:
     not_run: Mapping[str, str] = field(default_factory=dict)
 
 
+def version_numbers(text: str) -> list[int]:
+    """Return the major and minor numbers in a text such as "onnxruntime 1.23.2", to order by."""
+    return [int(number) for number in re.findall(r"\d+", text.rpartition(" ")[2])[:2]]
+
+
 class Loader(ABC):
     """Opens the files of one backend."""
 
@@ -87,6 +94,13 @@ class Loader(ABC):
             f"The {self.name} backend needs {' and '.join(absent)}. "
             f"Install it with: pip install {wanted}"
         )
+
+    def runtime(self) -> str | None:
+        """Name the package that runs the files here and its version, as in "openvino 2026.5.1"."""
+        try:
+            return f"{self.name} {metadata.version(self.name)}"
+        except metadata.PackageNotFoundError:
+            return None
 
     def runs_code(self, artifact: Artifact) -> bool:
         """Say whether opening the files runs code from them, so that it takes `trust_code`."""

@@ -47,6 +47,7 @@ class Part:
     initial_state: str | None = None  # a file with an array for each input of the state
     variant: Variant | None = None  # its place in a pipeline
     opset: int | None = None  # of an ONNX file
+    non_standard_operators: Sequence[str] = ()  # likewise
 
     @property
     def files(self) -> list[str]:
@@ -66,6 +67,8 @@ class Manifest:
     changes_results: Sequence[str] = ()  # the rules that are meant to
     sha256: Mapping[str, str] = field(default_factory=dict)  # of each file that runs
     written_by: str = field(default=f"mmrewrite {__version__}")
+    runtime: str | None = None  # that of the export's check, as in "onnxruntime 1.32.0"
+    runtime_version: str | None = None  # the release to whose kernels the files were kept
 
     def part(self, name: str | None = None) -> Part:
         """Return the part of this name, or of this file name. Without one, the model itself."""
@@ -177,6 +180,8 @@ def _manifest(fields: Mapping[str, Any]) -> Manifest:
     parts = [_part(part) for part in fields["parts"]]
     _expect(bool(parts) and isinstance(fields["backend"], str), "parts or backend")
     _expect(isinstance(fields.get("sha256", {}), dict), "sha256")
+    for key in ("runtime", "runtime_version"):
+        _expect(isinstance(fields.get(key), str | None), key)
     return Manifest(
         **{**_known(Manifest, fields), "parts": parts, "files": _files(fields["files"])}
     )

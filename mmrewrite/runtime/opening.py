@@ -16,7 +16,7 @@ import numpy as np
 from mmrewrite.core.catalog import backend_class
 from mmrewrite.core.plugins import load_backend
 from mmrewrite.errors import ConfigError, ExportError, RewriteError, summarize
-from mmrewrite.runtime.loader import Loader, Session
+from mmrewrite.runtime.loader import Loader, NotRunnable, Session, version_numbers
 from mmrewrite.runtime.manifest import Manifest, Part, deployment_in, read_manifest, sha256_of
 
 
@@ -46,20 +46,41 @@ def open_parts(
     loaders = [loader_for(folder, manifest, part, trust_code) for part in parts]
     files = list(dict.fromkeys(name for part in parts for name in part.files))
     with _warning_of_changes(folder, files, manifest.sha256):
-        return [_open(folder, *pair, threads) for pair in zip(loaders, parts, strict=True)]
+        return [
+            _open(folder, manifest, *pair, threads) for pair in zip(loaders, parts, strict=True)
+        ]
 
 
-def _open(folder: Path, loader: Loader, part: Part, threads: int | None) -> Opened:
+def _open(
+    folder: Path, manifest: Manifest, loader: Loader, part: Part, threads: int | None
+) -> Opened:
     try:
         session = loader.open(folder, part.artifact, threads)
         return Opened(loader, part, session, initial_state(folder, part))
+    except NotRunnable as error:
+        error.args = (f"{error} {_advice_if_older(manifest, loader)}".rstrip(),)
+        raise
     except RewriteError:
         raise
     except Exception as error:
         raise ExportError(
             f"{loader.name} can't open {folder / part.artifact.files[0]} "
-            f"({summarize(error)}). Export again."
+            f"({summarize(error)}). {_advice_if_older(manifest, loader) or 'Export again.'}"
         ) from error
+
+
+def _advice_if_older(manifest: Manifest, loader: Loader) -> str:
+    """Say what to do if the runtime here is older than the one that the files are for."""
+    ours, theirs = version_numbers(loader.runtime() or ""), manifest.runtime
+    if manifest.runtime_version:
+        theirs = f"{loader.name} {manifest.runtime_version}"
+    if not (ours and theirs and ours < version_numbers(theirs)):
+        return ""
+    key = f" with backend_config.runtime_version='{'.'.join(map(str, ours))}'"
+    return (
+        f"It was exported for {theirs}, and this is {loader.runtime()}. Upgrade that, or export "
+        f"again{key if loader.name == 'onnxruntime' else ' where this release is installed'}."
+    )
 
 
 @contextlib.contextmanager

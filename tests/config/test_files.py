@@ -23,8 +23,9 @@ def write(folder, files):
 
 @pytest.mark.parametrize("name", builtin_configs())
 def test_a_builtin_config_is_for_the_backend_of_its_name(name):
-    assert name in BACKENDS
-    assert parse_config(name).backend == name
+    backend = name.removesuffix("-web")
+    assert backend in BACKENDS
+    assert parse_config(name).backend == backend
 
 
 @pytest.mark.parametrize("name", SAME)

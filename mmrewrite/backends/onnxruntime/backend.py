@@ -11,14 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
-from mmrewrite.backends.onnx_files import notes_on, onnx_at, save_onnx
+from mmrewrite.backends.onnx_files import line_of, notes_on, onnx_at, save_onnx
 from mmrewrite.backends.onnxruntime.cache import extends_in_place
 from mmrewrite.backends.shared_weights import save_together
-from mmrewrite.errors import ConfigError, did_you_mean
+from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 from mmrewrite.onnx.releases import Limits
-from mmrewrite.runtime.sessions.onnxruntime import open_onnx
+from mmrewrite.runtime.sessions import onnxruntime_web
+from mmrewrite.runtime.sessions.onnxruntime import (
+    installed_version,
+    open_onnx,
+    options_may_run_code,
+)
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from mmrewrite.capture.captured import Captured
     from mmrewrite.runtime.signature import Signature
 
@@ -26,12 +33,17 @@ if TYPE_CHECKING:
 class OnnxRuntime(Backend):
     requires = ("onnxruntime",)
     precisions = ("fp32", "fp16", "int8", "int8_weights", "int4")
-    setting_names = ("providers", "portable", "runtime_version", custom_ops.LIBRARY)
+    setting_names = ("providers", *Limits.KEYS, custom_ops.LIBRARY)
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)
         custom_ops.given_library(options)
         Limits.of(options.settings)
+        if options.settings.get("web"):
+            for key in {"providers", custom_ops.LIBRARY} & options.settings.keys():
+                raise ConfigError(f"ONNX Runtime Web takes no backend_config.{key}. Remove it.")
+            if reason := onnxruntime_web.why_unavailable():
+                raise ConfigError(reason)
         if (providers := _providers(options)) and not self.why_unavailable():
             import onnxruntime
 
@@ -43,8 +55,13 @@ class OnnxRuntime(Backend):
     def runs_code(self, artifact: Artifact) -> bool:
         """A provider's options can name a library to load, too."""
         providers = artifact.settings.get("providers") or {}
-        plain = isinstance(providers, dict) and not any(providers.values())
-        return custom_ops.LIBRARY in artifact.settings or not plain
+        return custom_ops.LIBRARY in artifact.settings or options_may_run_code(providers)
+
+    def runtime(self) -> str | None:
+        return (version := installed_version()) and f"onnxruntime {version}"
+
+    def for_check(self, options: BuildOptions) -> Backend:
+        return OnnxRuntimeWeb(self.name) if options.settings.get("web") else self
 
     def warm_up(self) -> None:
         importlib.import_module("onnxruntime")
@@ -53,7 +70,7 @@ class OnnxRuntime(Backend):
         return "onnx"
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
-        model = onnx_at(captured, options.precision)
+        model = _within_limits(captured, options)
         files = save_onnx(model, folder, options.stem, options.single_file)
         artifact = _artifact(files, folder, options)
         if extends_in_place(model, captured.signature.cache):
@@ -65,7 +82,7 @@ class OnnxRuntime(Backend):
     ) -> dict[str, Artifact]:
         if len(functions) == 1 or options.single_file:
             return super().build_all(functions, folder, options)
-        models = {name: onnx_at(each, options.precision) for name, each in functions.items()}
+        models = {name: _within_limits(each, options) for name, each in functions.items()}
         return {
             name: _artifact(files, folder, replace(options, stem=name))
             for name, files in save_together(models, folder, options.precision).items()
@@ -84,6 +101,48 @@ class OnnxRuntime(Backend):
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         library = custom_ops.stored_library(folder, artifact)
         return open_onnx(folder / artifact.files[0], artifact.settings, threads, library)
+
+
+class OnnxRuntimeWeb(OnnxRuntime):
+    """Runs the same files in WebAssembly, under Node, for the check."""
+
+    def runtime(self) -> str | None:
+        package = onnxruntime_web.find_package()
+        return package and f"onnxruntime-web {package.version}"
+
+    def warm_up(self) -> None:
+        """Node starts with each file."""
+
+    def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
+        return onnxruntime_web.WebSession(folder, artifact.files, artifact.settings)
+
+
+def _within_limits(captured: Captured, options: BuildOptions) -> ir.Model:
+    """Return the model, unless it has what `portable` or `runtime_version` rules out."""
+    from mmrewrite.capture.locations import with_lines
+    from mmrewrite.onnx.portability import missing_in, non_standard
+
+    model, limits = onnx_at(captured, options.precision), Limits.of(options.settings)
+    if limits.portable and (found := [(name, line_of(n)) for name, n in non_standard(model)]):
+        raise ExportError(
+            f"The file is to be portable, and these operators are not standard:{with_lines(found)}"
+            "\nSwitch off the rule that writes each with rewrite_config.disable, or have it write "
+            "standard operators; or else leave out backend_config.portable."
+        )
+    if not (release := limits.release):
+        return model
+    if release.opset and (opset := model.opset_imports[""]) > release.opset:
+        raise ConfigError(
+            f"The file has opset {opset}, and ONNX Runtime {release.version} opens none above "
+            f"{release.opset}. Lower onnx_config.opset_version, or aim at a later release."
+        )
+    if found := [(what, line_of(node)) for what, node in missing_in(release, model)]:
+        raise ExportError(
+            f"ONNX Runtime {release.version} has no CPU kernel for these:{with_lines(found)}\n"
+            "Compute each in another dtype or with other operators, in the model or in a rule; "
+            "or else aim at a later release."
+        )
+    return model
 
 
 def _artifact(files: Sequence[str], folder: Path, options: BuildOptions) -> Artifact:

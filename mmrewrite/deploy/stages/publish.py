@@ -19,6 +19,7 @@ from mmrewrite.deploy.report import REPORT_FILES, Report
 from mmrewrite.deploy.reporting import announce_gaps
 from mmrewrite.deploy.repro_bundle import keep_repro_bundle
 from mmrewrite.deploy.state import initial_state_file
+from mmrewrite.onnx.portability import non_standard
 from mmrewrite.runtime.manifest import MANIFEST, RECIPE, Manifest, Part, sha256_of, write_manifest
 
 
@@ -102,11 +103,22 @@ def _manifest(
     changers = _changers(report)
     files += [RECIPE] if (staging / RECIPE).is_file() else []
     files += [*REPORT_FILES, MANIFEST]
-    return Manifest(report.backend, report.precision, parts, files, status, changers, digests)
+    return Manifest(
+        report.backend,
+        report.precision,
+        parts,
+        files,
+        status,
+        changers,
+        digests,
+        runtime=report.runtime,
+        runtime_version=report.runtime_version,
+    )
 
 
 def _part(verdict: VerifiedFunction) -> Part:
-    function = verdict.built.function
+    function, captured = verdict.built.function, verdict.built.captured
+    model = captured.capture.onnx if captured and captured.opset else None
     probed = [probe.sizes for probe in verdict.result.probes if probe.status == PASSED]
     return Part(
         function.name,
@@ -118,7 +130,8 @@ def _part(verdict: VerifiedFunction) -> Part:
         function.request.is_piece,
         initial_state_file(function),
         function.request.variant,
-        verdict.built.captured.opset if verdict.built.captured else None,
+        captured.opset if captured else None,
+        sorted({name for name, _ in non_standard(model)}) if model else [],
     )
 
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from mmrewrite.onnx.graphs import operands, substitute, tidy
 from mmrewrite.onnx.opsets.older_forms import FORMS, Editor, NoOlderForm
-from mmrewrite.onnx.runtime_kernels import fit_older_opset
+from mmrewrite.onnx.runtime_kernels import fit_older_opset, standard_schema
 
 OLDEST, NEWEST = 11, 18  # the opsets between which the older forms are known
 
@@ -51,15 +51,13 @@ def lower_opset(
     if need := _descend(copy, max(wanted, OLDEST), positive):  # that step was left half done
         _descend(copy := model.clone(), need.opset, positive)
     tidy(copy)
-    imported = [onnx.helper.make_opsetid("", copy.opset_imports[""])]
-    copy.ir_version = onnx.helper.find_min_ir_version_for(imported)  # or old runtimes refuse it
     return copy, need and need.node
 
 
 def _descend(model: ir.Model, wanted: int, positive: Collection[str]) -> Need | None:
     for opset in range(model.opset_imports[""], wanted, -1):
         for node in [node for node in model.graph.all_nodes() if not node.domain]:
-            schema = _schema(node.op_type, opset)
+            schema = standard_schema(node.op_type, opset)
             try:
                 if schema and schema.since_version == opset:
                     _step_down(node, schema, Editor(node, positive))
@@ -74,7 +72,7 @@ def _step_down(node: ir.Node, schema: onnx.defs.OpSchema, editor: Editor) -> Non
     opset, form = schema.since_version - 1, FORMS.get((node.op_type, schema.since_version))
     made = form(editor, *node.inputs) if form else None
     if made is None:
-        _drop_new_attributes(node, schema, _schema(node.op_type, opset))
+        _drop_new_attributes(node, schema, standard_schema(node.op_type, opset))
     else:
         made = made if isinstance(made, list) else [made]
         for old, new in zip(node.outputs, made, strict=False):
@@ -98,14 +96,6 @@ def _drop_new_attributes(
         if not default.type or ir.from_proto(default).value != node.attributes[name].value:
             raise NoOlderForm
         del node.attributes[name]
-
-
-@functools.cache
-def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return None
 
 
 @functools.cache

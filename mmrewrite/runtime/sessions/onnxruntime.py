@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +41,16 @@ def options_may_run_code(providers: object) -> bool:
         isinstance(options, dict) and options.keys() <= _PLAIN_OPTIONS.get(name, set())
         for name, options in providers.items()
     )
+
+
+def installed_version() -> str | None:
+    """Return ONNX Runtime's version. It is imported only if its build has another name."""
+    try:
+        return metadata.version("onnxruntime")
+    except metadata.PackageNotFoundError:
+        with contextlib.suppress(ImportError):
+            return str(importlib.import_module("onnxruntime").__version__)
+    return None
 
 
 def open_onnx(
