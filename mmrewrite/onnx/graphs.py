@@ -99,6 +99,15 @@ def scalar(value: ir.Value | None) -> float | None:
     return None if array is None or array.size != 1 or array.ndim > 4 else float(array.item())
 
 
+def unscaled(value: ir.Value) -> tuple[ir.Value, float]:
+    """Take a value with one user apart into another and the number that it is multiplied by."""
+    if node := made_by(value, "Mul", "Div", alone=True):
+        for other, number in [operands(node)] + [operands(node)[::-1]] * (node.op_type == "Mul"):
+            if factor := scalar(number):
+                return other, factor if node.op_type == "Mul" else 1 / factor
+    return value, 1.0
+
+
 def sizes_of(value: ir.Value | None) -> list[Size] | None:
     """Return a value's shape. Two sizes are equal only if they are known to be."""
     if value is None or value.shape is None:
@@ -153,11 +162,12 @@ def _as_input(anchor: ir.Node, given: ir.Value | list[int] | float | None) -> ir
     return insert(anchor, "Constant", value_float=given) if isinstance(given, float) else given
 
 
-def add_initializer(model: ir.Model, name: str, array: np.ndarray) -> ir.Value:
+def add_initializer(model: ir.Model, name: str, array: np.ndarray | ir.LazyTensor) -> ir.Value:
     """Store `array` in the main graph, under `name` or a numbered form of it."""
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
     name = next(name for name in names if name not in model.graph.initializers)
-    tensor = ir.tensor(np.array(array, order="C"), name=name)
+    tensor = array if isinstance(array, ir.LazyTensor) else ir.tensor(np.array(array, order="C"))
+    tensor.name = name
     kind, shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
     value = ir.Value(name=name, type=kind, shape=shape, const_value=tensor)
     model.graph.register_initializer(value)

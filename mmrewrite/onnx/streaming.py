@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -27,6 +27,20 @@ class Streamed(ir.LazyTensor):
         for start in range(0, self._count, step):
             block = self._rows(slice(start, start + step))
             file.write(np.ascontiguousarray(block, block.dtype.newbyteorder("<")).data)
+
+
+def concatenated(arrays: Sequence[np.ndarray], axis: int) -> Streamed:
+    """Return arrays joined along their first or second axis."""
+    shape = list(arrays[0].shape)
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    starts = np.cumsum([0, *map(len, arrays[:-1])]) if axis == 0 else [0] * len(arrays)
+
+    def rows(some: slice) -> np.ndarray:
+        first, last, _ = some.indices(shape[0])
+        pairs = zip(arrays, starts, strict=True)
+        return np.concatenate([x[max(first - n, 0) : max(last - n, 0)] for x, n in pairs], axis)
+
+    return Streamed(np.broadcast_to(np.zeros((), arrays[0].dtype), shape), rows)
 
 
 def can_stream(array: Any) -> bool:

@@ -13,11 +13,13 @@ from mmrewrite.backends import custom_ops
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
 from mmrewrite.backends.onnx_files import line_of, notes_on, onnx_at, save_onnx
 from mmrewrite.backends.onnxruntime.cache import extends_in_place
+from mmrewrite.backends.onnxruntime.tied_weights import name_tied_tables_twice
 from mmrewrite.backends.shared_weights import save_together
 from mmrewrite.errors import ConfigError, ExportError, did_you_mean
 from mmrewrite.onnx.releases import Limits
 from mmrewrite.runtime.sessions import onnxruntime_web
 from mmrewrite.runtime.sessions.onnxruntime import (
+    CPU,
     installed_version,
     open_onnx,
     options_may_run_code,
@@ -72,6 +74,8 @@ class OnnxRuntime(Backend):
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         model = _within_limits(captured, options)
         files = save_onnx(model, folder, options.stem, options.single_file)
+        if len(files) > 1 and _providers(options).keys() <= {CPU}:
+            name_tied_tables_twice(folder / files[0])
         artifact = _artifact(files, folder, options)
         if extends_in_place(model, captured.signature.cache):
             return replace(artifact, settings={**artifact.settings, "cache_in_place": True})

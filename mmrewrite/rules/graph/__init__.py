@@ -12,6 +12,8 @@ from mmrewrite.graph.registry import GRAPH_REWRITERS
 from mmrewrite.onnx.builder.replacement import replace_nodes
 from mmrewrite.onnx.releases import Limits
 
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
+
 
 @dataclass(frozen=True)
 class Optimizing(Checker):

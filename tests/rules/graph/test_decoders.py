@@ -195,6 +195,7 @@ def test_attention_with_a_cache(tmp_path):
     kernels, report = exported(model, model.inputs(2, 3, 5), tmp_path)
     assert [option(node, "do_rotary") for node in kernels] == [1, 1]
     assert (option(kernels[0], "local_window_size"), option(kernels[1], "softcap")) == (3, 2)
+    assert [node.input[1] for node in kernels] == ["", ""]  # one product gives all three
     assert "its mask is not known to hide later tokens (1 of 3)" in report
     read = [name for node in onnx.load(tmp_path / "end2end.onnx").graph.node for name in node.input]
     assert all(read.count(past) == 1 for node in kernels for past in node.input[3:5])
@@ -241,3 +242,47 @@ def test_the_check_passes(attend, tmp_path):
     model, ranges = Layers([(by_halves, attend)]), {"mask": (0, 1), "positions": (0, LONGEST)}
     kernels, _ = exported(model, model.inputs(2, 3, 5), tmp_path, check=True, value_ranges=ranges)
     assert len(kernels) == 1
+
+
+SMALL = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
+SMALL |= {"initializer_range": 0.2}
+FAMILIES = {
+    "gpt2": {},
+    "qwen3": {},
+    "gemma": {"num_key_value_heads": 1},
+    "gemma2": {"sliding_window": 4, "attn_implementation": "eager"},
+    "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi": {"hidden_size": 128, "head_dim": 32},
+    "phi3": {},
+    "mistral": {"sliding_window": 4},
+    "mixtral": {"num_local_experts": 3},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_of_transformers(family, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from mmrewrite.libraries.transformers.decoder import Decoder
+
+    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family])
+    model = Decoder(transformers.AutoModelForCausalLM.from_config(config).eval())
+
+    def call(batch, tokens, past):
+        mask = (torch.rand(batch, past + tokens) > 0.3).long()
+        mask[0, : past + 1] = 0
+        return model.example(torch.randint(100, mask.shape), mask, past).kwargs
+
+    axes = dict.fromkeys(("input_ids", "position_ids"), ("batch", "tokens"))
+    axes = {name: dict(enumerate(names)) for name, names in axes.items()}
+    axes["attention_mask"] = {0: "batch", 1: "past + tokens"}
+    axes["past_key_values"] = {0: "batch", 2: Axis("past", 0)}
+    result = mmrewrite.export(
+        model, (), call(2, 3, 5), work_dir=tmp_path, dynamic_axes=axes, check=False
+    )
+    nodes = onnx.load(result.files[0]).graph.node
+    rotates = [option(x, "do_rotary") for x in nodes if x.op_type == "GroupQueryAttention"]
+    assert rotates == [family != "gpt2"] * 2
+    for inputs in (call(1, 6, 0), call(3, 1, 9), call(3, 7, 20)):
+        assert_close(mmrewrite.load(tmp_path)(**inputs), model(**inputs), atol=1e-4, rtol=1e-4)

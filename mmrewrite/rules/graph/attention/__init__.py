@@ -11,11 +11,10 @@ from collections import Counter
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import find_nodes, tidy
-from mmrewrite.rules.graph import NonStandardAllowed, Optimizing
+from mmrewrite.rules.graph import CONTRIB, NonStandardAllowed, Optimizing
 from mmrewrite.rules.graph.attention.decoders import DecoderReader, NotADecoder
 from mmrewrite.rules.graph.attention.grouped import OPERATOR, GroupedWriter, require_kernel
 from mmrewrite.rules.graph.attention.matching import (
-    DOMAIN,
     Attention,
     Declined,
     match,
@@ -29,7 +28,7 @@ from mmrewrite.rules.graph.attention.sizes import read_sizes_from_inputs
     "onnx",
     "onnxruntime",
     order=100,
-    extra_checkers=(Optimizing(), NonStandardAllowed(f"{DOMAIN}::MultiHeadAttention")),
+    extra_checkers=(Optimizing(), NonStandardAllowed(f"{CONTRIB}::MultiHeadAttention")),
 )
 def fuse_attention(rewriter: GraphRewriter, model: ir.Model) -> int:
     if (rewriter.wanted_opset or model.opset_imports[""]) < 15:  # meant for older runtimes
@@ -65,7 +64,7 @@ def fuse_attention(rewriter: GraphRewriter, model: ir.Model) -> int:
     for text, count in reasons.items():
         rewriter.note(f"Attention was left unfused where {text} ({count} of {len(found)}).")
     if count := len(found) - reasons.total():
-        model.opset_imports.setdefault(DOMAIN, 1)
+        model.opset_imports.setdefault(CONTRIB, 1)
         if any(node.op_type == OPERATOR for node in model.graph):
             read_sizes_from_inputs(model, writer.caches)
         tidy(model)

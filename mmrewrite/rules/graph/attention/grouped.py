@@ -24,12 +24,11 @@ from mmrewrite.onnx.graphs import (
     substitute,
 )
 from mmrewrite.onnx.releases import Limits, installed_kernels
-from mmrewrite.rules.graph import runs_on_cpu
+from mmrewrite.rules.graph import CONTRIB, runs_on_cpu
 from mmrewrite.rules.graph.attention.decoders import Decoder
 from mmrewrite.rules.graph.attention.masks import ABSORBING, row_factor
 from mmrewrite.rules.graph.attention.matching import (
     AS_IT_IS,
-    DOMAIN,
     HEADS_FIRST,
     HIDING,
     Declined,
@@ -51,7 +50,7 @@ def require_kernel(decoder: Decoder, cfg: object) -> None:
     """Decline if the runtime that the config names can't run the kernel."""
     if not runs_on_cpu(cfg):
         raise Declined(f"only the CPU has {OPERATOR} in float32, and other providers are named")
-    name = f"{DOMAIN}::{OPERATOR}"
+    name = f"{CONTRIB}::{OPERATOR}"
     is_installed = "query_seqlens" in installed_kernels().get(f"{name} 1", {}).get("inputs", "")
     is_recent = is_installed and Limits.in_config(cfg).allow(name, since=_CACHE_SINCE)
     if decoder.key.past and not is_recent:
@@ -99,7 +98,7 @@ class GroupedWriter:
             options["local_window_size"] = decoder.mask.window
         if rotary:
             options |= {"do_rotary": 1, "rotary_interleaved": int(rotary.interleaved)}
-        fused, *presents = insert_many(found.last, 3, OPERATOR, *inputs, domain=DOMAIN, **options)
+        fused, *presents = insert_many(found.last, 3, OPERATOR, *inputs, domain=CONTRIB, **options)
         result = found.last.outputs[0]
         if decoder.mask.empty_rows == "spread":
             fused = self._with_empty_rows(decoder, fused, presents[1], bias, lengths)

@@ -19,9 +19,9 @@ from mmrewrite.onnx.graphs import (
     sizes_in,
     sizes_of,
     substitute,
+    unscaled,
 )
 
-DOMAIN = "com.microsoft"
 HEADS_FIRST = (0, 2, 1, 3)
 AS_IT_IS = (0, 1, 2, 3)
 HIDING = -1e4  # a score that is filled with this or less gets no weight
@@ -112,7 +112,7 @@ def match(last: ir.Node) -> Attention | None:
     scores = _scores(operands(softmax)[0], _MAX_STEPS)
     if scores is None or (pair := _factors(scores.product)) is None:
         return None
-    (query, left), (key, right) = (_unscaled(item.value) for item in pair)
+    (query, left), (key, right) = (unscaled(item.value) for item in pair)
     scores.scale *= left * right
     query_key = _operand(query).then(pair[0].perm), _operand(key).then(pair[1].perm)
     value = _operand(factors[1].value).then(factors[1].perm)
@@ -176,7 +176,7 @@ def _scores(value: ir.Value, depth: int) -> Scores | None:
     node = made_by(value, "Add", "Sub", "Where", "Mul", "Div", "Tanh", alone=True)
     if node is None or not depth:
         return None
-    inner, factor = _unscaled(value)
+    inner, factor = unscaled(value)
     for index in _carriers(node) if inner is value else [node.inputs.index(inner)]:
         if (scores := _scores(operands(node)[index], depth - 1)) is None:
             continue
@@ -194,14 +194,6 @@ def _carriers(node: ir.Node) -> list[int]:
     if node.op_type == "Where":
         return [index for index in (1, 2) if (scalar(node.inputs[3 - index]) or 0) <= HIDING]
     return {"Add": [0, 1], "Sub": [0], "Tanh": [0]}.get(node.op_type, [])
-
-
-def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
-    if node := made_by(value, "Mul", "Div", alone=True):
-        for other, number in [operands(node)] + [operands(node)[::-1]] * (node.op_type == "Mul"):
-            if factor := scalar(number):
-                return other, factor if node.op_type == "Mul" else 1 / factor
-    return value, 1.0
 
 
 def _operand(value: ir.Value) -> Operand:

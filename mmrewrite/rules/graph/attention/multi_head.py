@@ -11,8 +11,8 @@ import math
 
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import insert, made_by, operands, scalar, sizes_of
+from mmrewrite.rules.graph import CONTRIB
 from mmrewrite.rules.graph.attention.matching import (
-    DOMAIN,
     HEADS_FIRST,
     Attention,
     Declined,
@@ -35,7 +35,9 @@ def fuse_multi_head(found: Attention) -> None:
     heads, scale = found.query.sizes[1], found.scores.scale
     inputs = _with_biases(last, [item.joined(last, heads * item.sizes[3]) for item in qkv])
     inputs += [None, mask and _full_mask(found, mask)]
-    fused = insert(last, "MultiHeadAttention", *inputs, domain=DOMAIN, num_heads=heads, scale=scale)
+    fused = insert(
+        last, "MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads, scale=scale
+    )
     hand_over(last.outputs[0], fused, heads, found.value.sizes[3])
 
 
