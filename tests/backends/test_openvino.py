@@ -141,3 +141,69 @@ def test_float32_is_asked_only_of_devices_that_have_it(monkeypatch, device, half
     monkeypatch.setattr(sessions, "import_openvino", lambda: openvino)
     sessions.compile_model([], device, half, None)
     assert core.compile_model.call_args.args[2].get("INFERENCE_PRECISION_HINT") == hint
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, pytest.param(torch.int16, marks=pytest.mark.slow)])
+def test_narrow_integers_wrap(tmp_path, dtype):
+    def model(x):
+        results = x - x.flip(0), x * x + 200, -x, (x.long() * 7).to(dtype), x.sum(0, dtype=dtype)
+        return [each.float() for each in results]
+
+    export(model, torch.arange(5, dtype=dtype), tmp_path, check=False)
+    info = torch.iinfo(dtype)
+    x = torch.tensor([info.min, info.max, 1, 200, info.max - 3], dtype=dtype)
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_branches_may_give_unlike_sizes_ranks_and_dtypes(tmp_path):
+    conv = nn.Conv1d(3, 2, 1)
+
+    def model(x):
+        if x.sum() > 0:
+            part, factor, found = x[:, :, :1], x.sum().long(), x.new_zeros(0)
+        else:
+            part, factor, found = torch.cat([x, x], 2), x.mean(0), x[x < -3]
+        return conv(part), x * factor, found
+
+    export(model, torch.randn(2, 3, 5), tmp_path, dynamic_axes=[{0: "batch", 2: "time"}])
+    run = mmrewrite.load(tmp_path)
+    for x in (torch.randn(1, 3, 9) + 3, torch.randn(4, 3, 2) - 3, torch.randn(3, 3, 1) + 3):
+        torch.testing.assert_close(run(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["openvino", pytest.param("tensorrt", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("bilinear", "zeros", False),
+        *(
+            pytest.param(options, marks=pytest.mark.slow)
+            for options in [
+                ("bilinear", "reflection", True),
+                ("nearest", "reflection", False),
+                ("nearest", "border", True),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_a_volume_is_sampled_by_gathers_and_an_image_is_not(tmp_path, backend, options):
+    def model(x, grid):
+        image = nn.functional.grid_sample(x[:, :, 0], grid[:, 0, ..., :2], *options)
+        return nn.functional.grid_sample(x, grid, *options), image
+
+    example = torch.randn(2, 2, 3, 4, 5), torch.randn(2, 2, 3, 4, 3)
+    axes = [{0: "batch", 2: "depth"}, {0: "batch", 3: "points"}]
+    result = mmrewrite.export(
+        model, example, work_dir=tmp_path, backend=backend, dynamic_axes=axes, check=False
+    )
+    assert_fired(result, "sample_volume_by_gathers")
+    for depth in (1, 6):
+        x, grid = torch.randn(3, 2, depth, 4, 5), torch.randn(3, 2, 3, 7, 3) * 2
+        grid[:, 1, 0, :2] = torch.tensor([[-1.0], [1.0]])
+        torch.testing.assert_close(
+            mmrewrite.load(tmp_path)(x, grid), model(x, grid), atol=1e-4, rtol=1e-4
+        )
+    graph = tmp_path / ("end2end.xml" if backend == "openvino" else "end2end.onnx")
+    assert b"GridSample" in graph.read_bytes()

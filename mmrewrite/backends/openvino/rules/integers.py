@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mmrewrite.onnx import graphs
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import (
     Builder,
     Value,
@@ -163,6 +164,16 @@ def exact_integers(g: NodeBuilder, *inputs: Any) -> Any:
         result = exact(g, *wide) if exact else None
         return (g.again(*wide) if result is None else result).to(dtype)
     return None
+
+
+@node_rule("Cast", backend="openvino", order=945)
+def wrap_int16(g: NodeBuilder, x: Value) -> Value | None:
+    """It holds an int16 in 32 bits, so a cast to that doesn't wrap as one to 8 bits does."""
+    is_narrowed = g.replaced.attributes.get_int("to") == ir.DataType.INT16
+    if not is_narrowed or x.dtype not in (torch.int32, torch.int64):
+        return None
+    wrapped: Value = ((x & 0xFFFF) ^ 0x8000) - 0x8000
+    return wrapped.to(torch.int16)
 
 
 def _is_long_or_varies(call: OperatorCall) -> bool:
