@@ -29,6 +29,7 @@ class _Guarded(RewriteRule):  # type: ignore[misc]
     def __init__(self, rule: RewriteRule, condition: Condition):
         self.__dict__.update(vars(rule))
         self._also = condition
+        self._root = rule._target_pattern.output_node.op
 
     def match(self, *args: Any, **kwargs: Any) -> MatchResult | None:
         found = super().match(*args, **kwargs)
@@ -36,6 +37,8 @@ class _Guarded(RewriteRule):  # type: ignore[misc]
 
     def try_rewrite(self, model: ir.Model, graph: Any, node: ir.Node, **options: Any) -> Any:
         """Rules name a new initializer after their input, which displaces another of that name."""
+        if not self._root.matches(node.op_type):  # the whole matcher takes far longer
+            return None
         change = super().try_rewrite(model, graph, node, **options)
         taken = getattr(graph, "initializers", {})
         for value in change.new_initializers if change else ():

@@ -181,6 +181,26 @@ class TorchPatch(enum.Enum):
         "promote types without running each node again",
         Kind.SPEEDUP,
     )
+    REPEATED_CALLS = (
+        "torch.fx.experimental.proxy_tensor.proxy_call",
+        "work out the result of each distinct operator call once",
+        Kind.SPEEDUP,
+    )
+    REPEATED_STACKS = (
+        "torch.fx.proxy.TracerBase.create_node",
+        "format each distinct Python stack once",
+        Kind.SPEEDUP,
+    )
+    REPEATED_TRANSLATIONS = (
+        _EXPORTER + "_handle_call_function_node_with_lowering",
+        "translate each distinct node once",
+        Kind.SPEEDUP,
+    )
+    REPEATED_INFERENCE = (
+        "onnxscript.optimizer._constant_folding.FoldConstantsPass._do_inference",
+        "infer the shapes of each distinct ONNX node once",
+        Kind.SPEEDUP,
+    )
     FOLDED_WEIGHTS = (
         "onnxscript.rewriter.rules.common._fuse_batchnorm._FuseBatchNormBase._scale_weights",
         "fold batch norms while the file is written, without a copy of the weights",

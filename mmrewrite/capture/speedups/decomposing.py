@@ -27,6 +27,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from mmrewrite.capture.speedups.functional_form import Unsuited, functional_copy
+from mmrewrite.capture.speedups.repeated_calls import run_on_fakes
 
 Table = Mapping[Any, Callable[..., Any]]
 
@@ -152,7 +153,7 @@ class _GraphBuilder(TorchDispatchMode):
         return NotImplemented
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
+        result = run_on_fakes(op, args, kwargs)
         if self.env.pending_fresh_unbacked_symbols:
             self.env.pending_fresh_unbacked_symbols.clear()
             raise Unsuited(f"{op} makes a new size that depends on data")

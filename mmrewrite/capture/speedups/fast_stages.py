@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -64,23 +65,36 @@ def _torchlib_operators(origin: Function) -> Any:
     ]
 
 
-_SPEEDUPS: dict[TorchPatch, Function] = {
-    TorchPatch.DECOMPOSITION: _decompositions,
-    TorchPatch.TYPE_PROMOTION: _promotion_step,
-    TorchPatch.FOLDED_WEIGHTS: _scaled_weights,
-    TorchPatch.TORCHLIB: _torchlib_operators,
-}
+def _repeats(module: str, name: str) -> Function:
+    """Make a stand-in with an empty cache on its first call, as its module uses private names."""
+
+    @functools.cache
+    def load() -> Function:
+        stand_in: Function = getattr(importlib.import_module(f"{__package__}.{module}"), name)()
+        return stand_in
+
+    return lambda *args, **kwargs: load()(*args, **kwargs)
 
 
 def patches() -> dict[TorchPatch, Make]:
     """Map each of these speed-ups to what makes its replacement from the original function."""
-    return {patch: functools.partial(_replacement, patch) for patch in _SPEEDUPS}
+    speedups: dict[TorchPatch, Function] = {
+        TorchPatch.DECOMPOSITION: _decompositions,
+        TorchPatch.TYPE_PROMOTION: _promotion_step,
+        TorchPatch.REPEATED_CALLS: _repeats("repeated_calls", "TracedCalls"),
+        TorchPatch.REPEATED_STACKS: _repeats("repeated_calls", "NodeStacks"),
+        TorchPatch.REPEATED_TRANSLATIONS: _repeats("repeated_nodes", "Translations"),
+        TorchPatch.REPEATED_INFERENCE: _repeats("repeated_nodes", "Inferences"),
+        TorchPatch.FOLDED_WEIGHTS: _scaled_weights,
+        TorchPatch.TORCHLIB: _torchlib_operators,
+    }
+    return {patch: functools.partial(_replacement, patch, run) for patch, run in speedups.items()}
 
 
-def _replacement(patch: TorchPatch, origin: Function) -> Function:
+def _replacement(patch: TorchPatch, speedup: Function, origin: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            return _SPEEDUPS[patch](origin, *args, **kwargs)
+            return speedup(origin, *args, **kwargs)
         except ImportError as error:  # a private name that it uses has moved
             note_skipped(patch, summarize(error).rstrip("."))
             return origin(*args, **kwargs)
