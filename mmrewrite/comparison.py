@@ -53,11 +53,16 @@ def column_scales(sizes: torch.Tensor) -> torch.Tensor:
 
     A column is all the elements that have the same index on one axis.
     """
+    return functools.reduce(torch.minimum, _columns(sizes))
+
+
+def _columns(sizes: torch.Tensor) -> list[torch.Tensor]:
+    """For each axis that is longer than 1, the largest of `sizes` at each of its indices."""
     axes = [axis for axis in range(sizes.dim()) if sizes.shape[axis] > 1]
     if len(axes) < 2 or not sizes.numel():
-        return sizes
-    columns = (sizes.amax([a for a in axes if a != axis], keepdim=True) for axis in axes)
-    return functools.reduce(torch.minimum, columns)
+        return [sizes]
+    *others, last = axes
+    return [*_columns(sizes.amax(last, keepdim=True)), sizes.amax(others, keepdim=True)]
 
 
 def _magnitudes(tensor: torch.Tensor) -> torch.Tensor:
@@ -118,6 +123,23 @@ def compare(expected: torch.Tensor, actual: torch.Tensor, limits: torch.Tensor) 
         relative,
         f"differs in {int(wrong.sum())} of {errors.numel()} values, most at {place} ({values})",
     )
+
+
+def error_if_slight(expected: torch.Tensor, actual: torch.Tensor, tolerance: float) -> float | None:
+    """Return the error that `compare` would, if it is within the least of the elements' limits.
+
+    This settles most comparisons of floats in a few passes. None says nothing either way.
+    """
+    is_plain = expected.dtype is actual.dtype is torch.float32 and expected.shape == actual.shape
+    if not is_plain or not expected.numel():
+        return None
+    work = expected.abs()
+    columns = _columns(work)
+    least, scale = min(float(column.min()) for column in columns), float(columns[0].max())
+    error = float(torch.sub(expected, actual, out=work).abs_().max())
+    if scale < LEAST_FILL and error <= tolerance * least:  # not so with NaN
+        return error / max(scale, FLOOR / DEFAULT_TOLERANCE)
+    return None
 
 
 def share_of_scale(expected: torch.Tensor, errors: torch.Tensor) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _SIZED_BY_NUMBERS = (
     *("arange", "constant_pad_nd", "empty", "expand", "eye", "full", "linspace", "new_", "ones"),
     *("rand", "repeat", "tri", "upsample", "zeros"),
 )
+_COMMON = ("_to_copy", "_unsafe_view", "addmm", "bmm", "cat", "convolution", "mean", "mm")
 _POLES = ("div", "log", "pow", "reciprocal", "rsqrt")  # infinite at 0 without an overflow
 _WRAPPING = ("add", "addmm", "bmm", "cumprod", "cumsum", "mm", "mul", "pow", "prod", "sub", "sum")
 _ORDERING = ("max_pool", "adaptive_max_pool", "sort", "topk", "median", "kthvalue", "nms")
@@ -65,6 +67,8 @@ class Guard:
         self.calls_left -= 1
         if self.calls_left < 0:
             raise Runaway("it takes too many steps")
+        if _is_harmless(call.operator):
+            return call.run()
         if _elements_asked_for(call) > self.largest:
             raise Runaway("it needs too much memory")
         if not _is_safe(call):
@@ -72,10 +76,21 @@ class Guard:
         return call.run()
 
 
+@functools.cache
+def _is_harmless(operator: Any) -> bool:
+    """Whether no values can make it ask for much memory, or crash. Most calls are of this kind."""
+    tags, name = operator.tags, Call(operator, (), {}).name
+    is_plain = torch.Tag.pointwise in tags or operator.is_view or name in _COMMON
+    is_special = name.startswith((*_SIZED_BY_NUMBERS, "_nested", "_sparse")) or "linalg" in name
+    return operator.namespace == "aten" and is_plain and not is_special
+
+
 def _elements_asked_for(call: Call) -> float:
     name, tensors = call.name, call.tensors
     if name in ("bincount", "repeat_interleave") and tensors and tensors[0].numel():
         return float(tensors[0].max() if name == "bincount" else tensors[0].double().sum())
+    if name == "expand" and min(call.args[1], default=0) >= 0:
+        return float(math.prod(call.args[1]))
     if name.startswith(_SIZED_BY_NUMBERS) and not call.writes:
         plain = call.mapped(lambda tensor: tensor.to("meta"))
         device = {"device": "meta"} if "device" in call.named else {}

@@ -14,6 +14,7 @@ from mmrewrite.checking.rounding import MARGIN, ULPS, Spread, measure, noisy_run
 from mmrewrite.comparison import (
     FLOOR,
     compare,
+    error_if_slight,
     is_exact,
     limits_for,
     scale_of,
@@ -67,9 +68,13 @@ class Judge:
             if want.dtype is got.dtype and torch.equal(want, got):
                 verdict.errors[self.name(index)] = 0.0
                 continue
-            limits = self._limits(index, want, expected.dtypes[index])
+            tolerance = tolerance_for(expected.dtypes[index], self.tolerance)
+            if (error := error_if_slight(want, got, tolerance)) is not None:
+                verdict.errors[self.name(index)] = error
+                continue
+            limits = self._limits(index, want, tolerance)
             if not measure_noise:
-                limits += tolerance_for(expected.dtypes[index], self.tolerance) * scale_of(want)
+                limits += tolerance * scale_of(want)
             difference = compare(want, got, limits)
             verdict.errors[self.name(index)] = difference.error
             if difference.problem:
@@ -90,9 +95,8 @@ class Judge:
     def _usual(self) -> list[float]:
         return [scale_of(output) for output in self.first.outputs]
 
-    def _limits(self, index: int, want: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _limits(self, index: int, want: torch.Tensor, tolerance: float) -> torch.Tensor:
         """An output that is tiny by nature has a floor to match."""
-        tolerance = tolerance_for(dtype, self.tolerance)
         usual = self._usual[index] if index < len(self._usual) else 0
         limits = limits_for(want, tolerance, min(FLOOR, tolerance * usual) or FLOOR)
         if (noise := self._noise.get((index, want.shape))) is not None:

@@ -53,8 +53,8 @@ class Noise:
         self._pool = (torch.rand(_POOL, generator=self.generator) * 2 - 1).repeat(2)
 
     def __call__(self, call: Call) -> Any:
-        name = call.name
-        if name == "quantize_per_tensor" or any(tensor.is_quantized for tensor in call.tensors):
+        name, tensors = call.name, call.tensors
+        if name == "quantize_per_tensor" or any(tensor.is_quantized for tensor in tensors):
             return run_disturbed(call, self.ulps * _EPSILON, self.generator)
         self.has_sorted |= name in _SORTING
         if name in _OPEN_ORDER:
@@ -67,7 +67,7 @@ class Noise:
         if self._is_precise and _is_pointwise(call) and name not in _ROUND_ONCE and not call.writes:
             with contextlib.suppress(RuntimeError, AttributeError):  # it has several results
                 result.copy_(call.mapped(_in_float64).run())
-        given = set() if call.writes else set(map(storage_of, call.tensors))
+        given = set() if call.writes else set(map(storage_of, tensors))
         for tensor in dense_tensors(result):
             if storage_of(tensor) not in given and _can_round(tensor):  # it may alias a weight
                 with contextlib.suppress(RuntimeError):  # its elements may share memory
@@ -131,7 +131,9 @@ class Noise:
         pool = self._pool[start : start + min(count, _POOL)]
         pool = torch.complex(pool, pool.flip(0)) if like.is_complex() else pool
         pool = (pool * (kind.eps * (self.ulps if kind.bits >= 32 else 1))).to(like)
-        return pool.repeat(-(-count // _POOL))[:count].view(like.shape)
+        return (pool if count <= _POOL else pool.repeat(-(-count // _POOL))[:count]).view(
+            like.shape
+        )
 
     def _order(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         return torch.randperm(tensor.shape[dim], generator=self.generator).to(tensor.device)

@@ -113,7 +113,7 @@ class Prober:
 
     def at_values(self, name: str, *styles: str) -> bool:
         """Probe in the first style that the model accepts, and say whether there was one."""
-        choices = (tensors for style in styles for tensors in self._variants(self.example, style))
+        choices = (each for style in styles for each in self._variants(lambda: self.example, style))
         return self._first_accepted(name, choices) is not None
 
     def at_sizes(
@@ -185,11 +185,14 @@ class Prober:
         """Move values into the ranges that the runner will enforce, and make the state real."""
         return self.plausible(within_ranges(self.signature, tensors, self.integer_bits))
 
-    def _variants(self, tensors: Tensors, style: str) -> Iterator[Tensors]:
-        """New values throughout, and then only for the floats, as integers have more rules."""
-        yield self.fresh(tensors, style)
-        if len({tensor.is_floating_point() for tensor in tensors}) > 1:
-            yield self.fresh(tensors, style, floats_only=True)
+    def _variants(self, usual: Callable[[], Tensors], style: str) -> Iterator[Tensors]:
+        """New values throughout, and then only for the floats, as integers have more rules.
+
+        `usual` makes the tensors anew, as they may be too large to keep during the probe.
+        """
+        yield self.fresh(usual(), style)
+        if len({tensor.is_floating_point() for tensor in self.example}) > 1:
+            yield self.fresh(usual(), style, floats_only=True)
 
     def _inputs_at(self, choices: Sequence[Sizes], serves: Test | None) -> Iterator[Tensors]:
         for sizes in choices:
@@ -197,9 +200,9 @@ class Prober:
                 will_do = serves is None or serves(self._linked.sizes_near(sizes))
                 if will_do and (linked := self._linked.inputs_near(sizes)):
                     yield self.fresh(linked, "near", floats_only=True)
-                tensors = resized(self.signature, self.example, sizes)
-                yield from self._variants(tensors, "near")
-                yield self.bounded(tensors)
+                usual = functools.partial(resized, self.signature, self.example, sizes)
+                yield from self._variants(usual, "near")
+                yield self.bounded(usual())
                 self._rejected.append(sizes)
 
     def _first_accepted(

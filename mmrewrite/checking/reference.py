@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,7 @@ from mmrewrite.errors import ExportError, summarize
 from mmrewrite.rewriters.context import RewriterContext
 from mmrewrite.runtime.structure import Layout
 from mmrewrite.torch_compat.gpus import gpus_in_use, raising_on_bad_indices, wait_for_gpu
+from mmrewrite.torch_compat.tracing import owns_memory
 from mmrewrite.torch_compat.watching import Call, Intercept, WatchWrites, dense_tensors
 
 Tensors = Sequence[torch.Tensor]
@@ -53,7 +54,10 @@ Tensors = Sequence[torch.Tensor]
 
 @dataclass
 class Outcome:
-    """One call. `outputs` are as a file has them; `inputs` are as the call left them."""
+    """One call. `outputs` are as a file has them; `inputs` are as the call left them.
+
+    A probe's outcome has no `inputs`, which may be large.
+    """
 
     outputs: list[torch.Tensor]
     dtypes: list[torch.dtype]
@@ -191,16 +195,18 @@ class Reference:
                 seconds = time.perf_counter() - start
             changed_state = self.state.has_changed()
             layout, leaves = flatten_result(result)
-            tensors = [tensor for _, tensor in leaves]
+            places = {id(tensor): place for place, (_, tensor) in enumerate(leaves)}
+            outputs = [tensor.detach() for _, tensor in leaves]
+            del result, leaves  # so that an output which the model doesn't keep needs no copy
             return Outcome(
-                [to_file(tensor.detach()).to("cpu", copy=True) for tensor in tensors],
-                [tensor.dtype for tensor in tensors],
+                [_kept(output) for output in outputs],
+                [output.dtype for output in outputs],
                 layout,
                 seconds,
                 generators != generator_states(),
                 changed_state,
                 inputs,
-                {i: o for i, x in enumerate(inputs) for o, y in enumerate(tensors) if x is y},
+                {i: places[id(x)] for i, x in enumerate(inputs) if id(x) in places},
             )
         finally:
             if restore and changed_state:
@@ -238,7 +244,7 @@ class Reference:
             return f"the model rejects it ({summarize(error, 160)})"
         if example and _has_nan(outcome) and not _has_nan(example):
             return "the model gives NaN for it"
-        return outcome
+        return replace(outcome, inputs=[])
 
     def patience(self, tensors: Tensors) -> float:
         """The seconds after which a call on made-up values is taken to be endless."""
@@ -268,8 +274,15 @@ def _rejection(error: Exception, model: nn.Module, tensors: Tensors) -> ExportEr
     return ExportError(f"The model's result can't be a file's: {quote(error)}{at(line)}\n{advice}")
 
 
+def _kept(output: torch.Tensor) -> torch.Tensor:
+    """Return an output as a file has it, in memory that no later call can change."""
+    return to_file(output).to("cpu", copy=not owns_memory(output))
+
+
 def _has_nan(outcome: Outcome) -> bool:
-    return any(bool(output.isnan().any()) for output in outcome.outputs)
+    """A maximum is NaN if any element is, and takes no memory to find."""
+    suspects = (x.max() if x.dtype is torch.float32 and x.numel() else x for x in outcome.outputs)
+    return any(bool(each.isnan().any()) for each in suspects)
 
 
 def seed_generators(seed: int) -> None:

@@ -87,7 +87,11 @@ class Runtime:
             self.open(*self._files[slot], slot)
         limit = self._timeout or max(RUN_SECONDS, SLOWER * eager_seconds)
         outputs, seconds = self._ask("run", (slot, [to_array(t) for t in tensors]), limit)
-        return [torch.from_numpy(np.array(out)) for out in outputs], seconds
+        # What came through the pipe is ours. A session in this process may reuse its buffers.
+        arrays = (
+            np.array(x) if self._local else np.require(x, requirements="EWA") for x in outputs
+        )
+        return [torch.from_numpy(array) for array in arrays], seconds
 
     def stop(self) -> None:
         if process := self._process:

@@ -13,6 +13,9 @@ from mmrewrite.capture.signature import is_integer
 _SHIFTS = {"low": -3, "high": 3}  # in units of the scale, to take both sides of a branch on data
 _SCALES = {"near": 1, "large": 10, "faint": 0.01}
 _FEW = 2**16
+# In a tensor of more elements, new values repeat. The period is a prime, so that no two rows or
+# planes are alike, and a file that mixes them up still shows it.
+_MANY, _PERIOD = 2**21, 65521
 
 
 def other_values(
@@ -100,16 +103,18 @@ def _shuffled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 def _floats(
     tensor: torch.Tensor, seen: torch.Tensor, style: str, generator: torch.Generator
 ) -> torch.Tensor:
-    ordinary = tensor.abs() < 1e30  # the rest is an additive mask, or a value put there on purpose
+    # Larger values are an additive mask, or were put there on purpose.
+    ordinary = None if all(abs(end) < 1e30 for end in tensor.aminmax()) else tensor.abs() < 1e30
     if tensor.numel() == 1 and style in ("wide", "large"):  # often a rate or a temperature
         style = "near"
-    values = _noise(torch.where(ordinary, tensor, 0), style, generator)
-    if not bool(seen.abs().lt(1e30).all()) and not bool(tensor[ordinary].any()):
+    kept = tensor if ordinary is None else torch.where(ordinary, tensor, 0)
+    values = _noise(kept, style, generator)
+    if not bool(seen.abs().lt(1e30).all()) and not bool(kept.any()):
         return tensor
     for has_property, enforce in _PROPERTIES:
         if has_property(seen):
             values = enforce(values, tensor)
-    return torch.where(ordinary, values, tensor)
+    return values if ordinary is None else torch.where(ordinary, values, tensor)
 
 
 def has_structure(example: torch.Tensor) -> bool:
@@ -131,6 +136,12 @@ def with_structure(values: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
 
 
 def _noise(tensor: torch.Tensor, style: str, generator: torch.Generator) -> torch.Tensor:
+    if style != "close" and (count := tensor.numel()) > _MANY:
+        sample = tensor.flatten()[torch.randint(count, (_PERIOD,), generator=generator)]
+        drawn = _noise(sample, style, generator)
+        return torch.cat([drawn] * (count // _PERIOD) + [drawn[: count % _PERIOD]]).view(
+            tensor.shape
+        )
     low, high = float(tensor.min()), float(tensor.max())
     scale = float(tensor.square().mean().sqrt()) or 1.0
     uniform = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)

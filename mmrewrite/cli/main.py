@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import faulthandler
+import gc
 import importlib
 import os
 import pkgutil
@@ -29,7 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(list(sys.argv[1:] if argv is None else argv))
     terminal = Terminal(verbose=args.verbose)
     try:
-        with _terminating_cleanly(), explaining_moved_names(), explaining_full_disk():
+        with (
+            _terminating_cleanly(),
+            _collecting_seldom(),
+            explaining_moved_names(),
+            explaining_full_disk(),
+        ):
             return args.run(args, terminal) or 0
     except KeyboardInterrupt:
         terminal.error("Interrupted.")
@@ -98,6 +105,21 @@ def _add_command(subparsers: argparse._SubParsersAction, name: str) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="show the libraries' own logs")
     parser.add_argument("--traceback", action="store_true", help="show an error's traceback")
     parser.set_defaults(run=module.run)
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Put off full garbage collections, and skip those at exit.
+
+    Each walks the million objects of torch and a model's library, for seconds in all.
+    """
+    before = young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 100 * old)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,17 @@ def storage_of(value: object) -> int | None:
         return value.untyped_storage()._cdata if value.layout is torch.strided else id(value)
 
 
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor fills its memory, which no other tensor or NumPy array shares."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        return False
+    storage = tensor.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)  # `storage` itself is one
+    return users == 2 and storage.resizable() and storage.nbytes() == tensor.nbytes
+
+
 @contextlib.contextmanager
 def announcing_capture() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true, on which libraries avoid branches on data."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrewrite.torch_compat.operators import bind, written_arguments
 from mmrewrite.torch_compat.tracing import storage_of
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class WatchWrites(TorchDispatchMode):
@@ -41,7 +43,7 @@ class Call(NamedTuple):
     @property
     def name(self) -> str:
         """The name without an overload, or the mark of a form that works in place."""
-        return str(self.operator.__name__).partition(".")[0].rstrip("_")
+        return _short_name(self.operator.__name__)
 
     @property
     def named(self) -> dict[str, Any]:
@@ -51,7 +53,7 @@ class Call(NamedTuple):
     @property
     def tensors(self) -> list[torch.Tensor]:
         """The dense tensors among the arguments."""
-        return dense_tensors((self.args, tuple(self.kwargs.values())))
+        return dense_tensors((*self.args, *self.kwargs.values()))
 
     @property
     def writes(self) -> bool:
@@ -64,14 +66,25 @@ class Call(NamedTuple):
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
         """The same call on other tensors, which `change` gives in the order of `tensors`."""
-        given = pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs))
-        return Call(self.operator, *given)
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return change(value)
+            return type(value)(map(changed, value)) if isinstance(value, (list, tuple)) else value
+
+        args = changed(self.args)
+        return Call(self.operator, args, {name: changed(x) for name, x in self.kwargs.items()})
 
     def with_arguments(self, /, **changed: Any) -> Call:
         """Return the same call with some positional arguments replaced, by name."""
         names = [each.name for each in self.operator._schema.arguments]
         args = [changed.get(name, value) for name, value in zip(names, self.args, strict=False)]
         return Call(self.operator, tuple(args), self.kwargs)
+
+
+@functools.cache
+def _short_name(name: str) -> str:
+    return name.partition(".")[0].rstrip("_")
 
 
 def is_operator(target: object) -> TypeGuard[torch._ops.OpOverload]:
@@ -81,10 +94,14 @@ def is_operator(target: object) -> TypeGuard[torch._ops.OpOverload]:
 
 def dense_tensors(value: Any) -> list[torch.Tensor]:
     """The dense tensors in an operator's arguments or result."""
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in dense_tensors(item)]
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return [value] if is_plain and value.layout is torch.strided and not value.is_nested else []
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else [value]:
+        if type(item) in _PLAIN:
+            if item.layout is torch.strided and not item.is_nested:
+                found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += dense_tensors(item)
+    return found
 
 
 class Intercept(TorchDispatchMode):
