@@ -56,7 +56,7 @@ def capture_as(call: ModelCall, form: str | None, extras: Collection[str] = ()) 
 class _Steps:
     def __init__(self, call: ModelCall, form: str | None, translates: bool):
         self.call, self.form, self.translates = call, form, translates
-        self.speedups = functools.partial(with_speedups, FastSizes())
+        self.speedups = functools.partial(with_speedups, FastSizes(), call.signature)
         self.forms: dict[str, Any] = {}
         self.exported: Exported | None = None
         self.traced: Traced | None = None

@@ -181,6 +181,11 @@ class TorchPatch(enum.Enum):
         "promote types without running each node again",
         Kind.SPEEDUP,
     )
+    REPEATED_AXES = (
+        _SHAPES + "ShapeEnv.create_symbol",
+        "give all the inputs that share an axis one symbol for it",
+        Kind.SPEEDUP,
+    )
     REPEATED_CALLS = (
         "torch.fx.experimental.proxy_tensor.proxy_call",
         "work out the result of each distinct operator call once",

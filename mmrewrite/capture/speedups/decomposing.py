@@ -17,7 +17,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _detect_fake_mode_from_gm, _is_cia_op, _is_preservable_cia_op
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx import traceback as fx_traceback
 from torch.fx.node import map_aggregate, map_arg
 from torch.types import py_sym_types
@@ -55,10 +55,8 @@ def decompose(program: ExportedProgram, table: Table) -> ExportedProgram:
         dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=node.name))
         for spec, node in zip(signature.output_specs, builder.outputs, strict=True)
     ]
-    module = GraphModule(torch.nn.Module(), graph)
-    module.meta.update(program.graph_module.meta)
     return ExportedProgram(
-        root=module,
+        root=program.graph_module,  # for its meta
         graph=graph,
         graph_signature=dataclasses.replace(
             signature, input_specs=list(signature.input_specs), output_specs=outputs

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from mmrewrite.errors import summarize
 from mmrewrite.onnx.streaming import Streamed, can_stream
 from mmrewrite.rewriters.interception import Make, note_skipped
+from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.patches import TorchPatch
 
 Function = Callable[..., Any]
@@ -65,22 +66,25 @@ def _torchlib_operators(origin: Function) -> Any:
     ]
 
 
-def _repeats(module: str, name: str) -> Function:
+def _repeats(module: str, name: str, *given: object) -> Function:
     """Make a stand-in with an empty cache on its first call, as its module uses private names."""
 
     @functools.cache
     def load() -> Function:
-        stand_in: Function = getattr(importlib.import_module(f"{__package__}.{module}"), name)()
+        stand_in: Function = getattr(importlib.import_module(f"{__package__}.{module}"), name)(
+            *given
+        )
         return stand_in
 
     return lambda *args, **kwargs: load()(*args, **kwargs)
 
 
-def patches() -> dict[TorchPatch, Make]:
+def patches(signature: Signature) -> dict[TorchPatch, Make]:
     """Map each of these speed-ups to what makes its replacement from the original function."""
     speedups: dict[TorchPatch, Function] = {
         TorchPatch.DECOMPOSITION: _decompositions,
         TorchPatch.TYPE_PROMOTION: _promotion_step,
+        TorchPatch.REPEATED_AXES: _repeats("repeated_calls", "AxisSymbols", signature),
         TorchPatch.REPEATED_CALLS: _repeats("repeated_calls", "TracedCalls"),
         TorchPatch.REPEATED_STACKS: _repeats("repeated_calls", "NodeStacks"),
         TorchPatch.REPEATED_TRANSLATIONS: _repeats("repeated_nodes", "Translations"),

@@ -25,6 +25,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmrewrite.core.time_limits import check_deadline
+from mmrewrite.runtime.signature import Signature
 
 Function = Callable[..., Any]
 
@@ -216,6 +217,32 @@ class TracedCalls:
         track_tensor(result, proxy, constant=None, tracer=tracer)
         proxy.node.meta.update(val=snapshot_fake(result), tensor_meta=call.earlier.summary)
         return result
+
+
+class AxisSymbols:
+    """Stands in for `create_symbol`, which would make one for each input, to be proved equal."""
+
+    def __init__(self, signature: Signature):
+        self._symbols: dict[tuple[Any, str], Any] = {}
+        self._axes = {
+            f"L['tensors'][{place}].size()[{dim}]": axis  # as torch names `FlatModel`'s arguments
+            for place, spec in enumerate(signature.inputs)
+            for dim, axis in enumerate(spec.shape)
+            if isinstance(axis, str)
+        }
+
+    def __call__(
+        self, origin: Function, env: Any, val: Any, source: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (axis := self._axes.get(source.name)) is None:
+            return origin(env, val, source, *args, **kwargs)
+        symbol = self._symbols.get((env, axis))
+        if symbol is None or env.backed_var_to_val.get(symbol) != val:
+            symbol = self._symbols[env, axis] = origin(env, val, source, *args, **kwargs)
+        else:
+            env.source_to_var[source.name] = symbol
+            env.var_to_sources[symbol].append(source)
+        return symbol
 
 
 class NodeStacks:

@@ -65,7 +65,7 @@ class Translations:
 
 
 def _key_of(node: Node, values: Any, registry: Any) -> Hashable:
-    """Return all that torch's translation of a node can see, or raise `Unique`."""
+    """Return what torch's translation of a node sees, and its shape, or raise `Unique`."""
     is_stock = getattr(node.target, "namespace", None) in ("aten", "prims")
     if not is_stock or any(each.is_custom for each in registry.get_decomps(node.target)):
         raise Unique
@@ -86,7 +86,13 @@ def _key_of(node: Node, values: Any, registry: Any) -> Hashable:
         return sources.index(argument), _kind_of(argument), _type_of(value)
 
     given = describe(node.args), *node.kwargs, describe([*node.kwargs.values()])
-    return node.target, given, _kind_of(node)
+    sizes = getattr(node.meta.get("val"), "shape", ())
+    return (
+        node.target,
+        given,
+        _kind_of(node),
+        *(n if type(n) is int else n.node.expr for n in sizes),
+    )
 
 
 def _kind_of(node: Node) -> Hashable:
@@ -127,7 +133,6 @@ def _repeat(
         )
         changed.update(zip(old.outputs, outputs, strict=True))
     output = changed[known.output]
-    _core._set_shape_type(output, node.meta["val"], complex_to_float=True)
     last = output.producer()
     assert last is not None
     output.name, last.name = node.name, f"node_{node.name}"

@@ -11,6 +11,7 @@ from mmrewrite.capture.speedups import fast_stages
 from mmrewrite.capture.speedups.fast_sizes import FastSizes
 from mmrewrite.errors import ConfigError
 from mmrewrite.rewriters.interception import apply_patch
+from mmrewrite.runtime.signature import Signature
 from mmrewrite.torch_compat.patches import Kind, TorchPatch
 
 VARIABLE = "MMREWRITE_SPEEDUPS"
@@ -38,11 +39,11 @@ def enabled_speedups() -> frozenset[TorchPatch]:
 
 
 @contextlib.contextmanager
-def with_speedups(sizes: FastSizes) -> Iterator[None]:
+def with_speedups(sizes: FastSizes, signature: Signature) -> Iterator[None]:
     """Apply the enabled speed-ups in a block. `sizes` is the cache that the stages share."""
     enabled = enabled_speedups()
     with contextlib.ExitStack() as undo:
-        for patch, make in {**sizes.patches(), **fast_stages.patches()}.items():
+        for patch, make in {**sizes.patches(), **fast_stages.patches(signature)}.items():
             if patch in enabled:
                 apply_patch(undo, patch, make)
         yield
