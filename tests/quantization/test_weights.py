@@ -14,7 +14,7 @@ import mmrewrite
 from mmrewrite.checking.rounded_activations import problem_with_rounding
 from mmrewrite.quantization import AccuracyError
 from mmrewrite.quantization.samples import Sample
-from mmrewrite.quantization.weights.blocks import round_matrix
+from mmrewrite.quantization.weights.blocks import Format, round_matrix
 from mmrewrite.quantization.weights.layers import rounded_in, rounding_activations
 from mmrewrite.quantization.weights.pipeline import Data, quantize_weights
 from mmrewrite.quantization.weights.recipe import replay_rounding
@@ -197,8 +197,8 @@ def test_error_feedback_beats_a_searched_range_which_beats_none():
     torch.manual_seed(0)
     weight, x = torch.randn(40, 150), torch.randn(600, 30) @ torch.randn(30, 150)
     x += torch.randn_like(x)
-    searched, fed = (round_matrix(weight, 4, hessian) for hessian in (None, x.T @ x))
-    plain = type(searched).nearest(weight, 4)
+    searched, fed = (round_matrix(weight, Format(4, 64), hessian) for hessian in (None, x.T @ x))
+    plain = type(searched).nearest(weight, Format(4, 64))
     assert (searched.values() - weight).norm() < (plain.values() - weight).norm()
     errors = [(x @ (each.values() - weight).T).norm() for each in (searched, fed)]
     assert errors[1] < 0.7 * errors[0]
@@ -209,7 +209,7 @@ def test_error_feedback_beats_a_searched_range_which_beats_none():
 def test_edge_rows_are_rounded_within_a_step(bits, hessian):
     rows = [0.0, 1.0, -1e-20, 1e15]
     weight = torch.tensor(rows)[:, None].expand(4, 33)
-    values = round_matrix(weight, bits, hessian).values()
+    values = round_matrix(weight, Format(bits, 16), hessian).values()
     torch.testing.assert_close(values, weight, rtol=0.07, atol=0)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# Longer blocks run no faster, and the runtime rounds activations more coarsely in them.
 _SIZES = (64, 32, 16)
 _SHRINKAGE = 0.04  # of a block's range, for each step of `Blocks.clipping`
 _CLIPPINGS = 5
@@ -16,21 +16,25 @@ _DAMPING = 0.25  # of a Hessian's mean diagonal. With less, the codes fit only t
 _PANEL = 64  # columns whose errors are fed forward by one matrix product
 
 
-def stored_bytes(rows: int, width: int, bits: int, size: int | None = None) -> int:
-    """Return the bytes of a matrix's codes, float32 scales and zero points."""
-    size = size or block_size(width)
-    count = -(-width // size)
-    return rows * (count * (size * bits // 8 + 4) + -(-count * bits // 8))
+class Format(NamedTuple):
+    """The bits of a code, and the number of codes in a block."""
+
+    bits: int
+    size: int
+
+    def fitting(self, width: int) -> Format:
+        """Return this format, with shorter blocks if those store rows of `width` in fewer bytes."""
+        sizes = (size for size in _SIZES if size <= self.size)
+        return Format(self.bits, min(sizes, key=lambda size: Format(4, size).row_bytes(width)))
+
+    def row_bytes(self, width: int) -> int:
+        """Return the bytes of a row's codes, float32 scales and zero points."""
+        count = -(-width // self.size)
+        return count * (self.size * self.bits // 8 + 4) + -(-count * self.bits // 8)
 
 
-def block_size(width: int) -> int:
-    """Return the size of block that stores rows of this width in the fewest bytes."""
-    return min(_SIZES, key=lambda size: stored_bytes(1, width, 4, size))
-
-
-def in_blocks(matrix: Tensor) -> Tensor:
+def in_blocks(matrix: Tensor, size: int) -> Tensor:
     """Split the last axis into blocks. The last of them is filled up with zeros."""
-    size = block_size(matrix.shape[-1])
     if missing := -matrix.shape[-1] % size:
         matrix = torch.nn.functional.pad(matrix, (0, missing))
     return matrix.reshape(*matrix.shape[:-1], matrix.shape[-1] // size, size)
@@ -51,15 +55,20 @@ class Blocks:
     clipping: Tensor
 
     @classmethod
-    def nearest(cls, matrix: Tensor, bits: int, clipping: Tensor | None = None) -> Blocks:
+    def nearest(cls, matrix: Tensor, form: Format, clipping: Tensor | None = None) -> Blocks:
         """Round each value to the nearest point of its block's grid."""
+        bits, size = form
         parts, given = [], torch.zeros(len(matrix), 1, 1) if clipping is None else clipping
         for rows, steps in zip(_chunks(matrix), given.split(_step(matrix)), strict=True):
-            values = in_blocks(rows)
+            values = in_blocks(rows, size)
             scales, zeros = _grid(*_range(values), bits, steps.float())
             codes = (values / scales).round_().add_(zeros).clamp_(0, 2**bits - 1)
             parts.append((codes.byte(), scales, zeros.byte(), steps.byte().expand_as(zeros)))
         return cls(bits, matrix.shape[1], *map(torch.cat, zip(*parts, strict=True)))
+
+    @property
+    def format(self) -> Format:
+        return Format(self.bits, self.codes.shape[2])
 
     def rows(self, start: int, count: int) -> Blocks:
         """Return a view of some rows."""
@@ -75,18 +84,18 @@ class Blocks:
         return values.flatten(1)[:, : self.width].contiguous()
 
 
-def round_matrix(matrix: Tensor, bits: int, hessian: Tensor | None = None) -> Blocks:
+def round_matrix(matrix: Tensor, form: Format, hessian: Tensor | None = None) -> Blocks:
     """Round `matrix`, with the least error in x @ matrix.T that can be found if `hessian` is x'x.
 
     At 8 bits, neither clipping nor error feedback gains anything that can be measured.
     """
-    if bits == 8:
-        return Blocks.nearest(matrix, bits)
+    if form.bits == 8:
+        return Blocks.nearest(matrix, form)
     if hessian is None or not hessian.trace() > 0 or not hessian.isfinite().all():
-        return Blocks.nearest(matrix, bits, _clipping(matrix, bits, torch.ones(matrix.shape[1])))
+        return Blocks.nearest(matrix, form, _clipping(matrix, form, torch.ones(matrix.shape[1])))
     hessian = hessian / hessian.diagonal().mean()
     hessian.diagonal().add_(_DAMPING)
-    blocks = Blocks.nearest(matrix, bits, _clipping(matrix, bits, hessian.diagonal()))
+    blocks = Blocks.nearest(matrix, form, _clipping(matrix, form, hessian.diagonal()))
     _feed_back(matrix, blocks, hessian)
     return blocks
 
@@ -109,11 +118,12 @@ def _grid(low: Tensor, high: Tensor, bits: int, clipping: Tensor | int) -> tuple
     return step * (1 - _SHRINKAGE * clipping), (-low / step).round_()
 
 
-def _clipping(matrix: Tensor, bits: int, importance: Tensor) -> Tensor:
+def _clipping(matrix: Tensor, form: Format, importance: Tensor) -> Tensor:
     """For each block, the clipping with the least squared error, each column weighted."""
-    weights, found = in_blocks(importance), []
+    bits, size = form
+    weights, found = in_blocks(importance, size), []
     for rows in _chunks(matrix):
-        values, errors = in_blocks(rows).contiguous(), []
+        values, errors = in_blocks(rows, size).contiguous(), []
         ends = _range(values)
         for clipping in range(_CLIPPINGS):
             scales, zeros = _grid(*ends, bits, clipping)
@@ -155,8 +165,8 @@ def _feed_back(matrix: Tensor, blocks: Blocks, hessian: Tensor) -> None:
     blocks.codes.flatten(1)[:, : blocks.width] = codes[order.argsort()].T
 
 
-def round_activations(x: Tensor) -> Tensor:
+def round_activations(x: Tensor, size: int) -> Tensor:
     """Round each block of the last axis to int8, as the runtimes' kernels do as they multiply."""
-    values = in_blocks(x)
+    values = in_blocks(x, size)
     scales = (values.abs().amax(-1, True) / 127).clamp_(min=1e-37)
     return (values / scales).round_().mul_(scales).flatten(-2)[..., : x.shape[-1]]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from mmrewrite.quantization.preparation import copy_of
 from mmrewrite.quantization.samples import Sample
-from mmrewrite.quantization.weights.blocks import Blocks, round_activations, stored_bytes
+from mmrewrite.quantization.weights.blocks import Blocks, round_activations
 from mmrewrite.torch_compat.tracing import storage_of
 from mmrewrite.torch_compat.watching import Call, Intercept, is_operator
 
@@ -42,10 +42,6 @@ class Layer:
         """Undo `matrix`."""
         shape = like.movedim(self.axis, -1).shape
         return matrix.view(shape).movedim(-1, self.axis).contiguous().to(like.device)
-
-    def bytes_at(self, bits: int, weight: Tensor) -> int:
-        width = weight.shape[self.axis]
-        return stored_bytes(weight.numel() // width, width, bits)
 
 
 class Rounded(NamedTuple):
@@ -88,12 +84,14 @@ def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
 
 def rounding_activations(model: nn.Module) -> Intercept:
     """Return a mode in which products with rounded weights round their input, as kernels do."""
-    uses = _Uses({rounded.layer.name: weight for weight, rounded in rounded_in(model)})
+    found = rounded_in(model)
+    uses = _Uses({layer.name: weight for weight, (layer, _) in found})
+    sizes = {layer.name: blocks.format.size for _, (layer, blocks) in found}
 
     def handle(call: Call) -> Any:
         if (use := uses.of(call)) and not use.is_lookup:
             given = list(call.args)
-            given[use.place] = round_activations(given[use.place])
+            given[use.place] = round_activations(given[use.place], sizes[use.layer.name])
             call = call._replace(args=tuple(given))
         return call.run()
 

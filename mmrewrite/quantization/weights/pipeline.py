@@ -21,7 +21,7 @@ from mmrewrite.quantization.options import MAX_ERROR, is_under, matching, requir
 from mmrewrite.quantization.report import LayerResult, WeightsReport
 from mmrewrite.quantization.samples import Reservoir, Sample, may_be_held_out, outputs_in
 from mmrewrite.quantization.sensitivity import projection
-from mmrewrite.quantization.weights.blocks import Blocks, round_matrix
+from mmrewrite.quantization.weights.blocks import Blocks, Format, round_matrix
 from mmrewrite.quantization.weights.layers import (
     Layer,
     Survey,
@@ -43,6 +43,8 @@ MAX_KL = 0.05
 MAX_KL_AT_A_SIZE = 0.15  # the user has chosen size over accuracy, but not a broken model
 MEGABYTE = 10**6
 _HELD_OUT, _HELD_OUT_TOKENS, _FOR_SENSITIVITY = 16, 1000, 3
+# By precision. Kernels round activations in the same blocks, which is most of the error at 8 bits.
+_BLOCK_SIZES = {4: 64, 8: 32}
 _GRAPH_BYTES = 4000  # for each layer: the nodes around it, and constants that are no weights
 
 
@@ -136,7 +138,7 @@ class _Job:
 
         def is_wanted(layer: Layer) -> bool:
             weight = self.weights[layer.name]
-            is_smaller = layer.bytes_at(8, weight) < weight.nbytes
+            is_smaller = self._bytes_of(layer, 8) < weight.nbytes
             return id(weight) not in self.kept and is_smaller and math.isfinite(weight.sum())
 
         return [group for each in self.survey.siblings() if (group := [*filter(is_wanted, each)])]
@@ -169,7 +171,7 @@ class _Job:
         self.narrow, groups = dict[Layer, Blocks](), self.groups()
         for done, group in enumerate(groups, 1):
             hessian = self.survey.take_hessian(self.survey.inputs[group[0]])
-            self.narrow |= {x: round_matrix(self._matrix(x), self.bits, hessian) for x in group}
+            self.narrow |= {x: self._round(x, self.bits, hessian) for x in group}
             report_progress("Rounding weights", done, len(groups))
         samples = held_out.kept or others.kept
         if self.logits is None:
@@ -195,7 +197,7 @@ class _Job:
         """Return the groups that could have 8 bits, the most useful first."""
 
         def step_of(group: Sequence[Layer]) -> Step:
-            wide, narrow = (sum(x.bytes_at(n, self.weights[x.name]) for x in group) for n in (8, 4))
+            wide, narrow = (sum(self._bytes_of(x, n) for x in group) for n in (8, 4))
             return Step(group, sum(self.errors[layer] for layer in group), wide - narrow)
 
         return by_worth(map(step_of, self.groups())) if self.bits < 8 else []
@@ -213,9 +215,7 @@ class _Job:
             report_progress("Measuring against the float model")
             self.model = self.reference  # which frees the values that are replaced
             for layer in changed:
-                blocks = (
-                    round_matrix(self._matrix(layer), 8) if layer in wide else self.narrow[layer]
-                )
+                blocks = self._round(layer, 8) if layer in wide else self.narrow[layer]
                 self.blocks[layer] = blocks
                 self._values[layer.name] = rounded_weight(self.weights[layer.name], layer, blocks)
             self.model = with_weights(self.reference, self._values)
@@ -245,13 +245,24 @@ class _Job:
             last.error, max_error, self.measured_on, size / MEGABYTE, layers, scores, last.where
         )
 
-    def _matrix(self, layer: Layer) -> Tensor:
-        return layer.matrix(self.weights[layer.name])
+    def _format(self, layer: Layer, bits: int) -> Format:
+        return Format(bits, _BLOCK_SIZES[self.bits]).fitting(
+            self.weights[layer.name].size(layer.axis)
+        )
+
+    def _round(self, layer: Layer, bits: int, hessian: Tensor | None = None) -> Blocks:
+        matrix = layer.matrix(self.weights[layer.name])
+        return round_matrix(matrix, self._format(layer, bits), hessian)
+
+    def _bytes_of(self, layer: Layer, bits: int) -> int:
+        weight = self.weights[layer.name]
+        width = weight.size(layer.axis)
+        return weight.numel() // width * self._format(layer, bits).row_bytes(width)
 
     def _bytes(self, bits: Mapping[Layer, int]) -> int:
         """The size of all the model's weights, if these layers have these bits."""
         sizes = {name: x.numel() * x.element_size() for name, x in self.weights.items()}
-        sizes |= {x.name: x.bytes_at(count, self.weights[x.name]) for x, count in bits.items()}
+        sizes |= {x.name: self._bytes_of(x, count) for x, count in bits.items()}
         return sum(sizes.values())
 
 

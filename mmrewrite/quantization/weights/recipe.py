@@ -1,6 +1,6 @@
 """Repeat `quantize_weights` without its data, for a later check.
 
-The record holds each layer's bits, the clipping of its blocks, and how far error feedback moved
+The record holds each layer's format, the clipping of its blocks, and how far error feedback moved
 each code from the nearest one. Scales and codes come from the model that it is replayed on.
 """
 
@@ -17,7 +17,7 @@ from torch import nn
 
 from mmrewrite.errors import ConfigError
 from mmrewrite.quantization.recipe import FORMAT_VERSION, reading
-from mmrewrite.quantization.weights.blocks import Blocks
+from mmrewrite.quantization.weights.blocks import Blocks, Format
 from mmrewrite.quantization.weights.layers import (
     Layer,
     rounded_in,
@@ -31,9 +31,11 @@ def save_rounding(model: nn.Module, quantized: nn.Module, path: Path) -> None:
     """Write how `quantized` was made from the float `model`."""
     weights, layers, arrays = weights_in(model), [], dict[str, Any]()
     for weight, (layer, blocks) in rounded_in(quantized):
-        layers.append((layer.name, layer.axis, blocks.bits, list(weight.shape)))
+        layers.append((layer.name, layer.axis, *blocks.format, list(weight.shape)))
         if blocks.bits < 8:
-            nearest = Blocks.nearest(layer.matrix(weights[layer.name]), 4, blocks.clipping)
+            nearest = Blocks.nearest(
+                layer.matrix(weights[layer.name]), blocks.format, blocks.clipping
+            )
             moves = (blocks.codes - nearest.codes).view(-1, 2) & 15
             arrays[f"moves:{layer.name}"] = _compressed(moves[:, 0] | moves[:, 1] << 4)
             arrays[f"clipping:{layer.name}"] = _compressed(blocks.clipping)
@@ -45,7 +47,7 @@ def replay_rounding(model: nn.Module, path: Path) -> nn.Module:
     """Return a copy of the float `model`, with its weights rounded as the file at `path` says."""
     weights, rounded = weights_in(model), {}
     with reading(path) as (steps, arrays):
-        for name, axis, bits, shape in steps["layers"]:
+        for name, axis, bits, size, shape in steps["layers"]:
             weight, layer = weights.get(name), Layer(name, axis)
             if weight is None or list(weight.shape) != shape:
                 raise ConfigError(
@@ -55,7 +57,7 @@ def replay_rounding(model: nn.Module, path: Path) -> nn.Module:
             matrix, clipping = layer.matrix(weight), None
             if bits < 8:
                 clipping = _expanded(arrays[f"clipping:{name}"], len(matrix), -1, 1)
-            blocks = Blocks.nearest(matrix, bits, clipping)
+            blocks = Blocks.nearest(matrix, Format(bits, size), clipping)
             if bits < 8:
                 moves = _expanded(arrays[f"moves:{name}"], *blocks.codes.shape[:2], -1)
                 blocks.codes.add_(torch.stack([moves, moves >> 4], -1).flatten(2)).bitwise_and_(15)
