@@ -41,6 +41,7 @@ class Backend(Loader):
     precisions: ClassVar[Sequence[str]] = ("fp32",)
     setting_names: ClassVar[Sequence[str]] = ()  # further keys that backend_config may have
     symmetric_int8: ClassVar[bool] = False  # its Q/DQ must be int8 with a zero point of 0
+    int8_options: ClassVar[Mapping[str, Any]] = {}  # defaults for `quantize` that suit its kernels
     bounded_axes: ClassVar[bool] = False  # each dynamic axis needs a largest size
     builds_quickly: ClassVar[bool] = False  # so a trial build can list the operators that it lacks
     keeps_onnx: ClassVar[bool] = True  # False if ONNX is only a step, and its opset of no concern

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, NotRunnable, Session
+from mmrewrite.core.sections import Section, add_note, add_section
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +48,15 @@ def import_operators(artifact: Artifact) -> None:
                 f"The file calls the custom operator {library}::{name}. Import the package that "
                 "defines it before load()."
             )
+
+
+def report_integer_layers(runtime: str, count: int, quantized: int) -> None:
+    """Say in the report how many of the quantized layers run in integer kernels."""
+    text = f"{count} of the {quantized} quantized layers run in {runtime}'s integer kernels."
+    if count < quantized:
+        add_note(f"{text} It has none for the others, which compute the same in float.")
+    else:
+        add_section(Section("Integer kernels", [text]))
 
 
 def device_of(captured: Captured, weights: Iterable[torch.Tensor]) -> str:

@@ -162,8 +162,9 @@ def _quantized(model: nn.Module, example: Sample, config: DeployConfig) -> nn.Mo
         )
     if legacy:
         _note(f"calib_config's {legacy}: not acted on, as no HDF5 file is needed.")
-    options = _options_for(quantize, calib, "int8")
-    if get_backend(config.backend).symmetric_int8:
+    backend = get_backend(config.backend)
+    options = {**backend.int8_options, **_options_for(quantize, calib, "int8")}
+    if backend.symmetric_int8:
         options = {"symmetric": True, "weight_bits": 8, **options}
     samples = read_samples(calib.data, calib.preprocess, calib.max_samples, model, example, config)
     return quantize(model, samples, **options)

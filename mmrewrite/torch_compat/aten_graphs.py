@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import fx
 from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -20,6 +22,20 @@ def trace_to_aten(function: Callable[..., Any], values: Sequence[Any]) -> fx.Gra
         traced = make_fx(lambda *args: function(*args), pre_dispatch=True)(*distinct)
     traced.graph.eliminate_dead_code()
     return traced
+
+
+def fake_mode_of(program: ExportedProgram) -> FakeTensorMode:
+    """Return the mode in which the values of a program's nodes are made."""
+    return (
+        detect_fake_mode([node.meta.get("val") for node in program.graph.nodes]) or FakeTensorMode()
+    )
+
+
+def with_parts(
+    program: ExportedProgram, signature: ExportGraphSignature, constants: dict[str, Any]
+) -> ExportedProgram:
+    """Return a program of the same graph, with another signature and other constants."""
+    return program._update(program.graph_module, signature, constants=constants)
 
 
 def is_in_place(node: fx.Node) -> bool:

@@ -6,6 +6,7 @@ import importlib
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
@@ -26,6 +27,8 @@ _open_methods: weakref.WeakSet[Any] = weakref.WeakSet()
 class ExecuTorch(Backend):
     requires = ("executorch",)
     extra = "executorch"
+    precisions = ("fp32", "fp16", "int8")
+    int8_options = MappingProxyType({"weight_bits": 8})  # its kernels never sum in 16 bits
     setting_names = ("xnnpack",)
     bounded_axes = True
     builds_quickly = True
@@ -34,6 +37,11 @@ class ExecuTorch(Backend):
         super().validate(options, dynamic_axes)
         if not isinstance(given := options.settings.get("xnnpack", True), bool):
             raise ConfigError(f"backend_config.xnnpack must be True or False, not {given!r}.")
+        if not given and options.precision == "int8":
+            raise ConfigError(
+                "ExecuTorch's integer kernels are XNNPACK's. Leave backend_config.xnnpack on, or "
+                "use another precision."
+            )
 
     def warm_up(self) -> None:
         importlib.import_module("mmrewrite.torch_compat.executorch_runtime")
@@ -57,12 +65,12 @@ class ExecuTorch(Backend):
             suspended(),
             explaining("ExecuTorch failed", graph=program.graph_module, compiles=True),
         ):
-            edge = self._runnable_edge(program, options.settings.get("xnnpack", True))
+            edge = self._runnable_edge(*_prepared(program, options))
             with open(folder / name, "wb") as file:
                 edge.to_executorch().write_to_file(file)
         return Artifact([name])
 
-    def _runnable_edge(self, program: Any, xnnpack: bool) -> Any:
+    def _runnable_edge(self, program: Any, partitioners: list[Any]) -> Any:
         """An operator without a kernel may act on weights alone, as in resizing an embedding."""
         from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 
@@ -71,7 +79,7 @@ class ExecuTorch(Backend):
 
         for folds in (False, True):
             source = constant_prop_pass(program.run_decompositions({})) if folds else program
-            edge = _to_edge(source, xnnpack)
+            edge = _to_edge(source, partitioners)
             missing = operators_without_kernels(nodes_of(edge.exported_program().graph_module))
             if not missing:
                 return edge
@@ -89,13 +97,28 @@ class ExecuTorch(Backend):
         return one_call_at_a_time(torch_session(method, torch.device("cpu"), None))
 
 
-def _to_edge(program: Any, xnnpack: bool) -> Any:
+def _prepared(program: Any, options: BuildOptions) -> tuple[Any, list[Any]]:
+    """Return the program at the wanted precision, and what is to delegate its operators."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    from mmrewrite.backends.executorch import half, int8
+    from mmrewrite.backends.program_editing import with_contiguous_weights
+    from mmrewrite.backends.program_int8 import has_quantizers
+
+    program, partitioner = with_contiguous_weights(program), XnnpackPartitioner()
+    if has_quantizers(program):
+        program = int8.with_integer_layers(program)
+        int8.keep_others_in_float(partitioner)
+    elif options.precision == "fp16":
+        program = half.in_half(program)
+    return program, [partitioner] if options.settings.get("xnnpack", True) else []
+
+
+def _to_edge(program: Any, partitioners: list[Any]) -> Any:
     from executorch.exir import to_edge_transform_and_lower
 
     from mmrewrite.torch_compat.executorch_runtime import edge_config
 
-    partitioners = [XnnpackPartitioner()] if xnnpack else []
     return to_edge_transform_and_lower(
         program, partitioner=partitioners, compile_config=edge_config()
     )
