@@ -45,6 +45,7 @@ class Backend(Loader):
     bounded_axes: ClassVar[bool] = False  # each dynamic axis needs a largest size
     builds_quickly: ClassVar[bool] = False  # so a trial build can list the operators that it lacks
     keeps_onnx: ClassVar[bool] = True  # False if ONNX is only a step, and its opset of no concern
+    has_float64: ClassVar[bool] = True  # if not, a rule for a missing kernel computes in float32
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         """Raise `ConfigError` for what this backend can't do. Runs before any slow work."""
@@ -73,6 +74,14 @@ class Backend(Loader):
         With None, the backend gets every form that can be made, which may take longer.
         """
         return None
+
+    def has_kernel(self, operator: Any) -> bool:
+        """Say whether the runtime computes an overload, such as `aten.sort.default`, as it is.
+
+        A backend of the form "program" that overrides this gets the other calls decomposed, and
+        complex tensors as real ones. It is asked for `higher_order.scan` too.
+        """
+        return True
 
     @abstractmethod
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:

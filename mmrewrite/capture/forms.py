@@ -29,6 +29,7 @@ from mmrewrite.errors import ExportError
 from mmrewrite.onnx import exporter
 from mmrewrite.onnx.opsets.conversion import lower_opset
 from mmrewrite.rewriters.interception import apply_patch
+from mmrewrite.rewriters.operator_fallbacks import fallbacks_for, without_complex_tensors
 from mmrewrite.torch_compat.fx_nodes import nodes_of
 from mmrewrite.torch_compat.patches import TorchPatch
 
@@ -134,8 +135,10 @@ class _Steps:
 
 def _lowered(program: ExportedProgram, lowering: Lowering) -> ExportedProgram:
     """Apply the operator rules, and the graph rules that follow them."""
-    if not (lowering.decomposed_passes or nodes_of(program.graph_module, lowering.decompositions)):
+    table = {**lowering.decompositions, **fallbacks_for(program, lowering)}
+    if not (lowering.decomposed_passes or nodes_of(program.graph_module, table)):
         return program
     with explaining("An operator could not be decomposed", graph=program.graph_module):
-        program = program.run_decompositions(dict(lowering.decompositions))
+        program = program.run_decompositions(table)
+        program = without_complex_tensors(program) if lowering.kernels else program
         return run_passes(lowering.decomposed_passes, program)

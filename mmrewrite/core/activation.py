@@ -30,6 +30,14 @@ class Activation:
             registry.apply(bindings, self)
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """What the runtime of a backend that takes the program can compute."""
+
+    has: Callable[[Any], bool]  # whether it has an operator
+    has_float64: bool = True
+
+
 @dataclass
 class Lowering:
     """What the active rules add to one export, in the order in which it is used.
@@ -51,6 +59,8 @@ class Lowering:
     undo: ExitStack = field(default_factory=ExitStack)
     wanted_opset: int | None = None
     opset_node: Any = None  # the ONNX node that needs a higher opset than the wanted one
+    kernels: Kernels | None = None  # if a "program" backend lacks any
+    fallbacks: dict[Any, Callable[..., Any]] = field(default_factory=dict)  # for what it lacks
 
     def __enter__(self) -> Lowering:
         try:

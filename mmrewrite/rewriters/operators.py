@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ from mmrewrite.errors import RuleError, did_you_mean
 from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operator_capture import intercept_during_capture
-from mmrewrite.rewriters.operator_lowering import Chain
+from mmrewrite.rewriters.operator_lowering import Chain, Fallbacks
 from mmrewrite.torch_compat.fake_kernels import with_fake_composite, with_fake_kernels
 from mmrewrite.torch_compat.operators import COMPOSITE
 from mmrewrite.torch_compat.overloads import overload_names, overloads_of, split_name
@@ -52,6 +52,7 @@ class OperatorRegistry(Registry):
         when: Condition | None = None,
         numbers: Numbers = "both",
         shapes: Callable[..., Any] | bool = False,
+        fallback: bool = False,
         **options: Any,
     ) -> Callable[[Body], Body]:
         """Declare `rule(call, *arguments)`, which computes the operator from others, in torch.
@@ -59,7 +60,9 @@ class OperatorRegistry(Registry):
         `operator` is an operator, an overload, or names such as "cummax aten::sort.stable".
         The rule takes the calls for which `when(call)` holds and it doesn't return NotImplemented.
         With `shapes=True` it also gives the results' shapes while the model is captured.
+        With `fallback=True` it serves ONNX, and of other backends only those that lack the kernel.
         """
+        options["fallback"] = fallback
         return self._declare(operator, backend, "decomposition", when, numbers, shapes, options)
 
     def register_translation(
@@ -70,13 +73,16 @@ class OperatorRegistry(Registry):
         when: Condition | None = None,
         numbers: Numbers = "real",
         shapes: Callable[..., Any] | None = None,
+        fallback: bool = False,
         **options: Any,
     ) -> Callable[[Body], Body]:
         """Declare `rule(g, *arguments)`, which writes the operator in ONNX.
 
         The rule takes the calls for which `when(call)` holds. `shapes(*arguments)` returns empty
         tensors like the results, for an operator that PyTorch can't trace at dynamic sizes.
+        With `fallback=True` it also runs as a decomposition, where a backend lacks the kernel.
         """
+        options["fallback"] = fallback
         return self._declare(operator, backend, "translation", when, numbers, shapes, options)
 
     def register_capture(self, func_name: str, **options: Any) -> Callable[[Body], Body]:
@@ -122,12 +128,24 @@ class OperatorRegistry(Registry):
             return
         captures = [b for b in bindings if b.rule.options["form"] == "capture"]
         intercept_during_capture(captures, lowering)
-        chains = _chains([b for b in bindings if b.rule.options["form"] != "capture"], lowering)
+        rules = [b for b in bindings if b.rule.options["form"] != "capture"]
+        spare = []
+        if lowering.exporter == "program":
+            spare = [b for b in rules if b.rule.options["fallback"]]
+            rules = [
+                b
+                for b in rules
+                if b.rule.options["form"] == "decomposition" and not b.rule.options["fallback"]
+            ]
+        chains, fallbacks = _chains(rules, lowering), _fallbacks(spare, lowering)
         lowering.decompositions.update(chains)
+        lowering.fallbacks.update(fallbacks)
         lowering.undo.enter_context(one_at_a_time())
-        kernels = {op: chain.shapes for op, chain in chains.items() if chain.has_shapes}
+        has = lowering.kernels.has if lowering.kernels else None
+        lacking = {op: c for op, c in fallbacks.items() if c.has_shapes and has and not has(op)}
+        kernels = {op: c.shapes for op, c in (lacking | chains).items() if c.has_shapes}
         _use_fake_kernels(kernels, lowering.undo)
-        if lowering.exporter == "dynamo" and _LINALG_CHECK in chains:
+        if _LINALG_CHECK in (chains if lowering.exporter == "dynamo" else fallbacks):
             apply_patch(lowering.undo, TorchPatch.LINALG_CHECKS, _sparing_linalg_checks)
 
 
@@ -175,20 +193,31 @@ def _precedence(binding: Binding) -> tuple[int, bool, bool]:
 
 
 def _chains(bindings: Sequence[Binding], lowering: Lowering) -> dict[Any, Chain]:
+    taken = {*lowering.translations, *lowering.decompositions}
+    return {op: Chain(op, found, lowering) for op, found in _rivals(bindings, taken).items()}
+
+
+def _fallbacks(bindings: Sequence[Binding], lowering: Lowering) -> dict[Any, Chain]:
+    if lowering.kernels is None:
+        for binding in bindings:
+            binding.record.set_aside("skipped", "it is for a backend that lacks the kernel")
+        return {}
+    return {op: Fallbacks(op, found, lowering) for op, found in _rivals(bindings, ()).items()}
+
+
+def _rivals(bindings: Sequence[Binding], taken: Container[Any]) -> dict[Any, list[Binding]]:
     """List for each overload the rules that may take its calls, in the order of asking."""
     rivals: dict[Any, list[Binding]] = defaultdict(list)
     for binding in sorted(bindings, key=_precedence):
         rule, _, record = binding
-        if rule.options["form"] == "translation" and lowering.exporter != "dynamo":
-            continue
         for op in overloads_of_rule(rule):
-            if op in lowering.translations or op in lowering.decompositions:
+            if op in taken:
                 _shadow(record, f"a symbolic rule lowers {op}")
                 continue
             if rivals[op] and tier_of(rivals[op][0].rule) > tier_of(rule):
                 _shadow(record, f"{rivals[op][0].rule.name} is asked first for {op}")
             rivals[op].append(binding)
-    return {op: Chain(op, found, lowering.activation) for op, found in rivals.items()}
+    return rivals
 
 
 def _shadow(record: Any, reason: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,9 +41,34 @@ def edge_config() -> Any:
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
+def has_kernel(operator: Any) -> bool:
+    """Whether the converter keeps an operator, and the runtime's registry has it."""
+    from executorch.exir.operator.convert import to_out_variant
+
+    from mmrewrite.torch_compat.decomposing import core_decompositions
+
+    if not hasattr(operator, "overloadpacket"):
+        return operator.name() in ("cond", "map_impl", "scan")
+    if operator in core_decompositions():
+        return False
+    name, _, overload = operator.name().partition(".")
+    if operator.is_view:  # the converter makes a copy of each
+        copy = getattr(torch.ops.aten, f"{operator.overloadpacket.__name__}_copy", None)
+        operator = getattr(copy, overload or "default", operator)
+    try:
+        return to_out_variant(operator)[0].name() in _operator_names()
+    except (AssertionError, RuntimeError):  # it has no variant that writes to a given tensor
+        return name in _operator_names()
+
+
+@functools.cache
+def _operator_names() -> frozenset[str]:
+    return frozenset(_native._get_operator_names())
+
+
 def operators_without_kernels(nodes: Iterable[Any]) -> list[tuple[str, Any]]:
     """Return the operator's name and the node, for each node that the runtime can't run."""
-    known = {name.partition(".")[0] for name in _native._get_operator_names()}
+    known = {name.partition(".")[0] for name in _operator_names()}
     named = [(node.target._schema.name, node) for node in nodes if hasattr(node.target, "_schema")]
     return [
         (name, node)

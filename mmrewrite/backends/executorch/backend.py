@@ -49,6 +49,11 @@ class ExecuTorch(Backend):
     def form(self, signature: Signature) -> str:
         return "program"
 
+    def has_kernel(self, operator: Any) -> bool:
+        from mmrewrite.torch_compat.executorch_runtime import has_kernel
+
+        return has_kernel(operator)
+
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.capture.refusals import explaining
         from mmrewrite.rewriters.interception import suspended

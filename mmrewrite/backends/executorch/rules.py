@@ -9,10 +9,11 @@ from torch.fx import Node
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.rewriters.operator_call import OperatorCall
-from mmrewrite.rules.operators.common import aten, decomposition, known
+from mmrewrite.rules.operators.common import aten, decomposition
+from mmrewrite.torch_compat.layouts import stride_order
 
 
-@decomposition("empty_like.default", backend="executorch", ir=None)
+@decomposition("empty_like.default", backend="executorch", fallback=False)
 def empty_as_zeros(call: OperatorCall, x: torch.Tensor, **options: Any) -> torch.Tensor:
     """It would become `empty_permuted`, which has no kernel."""
     return torch.zeros_like(x, **options)
@@ -28,13 +29,11 @@ def _is_viewed(node: Node) -> bool:
 
 
 def _copied_in_order(node: Node) -> None:
-    strides, users = node.meta["val"].stride(), list(node.users)
-    axes = range(len(strides))
-    order = sorted(axes, key=lambda a: sum(known(strides[b] > strides[a]) for b in axes))
+    order, users = stride_order(node.meta["val"]), list(node.users)
     steps: Any = (
         (aten.permute.default, (order,), {}),
         (aten.clone.default, (), {"memory_format": torch.contiguous_format}),
-        (aten.permute.default, ([order.index(axis) for axis in axes],), {}),
+        (aten.permute.default, ([order.index(axis) for axis in range(len(order))],), {}),
     )
     last = node
     for op, args, kwargs in steps:

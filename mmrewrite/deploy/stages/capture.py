@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from mmrewrite.backends.base import Backend
 from mmrewrite.capture.flat_model import ModelCall
 from mmrewrite.capture.forms import FORMS, ONNX, RAW_PROGRAM, TORCHSCRIPT, capture_as
 from mmrewrite.capture.signature import to_file
 from mmrewrite.capture.state.layout import Unforeseen
-from mmrewrite.core.activation import Activation, Lowering
+from mmrewrite.core.activation import Activation, Kernels, Lowering
 from mmrewrite.core.catalog import BACKENDS
 from mmrewrite.core.rule import Definition
 from mmrewrite.deploy.records import CapturedFunction, PreparedFunction
@@ -91,7 +92,10 @@ def capture(
 def _lowering(activation: Activation, function: PreparedFunction, is_onnx: bool) -> Lowering:
     wanted = function.request.config.ir.opset_version or DEFAULT_OPSET
     if not is_onnx:
-        return Lowering(activation, "program")
+        backend = function.backend
+        has_all = type(backend).has_kernel is Backend.has_kernel
+        kernels = None if has_all else Kernels(backend.has_kernel, backend.has_float64)
+        return Lowering(activation, "program", kernels=kernels)
     if function.request.traces:
         return Lowering(activation, "torchscript", wanted)
     if wanted < LOWEST_OPSET and not function.backend.keeps_onnx:

@@ -27,6 +27,22 @@ def rows_by_expert(g: Builder, x: Value, weights: Value, ends: Value) -> Value:
     return cat(parts).pad(0, 0, x.size(0) - start)
 
 
+@OPERATOR_REWRITERS.register_decomposition(
+    "transformers::grouped_mm_fallback aten::_grouped_mm",
+    ir="program",
+    fallback=True,
+    when=lambda call: call.input.ndim == 2 and call.args[1].ndim == 3,
+)
+def every_expert_on_all_rows(call: Any, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """The same without sizes that depend on data."""
+    call.note("Every expert runs on every routed token, so the work grows with their number.")
+    rows = torch.arange(x.shape[0], device=x.device)[:, None]
+    result = x.new_zeros(x.shape[0], weights.shape[2])
+    for expert in reversed(range(weights.shape[0])):
+        result = torch.where(rows < ends[expert], x @ weights[expert], result)
+    return result
+
+
 @replaces(
     "transformers.models.switch_transformers.modeling_switch_transformers"
     ".SwitchTransformersExperts.forward",

@@ -60,8 +60,20 @@ class Builder:
         dtypes = dtype if isinstance(dtype, Sequence) else [dtype]
         ranks = ndim if isinstance(ndim, Sequence) else [ndim] * len(dtypes)
         outputs = [self.fresh(*pair) for pair in zip(dtypes, ranks, strict=True)]
+        given = {name: value for name, value in attributes.items() if value is not None}
+        self._add(op_type, inputs, outputs, given, version)
+        return outputs if isinstance(dtype, Sequence) else outputs[0]
+
+    def _add(
+        self,
+        op_type: str,
+        inputs: Sequence[Value | None],
+        outputs: list[Value],
+        attributes: dict[str, Any],
+        version: int,
+    ) -> None:
         domain, _, op_type = op_type.rpartition("::")
-        given = {name: self._attribute(v) for name, v in attributes.items() if v is not None}
+        given = {name: self._attribute(value) for name, value in attributes.items()}
         self.nodes.append(
             ir.Node(
                 domain,
@@ -72,7 +84,6 @@ class Builder:
                 version=1 if domain and version == BASE_OPSET else version,
             )
         )
-        return outputs if isinstance(dtype, Sequence) else outputs[0]
 
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -119,10 +130,15 @@ class Builder:
         nodes: list[ir.Node] = []
         with self.adding_to(nodes):
             outputs = [self.op("Identity", value) for value in body(*inputs)]
+        return self._graph(inputs, outputs, nodes), outputs
+
+    def _graph(
+        self, inputs: Sequence[Value], outputs: list[Value], nodes: list[ir.Node]
+    ) -> ir.Graph:
         for value in (*inputs, *outputs):
             value.onnx.shape = ir.Shape(value.dims)
         ends = ([value.onnx for value in values] for values in (inputs, outputs))
-        return ir.Graph(*ends, nodes=nodes, name=next(self._names)), outputs
+        return ir.Graph(*ends, nodes=nodes, name=next(self._names))
 
     def stock(self, *args: Any, op: Any = None, **kwargs: Any) -> Any:
         """Translate a call of `op`, by default the rule's own operator, as PyTorch would."""

@@ -11,8 +11,12 @@ from mmrewrite.onnx.builder import Size, Value, arange, constant, where
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operators import OPERATOR_REWRITERS
 
-translation = functools.partial(OPERATOR_REWRITERS.register_translation, ir="onnx")
-decomposition = functools.partial(OPERATOR_REWRITERS.register_decomposition, ir="onnx")
+# These serve ONNX, and any other backend that lacks the kernel.
+translation = functools.partial(OPERATOR_REWRITERS.register_translation, fallback=True)
+decomposition = functools.partial(OPERATOR_REWRITERS.register_decomposition, fallback=True)
+# These serve only the latter, for calls that ONNX has an operator for.
+translation_elsewhere = functools.partial(translation, ir="program")
+decomposition_elsewhere = functools.partial(decomposition, ir="program")
 capture = OPERATOR_REWRITERS.register_capture
 
 aten = torch.ops.aten

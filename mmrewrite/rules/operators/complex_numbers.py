@@ -13,14 +13,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from mmrewrite.onnx.builder import Builder, Value, constant, stack, where
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.arithmetic import angle_of, is_negative, length_of, with_sign
-from mmrewrite.rules.operators.common import aten, translation
+from mmrewrite.rules.operators.common import aten, decomposition_elsewhere, translation
 from mmrewrite.rules.operators.layout import spelt_out
+from mmrewrite.torch_compat.layouts import as_complex
 
 complex_translation = functools.partial(translation, numbers="complex")
+# For what ONNX's stock exporter translates itself.
+complex_elsewhere = functools.partial(complex_translation, ir="program")
 
 
 @dataclass
@@ -118,6 +122,45 @@ def complex_function(g: Builder, z: Value) -> Value:
     return result.packed() if isinstance(result, Complex) else result
 
 
+@complex_elsewhere("abs.default _conj")
+def modulus_or_conjugate(g: Builder, x: Value) -> Value:
+    z = Complex.of(x)
+    return z.abs() if g.call.op is aten.abs.default else Complex(z.re, -z.im).packed()
+
+
+@decomposition_elsewhere("complex polar")
+def complex_from_parts(call: OperatorCall, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    parts = (a * b.cos(), a * b.sin()) if call.op is aten.polar.default else (a, b)
+    return torch.view_as_complex(torch.stack(torch.broadcast_tensors(*parts), -1))
+
+
+def _has_one_dtype(call: OperatorCall) -> bool:
+    tensors = call.tensors if call.op is aten.cat.default else [call.input]
+    return len({x.dtype for x in tensors}) == 1 and bool(call.arguments.get("dims", True))
+
+
+@decomposition_elsewhere(
+    "view.default _unsafe_view permute transpose.int slice.Tensor narrow.default squeeze.dim "
+    "squeeze.dims flip roll cat.default clone neg.default",
+    numbers="complex",
+    when=_has_one_dtype,
+)
+def move_pairs(call: OperatorCall, x: Any, *_: Any, **__: Any) -> torch.Tensor:
+    """The same operator on the pairs, with its axes counted from the front."""
+    rank = max(x[0].ndim if isinstance(x, (list, tuple)) else x.ndim, 1)
+    pairs = tree_map(torch.view_as_real, x)
+    if "size" in call.arguments:
+        return as_complex(pairs.reshape(*call.size, 2))
+    given = {
+        name: tree_map(lambda axis: axis % rank, value) if name.startswith("dim") else value
+        for name, value in list(call.arguments.items())[1:]
+        if name != "memory_format"
+    }
+    if call.op is aten.permute.default:
+        given["dims"] = [*given["dims"], rank]
+    return as_complex(call.op(pairs, *given.values()))
+
+
 @translation("_neg_view", numbers="both")
 def negated_view(g: Builder, x: Value) -> Value:
     """The imaginary part of a conjugate is a view with a pending minus sign."""
@@ -135,6 +178,7 @@ def _is_mixed(call: OperatorCall) -> bool:
 @complex_translation(
     "mul.Tensor mul.Scalar add.Tensor add.Scalar sub.Tensor sub.Scalar", when=_is_mixed
 )
+@complex_elsewhere("mul.Tensor mul.Scalar add.Tensor add.Scalar sub.Tensor sub.Scalar")
 @complex_translation("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar rsub")
 def complex_arithmetic(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Value:
     name = g.call.op.overloadpacket.__name__
@@ -213,6 +257,7 @@ def _part(value: Any, name: str, part: str, dtype: torch.dtype) -> Any:
 @complex_translation(
     "sum.default sum.dim_IntList mean.default mean.dim", when=lambda c: not c.arguments.get("dim")
 )
+@complex_elsewhere("sum.dim_IntList mean.dim roll flip index_add index_copy")
 def each_part(g: Builder, *args: Any, **kwargs: Any) -> Any:
     parts = []
     for part in ("re", "im"):

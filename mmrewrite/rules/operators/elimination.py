@@ -23,7 +23,13 @@ from mmrewrite.onnx.builder import (
     where,
 )
 from mmrewrite.rewriters.operator_call import OperatorCall
-from mmrewrite.rules.operators.common import NAN, aten, decomposition, translation
+from mmrewrite.rules.operators.common import (
+    NAN,
+    aten,
+    decomposition,
+    translation,
+    translation_elsewhere,
+)
 from mmrewrite.rules.operators.matrices import (
     batched,
     diagonal_of,
@@ -210,6 +216,7 @@ def signed_log_determinant(g: Builder, a: Value) -> Any:
 
 @translation("logdet")
 @translation("linalg_det det", when=lambda call: call.input.dtype is torch.float64)
+@translation_elsewhere("linalg_det det")
 def determinant_by_lu(g: Builder, a: Value) -> Value:
     """Stock's log(det(a)) overflows from about 100 rows on, and Det is for float32 only."""
     sign, log, _ = _determinant(a)

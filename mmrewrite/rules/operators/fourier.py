@@ -34,7 +34,7 @@ def _both_halves(z: Value, dim: int, n: Size) -> Value:
     return cat([z.slice(dim, 0, n // 2 + 1), mirrored], dim)
 
 
-@translation("_fft_c2r", when=is_dynamic, numbers="complex")
+@translation("_fft_c2r", when=is_dynamic, numbers="complex", ir="onnx")
 def inverse_real_transform(g: Builder, z: Value, dims: list[int], scaling: int, n: Size) -> Value:
     """Stock's one-sided inverse DFT gets the wrong length when that is dynamic."""
     count = constant(math.prod([n, *(z.size(dim) for dim in dims[:-1])]), z.dtype)

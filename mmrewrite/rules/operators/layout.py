@@ -118,7 +118,7 @@ def einsum_broadcast(g: Builder, equation: str, operands: Sequence[Value], **_: 
     return g.op("Einsum", *operands, equation=spelt_out(equation, operands), ndim=g.results[0].ndim)
 
 
-@translation("polar complex", when=lambda call: not same_shape(*call.args))
+@translation("polar complex", when=lambda call: not same_shape(*call.args), ir="onnx")
 def join_broadcast(g: Builder, a: Value, b: Value) -> Value:
     joined = g.stock(a.expand_as(b), b.expand_as(a))
     return joined.shaped([None] * (joined.ndim + 1))

@@ -16,12 +16,15 @@ from mmrewrite.rules.operators.common import (
     aten,
     bit_length,
     clamp,
+    decomposition_elsewhere,
     is_dynamic,
     is_float,
+    known,
     may_be_empty,
     positions,
     static,
     translation,
+    translation_elsewhere,
 )
 from mmrewrite.rules.operators.scans import last_marked
 
@@ -31,7 +34,23 @@ def _picked(values: Value, index: Value, place: Value, dim: int, keepdim: bool) 
     return picked if keepdim else [value.squeeze(dim) for value in picked]
 
 
-@translation("sort.stable")
+@decomposition_elsewhere("sort.default sort.stable")
+def sort_by_topk(
+    call: OperatorCall, x: torch.Tensor, dim: int = -1, descending: bool = False, **_: Any
+) -> Any:
+    """`topk` leaves the order of ties open, so a second one orders by rank and then by position."""
+    if not x.ndim or known(x.shape[dim] < 2):
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    rows, n = x.movedim(dim, -1), x.shape[dim]
+    keys = rows.int() if x.dtype is torch.bool else rows
+    keys, index = keys.topk(n, largest=descending)
+    before = keys.index_select(-1, (torch.arange(n, device=x.device) - 1).clamp(min=0))
+    is_new = (keys != before) & ((keys == keys) | (before == before))
+    index = (is_new.long().cumsum(-1) * n + index).topk(n, largest=False).values % n
+    return rows.gather(-1, index).movedim(-1, dim), index.movedim(-1, dim)
+
+
+@translation("sort.stable", ir="onnx")
 @translation("sort.default", "onnxruntime", when=is_float)
 def stable_sort(g: Builder, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
     return sort(at_least_1d(x), dim, descending)
@@ -125,6 +144,7 @@ def search_sorted(
     when=is_dynamic,
     shapes=lambda x, edges, out_int32, **_: _places(x, edges, out_int32),
 )
+@translation_elsewhere("bucketize")
 def bucket_of(g: Builder, x: Any, edges: Value, right: bool, **_: Any) -> Value:
     return search(edges, _operand(x, edges), right)
 
@@ -156,6 +176,7 @@ def _quantile_shapes(x: torch.Tensor, q: Any, dim: Any, keepdim: bool, **_: Any)
 
 
 @translation("quantile nanquantile", when=is_dynamic, shapes=_quantile_shapes)
+@translation_elsewhere("quantile nanquantile")
 def quantiles(g: Builder, x: Value, q: Any, dim: Any, keepdim: bool, interpolation: str) -> Value:
     """Interpolate in the sorted values at rank q (n - 1). PyTorch's own tracing fixes n."""
     q = constant(q, x.dtype)

@@ -18,7 +18,15 @@ from mmrewrite.onnx.builder import (
     where,
 )
 from mmrewrite.rewriters.operator_call import OperatorCall
-from mmrewrite.rules.operators.common import along, capture, per_axis, static, translation
+from mmrewrite.rules.operators.common import (
+    along,
+    aten,
+    capture,
+    decomposition_elsewhere,
+    per_axis,
+    static,
+    translation,
+)
 from mmrewrite.rules.operators.reductions import extreme
 from mmrewrite.torch_compat.fake_kernels import is_traced
 
@@ -153,3 +161,39 @@ def mean_by_divisor(
             scale = scale / along(covered.to(x.dtype), dim, x.ndim)
     x = g.op("AveragePool", x, kernel_shape=kernel, strides=stride) * scale
     return x.squeeze(0) if unbatched else x
+
+
+@decomposition_elsewhere("avg_pool3d")
+def mean_by_planes(
+    call: OperatorCall, x: torch.Tensor, kernel: Any, stride: Any, padding: Any, *rest: Any
+) -> torch.Tensor:
+    """Pool each plane, and then along the depth."""
+    settings = [per_axis(values, 3) for values in (kernel, stride or kernel, padding)]
+    planes = aten.avg_pool2d(x.flatten(0, -3)[None], *(each[1:] for each in settings), *rest)
+    columns = planes.reshape(1, -1, x.shape[-3], math.prod(planes.shape[-2:]))
+    along_depth = ([each[0], across] for each, across in zip(settings, (1, 1, 0), strict=True))
+    pooled = aten.avg_pool2d(columns, *along_depth, *rest[:2], rest[2] and 1)
+    return pooled.reshape(*x.shape[:-3], pooled.shape[-2], *planes.shape[-2:])
+
+
+@decomposition_elsewhere("max_pool3d_with_indices")
+def maximum_by_planes(
+    call: OperatorCall,
+    x: torch.Tensor,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pool each plane, and then along the depth."""
+    pool = aten.max_pool2d_with_indices
+    settings = [per_axis(values, 3) for values in (kernel, stride or kernel, padding, dilation)]
+    planes, within = pool(x.flatten(0, -3)[None], *(each[1:] for each in settings), ceil_mode)
+    area = math.prod(planes.shape[-2:])
+    along_depth = ([each[0], across] for each, across in zip(settings, (1, 1, 0, 1), strict=True))
+    pooled, best = pool(planes.reshape(1, -1, x.shape[-3], area), *along_depth, ceil_mode)
+    within = within.reshape(1, -1, x.shape[-3] * area).gather(2, best.flatten(2))
+    index = best.flatten(2) // area * math.prod(x.shape[-2:]) + within
+    shape = (*x.shape[:-3], pooled.shape[-2], *planes.shape[-2:])
+    return pooled.reshape(shape), index.reshape(shape)

@@ -30,6 +30,7 @@ from mmrewrite.rules.operators.common import (
     per_axis,
     static,
     translation,
+    translation_elsewhere,
 )
 from mmrewrite.torch_compat.fake_kernels import is_traced
 
@@ -134,6 +135,7 @@ def _needs_own_taps(call: OperatorCall) -> bool:
     "_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default",
     when=_needs_own_taps,
 )
+@translation_elsewhere("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default")
 def resample(g: Builder, x: Value, *args: Any) -> Value:
     """Gather and weigh the inputs of each output, one axis at a time, by PyTorch's formulas."""
     name, arguments = g.call.op.name(), dict(zip(g.call.arguments, (x, *args), strict=True))

@@ -26,16 +26,20 @@ from mmrewrite.rules.operators.common import (
     along,
     at_least_1d,
     decomposition,
+    decomposition_elsewhere,
     is_dynamic,
     same_shape,
     translation,
+    translation_elsewhere,
 )
 from mmrewrite.rules.operators.counting import repeated_positions
+from mmrewrite.torch_compat.decomposing import largest_size
 
 _MODES = {
     "sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul",
     "amax": "max", "max": "max", "amin": "min", "min": "min", "none": "none",
 }  # fmt: skip
+_COMBINE = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}
 
 
 def _neutral(mode: str, dtype: torch.dtype) -> Any:
@@ -83,9 +87,41 @@ def _is_beyond_stock(call: OperatorCall) -> bool:
     return call.reduce == "mean" or extreme or _is_irregular(call)
 
 
+def _is_plain_reduction(call: OperatorCall) -> bool:
+    return call.include_self and call.reduce in _COMBINE and not _is_irregular(call)
+
+
+@decomposition_elsewhere("scatter_reduce.two", when=_is_plain_reduction)
+def reduce_sorted_runs(
+    call: OperatorCall,
+    x: torch.Tensor,
+    dim: int,
+    index: torch.Tensor,
+    source: torch.Tensor,
+    reduce: str,
+) -> Any:
+    """Sort by index, combine each run in log n passes, and write only the last of each run."""
+    most, n, combine = largest_size(index.shape[dim]), index.shape[dim], _COMBINE[reduce]
+    if most is None:
+        return NotImplemented
+    x, source = x.movedim(dim, -1), source.movedim(dim, -1)
+    index, order = index.movedim(dim, -1).sort()
+    source, places = source.gather(-1, order), torch.arange(n, device=x.device)
+    for step in range(max(most - 1, 0).bit_length()):
+        earlier = (places - 2**step).clamp(min=0)
+        joins = (index.index_select(-1, earlier) == index) & (places >= 2**step)
+        source = torch.where(joins, combine(source, source.index_select(-1, earlier)), source)
+    is_last = index != torch.constant_pad_nd(index, [0, 1], -1)[..., 1:]
+    source = combine(source, x.gather(-1, index))
+    spare = torch.constant_pad_nd(x, [0, 1])
+    spare = spare.scatter(-1, torch.where(is_last, index, x.shape[-1]), source)
+    return spare[..., :-1].movedim(-1, dim)
+
+
+@translation_elsewhere("scatter_reduce.two")
 @translation("scatter.reduce scatter.value_reduce")
 @translation("scatter.src scatter.value scatter_add", when=_is_irregular)
-@translation("scatter_reduce.two", when=_is_beyond_stock)
+@translation("scatter_reduce.two", when=_is_beyond_stock, ir="onnx")
 def scatter_any(
     g: Builder,
     x: Value,

@@ -52,7 +52,7 @@ def _pack(g: Builder, padded: Value, present: Value) -> Value:
     return g.op("Compress", padded.flatten(0, 1), present.flatten(), axis=0)
 
 
-@translation("_pack_padded_sequence", shapes=_packed_shapes)
+@translation("_pack_padded_sequence", shapes=_packed_shapes, ir="onnx")
 def pack_by_mask(g: Builder, x: Value, lengths: Value, batch_first: bool) -> Any:
     longest = lengths.amax()
     present = arange(longest).unsqueeze(-1) < lengths
@@ -135,6 +135,7 @@ def _is_plain(call: OperatorCall) -> bool:
     " ".join(f"{name}.data" for name in _CELLS),
     when=_is_plain,
     shapes=lambda x, _, hidden, *rest: _recurrent_shapes(x, hidden, rest[-1]),
+    ir="onnx",
 )
 def recur_packed(g: Builder, data: Value, counts: Value, hidden: Any, weights: Any, *_: Any) -> Any:
     """Unpack, give ONNX's layer the lengths, and pack again."""
@@ -149,6 +150,7 @@ def recur_packed(g: Builder, data: Value, counts: Value, hidden: Any, weights: A
     " ".join(f"{name}.input" for name in _CELLS),
     when=lambda call: _is_plain(call) and not static(call.input.shape[int(call.batch_first)]),
     shapes=lambda x, hidden, *rest: _recurrent_shapes(x, hidden, rest[-2]),
+    ir="onnx",
 )
 def recur_any_length(g: Builder, x: Value, hidden: Any, weights: Any, *_: Any) -> Any:
     """Stock unrolls a plain RNN over the example's length, and after an `item()` the others too."""
@@ -190,6 +192,7 @@ def _projected_pass(x: Value, h: Value, c: Value, weights: Sequence[Value]) -> l
     "lstm.input",
     when=lambda call: not _is_plain(call) and not (call.train and call.dropout),
     shapes=lambda x, hidden, *rest: _recurrent_shapes(x, hidden, rest[-2]),
+    ir="onnx",
 )
 def lstm_with_projection(g: Builder, x: Value, hidden: Any, weights: Any, *_: Any) -> Any:
     """ONNX's LSTM has no projection, and stock leaves it out. This is a Loop over time."""

@@ -52,7 +52,7 @@ def _own_channels(x: torch.Tensor, rois: torch.Tensor, rows: int, cols: int) -> 
     return channels.view(1, -1, rows, cols).expand(rois.shape[0], -1, -1, -1)
 
 
-@OPERATOR_REWRITERS.register_decomposition("torchvision::ps_roi_align", ir="onnx", shapes=True)
+@OPERATOR_REWRITERS.register_decomposition("torchvision::ps_roi_align", fallback=True, shapes=True)
 def ps_roi_align_by_roi_align(
     call: Any, x: torch.Tensor, rois: torch.Tensor, scale: float, rows: int, cols: int, samples: int
 ) -> Any:
@@ -74,7 +74,7 @@ def _bin_edges(ends: torch.Tensor, bins: int, side: Any) -> tuple[torch.Tensor, 
     return low.long().clamp(0, side - 1), high.long().clamp(0, side - 1)
 
 
-@OPERATOR_REWRITERS.register_decomposition("torchvision::ps_roi_pool", ir="onnx", shapes=True)
+@OPERATOR_REWRITERS.register_decomposition("torchvision::ps_roi_pool", fallback=True, shapes=True)
 def ps_roi_pool_by_sums(
     call: Any, x: torch.Tensor, rois: torch.Tensor, scale: float, rows: int, cols: int
 ) -> Any:
