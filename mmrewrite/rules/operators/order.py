@@ -50,6 +50,14 @@ def sort_by_topk(
     return rows.gather(-1, index).movedim(-1, dim), index.movedim(-1, dim)
 
 
+@decomposition_elsewhere("topk")
+def topk_by_sort(
+    call: OperatorCall, x: torch.Tensor, k: int, dim: int, largest: bool, _: bool
+) -> Any:
+    ordered = x.sort(dim, descending=largest)
+    return tuple(each.narrow(dim, 0, k) if x.ndim else each for each in ordered)
+
+
 @translation("sort.stable", ir="onnx")
 @translation("sort.default", "onnxruntime", when=is_float)
 def stable_sort(g: Builder, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:

@@ -158,6 +158,15 @@ def test_regions_and_deformable_convolution(lowered):
     assert_runnable(lowered(model, *examples)[0])
 
 
+def test_topk_where_there_is_only_sort(lowered):
+    class Sorting(Small):
+        def has_kernel(self, operator):
+            return operator is not aten.topk.default
+
+    _, rules = lowered(lambda x: x.topk(2, 0, largest=False), randn(4, 3), backend=Sorting)
+    assert rules["topk_by_sort"].calls == 1
+
+
 def test_what_the_converter_can_decompose_stays_whole(lowered):
     def model(x):
         return F.silu(F.linear(x, x)).hypot(x).argsort()

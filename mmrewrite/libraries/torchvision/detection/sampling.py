@@ -31,7 +31,7 @@ def _taps(starts: Tensor, width: Tensor, samples: int, side: int) -> tuple[Tenso
 
 
 def _weights(starts: Tensor, width: Tensor, side: int) -> Tensor:
-    """Return each pixel's share of each bin, as [region, bin, pixel], at a sample for each pixel."""
+    """Return each pixel's share of each bin, as [region, bin, pixel], with adaptive sampling."""
     count = width.ceil()[..., None, None]
     gap = (width[..., None, None] / count.clamp(min=1)).clamp(min=1e-6)
     pixel = torch.arange(side, device=starts.device)[:, None]
