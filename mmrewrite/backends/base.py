@@ -46,6 +46,7 @@ class Backend(Loader):
     builds_quickly: ClassVar[bool] = False  # so a trial build can list the operators that it lacks
     keeps_onnx: ClassVar[bool] = True  # False if ONNX is only a step, and its opset of no concern
     has_float64: ClassVar[bool] = True  # if not, a rule for a missing kernel computes in float32
+    folds_weights: ClassVar[bool] = False  # it needs no kernel for a call on weights alone
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         """Raise `ConfigError` for what this backend can't do. Runs before any slow work."""

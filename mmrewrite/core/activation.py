@@ -36,6 +36,7 @@ class Kernels:
 
     has: Callable[[Any], bool]  # whether it has an operator
     has_float64: bool = True
+    folds_weights: bool = False
 
 
 @dataclass

@@ -28,6 +28,7 @@ from mmrewrite.torch_compat.decomposing import (
 )
 from mmrewrite.torch_compat.fake_kernels import is_recording
 from mmrewrite.torch_compat.fx_nodes import nodes_of
+from mmrewrite.torch_compat.operators import written_arguments
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -46,13 +47,26 @@ def fallbacks_for(program: ExportedProgram, lowering: Lowering) -> dict[Any, Fun
         return {}
     kernels = _Kernels(lowering)
     nodes = [n for n in nodes_of(program.graph_module) if isinstance(n.target, OpOverload)]
-    lacking = {functional_variant(node.target) for node in nodes if kernels.lack(node)}
-    if not lacking:
+    lacking = {node for node in nodes if kernels.lack(node)}
+    if not lacking or (lowering.kernels.folds_weights and lacking <= _constant_calls(program)):
         return {}
-    whole = {functional_variant(node.target) for node in nodes} - lacking
+    whole = {functional_variant(node.target) for node in nodes}
+    whole -= {functional_variant(node.target) for node in lacking}
     operators = {*core_decompositions(), *further_decompositions(), *lowering.fallbacks} - whole
     operators |= {op for op in lowering.fallbacks if op not in core_decompositions()}
     return {op: functools.partial(kernels.decompose, op) for op in operators}
+
+
+def _constant_calls(program: ExportedProgram) -> set[torch.fx.Node]:
+    """Return the nodes that depend on no input."""
+    found: set[torch.fx.Node] = set()
+    inputs = set(program.graph_signature.user_inputs)
+    for node in program.graph.nodes:
+        if node.name not in inputs and found.issuperset(node.all_input_nodes):
+            found.add(node)
+        elif not found.isdisjoint(written_arguments(node.target, node.args, node.kwargs)):
+            return set()  # the write may reach any of them, through a view
+    return found
 
 
 class _Kernels:
@@ -65,7 +79,7 @@ class _Kernels:
 
     def _runs(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
         """Quantizers are the backend's to find, and no runtime is trusted with complex numbers."""
-        if op is _AS_REAL or op.namespace in ("prim", "quantized_decomposed"):
+        if op is _AS_REAL or op.namespace == "prim" or "quantize" in op.name():
             return True
         if not any("Tensor" in str(result.type) for result in op._schema.returns):
             return op not in self._lowering.fallbacks or self._has(op)

@@ -32,6 +32,7 @@ class ExecuTorch(Backend):
     setting_names = ("xnnpack",)
     bounded_axes = True
     builds_quickly = True
+    folds_weights = True
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
         super().validate(options, dynamic_axes)

@@ -94,8 +94,8 @@ def _lowering(activation: Activation, function: PreparedFunction, is_onnx: bool)
     if not is_onnx:
         backend = function.backend
         has_all = type(backend).has_kernel is Backend.has_kernel
-        kernels = None if has_all else Kernels(backend.has_kernel, backend.has_float64)
-        return Lowering(activation, "program", kernels=kernels)
+        kernels = Kernels(backend.has_kernel, backend.has_float64, backend.folds_weights)
+        return Lowering(activation, "program", kernels=None if has_all else kernels)
     if function.request.traces:
         return Lowering(activation, "torchscript", wanted)
     if wanted < LOWEST_OPSET and not function.backend.keeps_onnx:
