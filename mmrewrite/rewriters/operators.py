@@ -128,15 +128,13 @@ class OperatorRegistry(Registry):
             return
         captures = [b for b in bindings if b.rule.options["form"] == "capture"]
         intercept_during_capture(captures, lowering)
-        rules = [b for b in bindings if b.rule.options["form"] != "capture"]
+        is_onnx = lowering.exporter == "dynamo"
+        forms = ("decomposition", "translation") if is_onnx else ("decomposition",)
+        rules = [b for b in bindings if b.rule.options["form"] in forms]
         spare = []
-        if lowering.exporter == "program":
-            spare = [b for b in rules if b.rule.options["fallback"]]
-            rules = [
-                b
-                for b in rules
-                if b.rule.options["form"] == "decomposition" and not b.rule.options["fallback"]
-            ]
+        if not (is_onnx and lowering.activation.env.ir == "onnx"):
+            spare = [b for b in bindings if b.rule.options.get("fallback")]
+            rules = [b for b in rules if not b.rule.options["fallback"]]
         chains, fallbacks = _chains(rules, lowering), _fallbacks(spare, lowering)
         lowering.decompositions.update(chains)
         lowering.fallbacks.update(fallbacks)
@@ -145,7 +143,7 @@ class OperatorRegistry(Registry):
         lacking = {op: c for op, c in fallbacks.items() if c.has_shapes and has and not has(op)}
         kernels = {op: c.shapes for op, c in (lacking | chains).items() if c.has_shapes}
         _use_fake_kernels(kernels, lowering.undo)
-        if _LINALG_CHECK in (chains if lowering.exporter == "dynamo" else fallbacks):
+        if _LINALG_CHECK in (chains if is_onnx else fallbacks):
             apply_patch(lowering.undo, TorchPatch.LINALG_CHECKS, _sparing_linalg_checks)
 
 
