@@ -11,6 +11,7 @@ import torch  # first, as the bindings link to its libraries
 from mmrewrite.torch_compat.private import private
 
 _native = private("executorch.extension.pybindings._C", "The executorch backend")
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 class Method:
@@ -43,22 +44,24 @@ def edge_config() -> Any:
 
 def has_kernel(operator: Any) -> bool:
     """Whether the converter keeps an operator, and the runtime's registry has it."""
-    from executorch.exir.operator.convert import to_out_variant
-
     from mmrewrite.torch_compat.decomposing import core_decompositions
 
     if not hasattr(operator, "overloadpacket"):
         return operator.name() in ("cond", "map_impl", "scan")
     if operator in core_decompositions():
         return False
-    name, _, overload = operator.name().partition(".")
+    packet = operator.overloadpacket
     if operator.is_view:  # the converter makes a copy of each
-        copy = getattr(torch.ops.aten, f"{operator.overloadpacket.__name__}_copy", None)
-        operator = getattr(copy, overload or "default", operator)
-    try:
-        return to_out_variant(operator)[0].name() in _operator_names()
-    except (AssertionError, RuntimeError):  # it has no variant that writes to a given tensor
-        return name in _operator_names()
+        packet = getattr(torch.ops.aten, f"{packet.__name__}_copy", packet)
+    variants = (getattr(packet, name) for name in packet.overloads())
+    found = [variant for variant in variants if variant.name() in _operator_names()]
+    return _inputs(operator) in map(_inputs, found)
+
+
+def _inputs(operator: Any) -> list[tuple[str, str]]:
+    """A kernel writes to an `out`, and so takes no options for making a tensor."""
+    arguments = (a for a in operator._schema.arguments if not a.is_out and a.name not in _OPTIONS)
+    return [(argument.name, str(argument.type)) for argument in arguments]
 
 
 @functools.cache

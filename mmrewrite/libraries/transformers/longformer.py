@@ -37,8 +37,10 @@ def longformer_attention_in_blocks(
         return NotImplemented
     x, is_global = hidden_states, is_index_global_attn
     positions = torch.arange(x.shape[1], device=x.device)
-    chosen = (is_global.any(0) | (positions == 0)).nonzero()[:, 0]  # never empty
-    torch._check(chosen.shape[0] >= 1)
+    chosen = positions  # other compilers can't take a count that depends on the data
+    if torch.onnx.is_in_onnx_export():
+        chosen = (is_global.any(0) | (positions == 0)).nonzero()[:, 0]  # never empty
+        torch._check(chosen.shape[0] >= 1)
     result = _local_attention(self, x, attention_mask == 0, chosen, is_global[:, chosen])
     result = result.masked_fill(is_index_masked[:, :, None], 0.0)
     overall = _global_attention(self, x, chosen, ~is_index_masked)
