@@ -36,6 +36,10 @@ class Release:
     kernels: Kernels
     opset: int | None = None
 
+    def is_before(self, version: str) -> bool:
+        """Say whether this release is older than `version`."""
+        return version_numbers(self.version) < version_numbers(version)
+
     def has(self, operator: str, dtype: str | None = None) -> bool:
         """Say whether any version of an operator has a kernel; with `dtype`, one for that."""
         found = (facts for key, facts in self.kernels.items() if key.startswith(f"{operator} "))
@@ -115,7 +119,7 @@ class Limits:
 
     def allow(self, *operators: str, since: str | None = None) -> bool:
         """Say whether the file may hold these non-standard operators, as of release `since`."""
-        is_recent = since is None or _order(self.oldest) >= version_numbers(since)
+        is_recent = since is None or not self.oldest.is_before(since)
         return not self.portable and is_recent and all(map(self.oldest.has, operators))
 
 

@@ -9,6 +9,7 @@ import torch
 
 from mmrewrite.capture.sizes.derived_sizes import example_of
 from mmrewrite.onnx.builder import Builder, Size, Value, arange, cat, constant, full
+from mmrewrite.onnx.releases import Limits
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import aten, capture, is_dynamic, translation
 from mmrewrite.rules.operators.complex_numbers import Complex
@@ -34,9 +35,16 @@ def _both_halves(z: Value, dim: int, n: Size) -> Value:
     return cat([z.slice(dim, 0, n // 2 + 1), mirrored], dim)
 
 
-@translation("_fft_c2r", when=is_dynamic, numbers="complex", ir="onnx")
+def _lacks_one_sided_inverse(call: OperatorCall) -> bool:
+    return is_dynamic(call) or Limits.in_config(call.cfg).oldest.is_before("1.27")
+
+
+@translation("_fft_c2r", when=_lacks_one_sided_inverse, numbers="complex", ir="onnx")
 def inverse_real_transform(g: Builder, z: Value, dims: list[int], scaling: int, n: Size) -> Value:
-    """Stock's one-sided inverse DFT gets the wrong length when that is dynamic."""
+    """Stock's one-sided inverse DFT gets the wrong length when that is dynamic.
+
+    ONNX Runtime has none that is right before 1.27.
+    """
     count = constant(math.prod([n, *(z.size(dim) for dim in dims[:-1])]), z.dtype)
     z = z.unsqueeze(0)  # DFT's first axis is the batch
     for dim in dims:

@@ -1,4 +1,4 @@
-"""Avoid the kernels of ONNX Runtime that lose precision, and those that an older release lacks."""
+"""Stand in for the kernels that older releases of ONNX Runtime lack, or get wrong."""
 
 from __future__ import annotations
 
@@ -13,65 +13,55 @@ from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Value, arange, maximum, minimum, stack
 from mmrewrite.onnx.builder.replacement import NodeBuilder, replace_nodes
-from mmrewrite.onnx.graphs import attribute, holds_flags, scalar
-from mmrewrite.onnx.releases import Limits
-from mmrewrite.rules.graph import node_rule
+from mmrewrite.onnx.graphs import attribute, constant
+from mmrewrite.onnx.releases import Limits, Release
 
-SHORT = 32  # up to this length, the error is that of any float32 transform
-
-
-def _length_of(node: ir.Node, x: Value) -> int | None:
-    """The length of a DFT, or of an STFT's frames, if it is fixed."""
-    inputs = [*node.inputs, None, None, None]
-    if node.op_type == "STFT":
-        return None if (length := scalar(inputs[3])) is None else int(length)
-    if inputs[1] is not None:
-        return None if (length := scalar(inputs[1])) is None else int(length)
-    axis = attribute(node, "axis") if inputs[2] is None else scalar(inputs[2])
-    if axis is None or not x.ndim or (attribute(node, "inverse") and attribute(node, "onesided")):
-        return None
-    return x.dims[int(axis)]
+_KINDS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+_REDUCTIONS = (*(f"Reduce{kind}" for kind in _KINDS), "ArgMax", "ArgMin")
 
 
-@node_rule("DFT", "STFT", backend="onnxruntime", order=950)
-def transforms_in_float64(g: NodeBuilder, x: Value, *rest: Value | None) -> Any:
-    """Unless n is a power of two, it uses the angles pi k² / n, which float32 can't hold.
-
-    The error is then about n / 10⁷ of the spectrum's scale.
-    """
-    n = _length_of(g.replaced, x)
-    if x.dtype is not torch.float32 or (n is not None and (n <= SHORT or n.bit_count() == 1)):
-        return None
-    wide = [v.to(torch.float64) if v is not None and v.dtype is x.dtype else v for v in (x, *rest)]
-    return g.again(*wide).to(x.dtype)
-
-
-@node_rule("ReduceSum", backend="onnxruntime", order=950)
-@node_rule("ReduceSum", backend="tensorrt", order=950)
-def exact_integer_sums(g: NodeBuilder, x: Value, axes: Value | None = None) -> Value | None:
-    """sum(x) = 2**26 sum(high) + sum(low). It adds int64 in float64, which ends at 2**53."""
-    if x.dtype is not torch.int64 or holds_flags(x.onnx):
-        return None
-    high = x / 2**26  # of integers, this truncates
-    return g.again(high, axes) * 2**26 + g.again(x - high * 2**26, axes)
-
-
-def without_kernel(op_type: str, dtype: str | None = None) -> Callable[[Body], Body]:
-    """Like `node_rule`, where the oldest release that the file is for lacks this kernel."""
+def where_release(needs_it: Callable[[Release], bool], *op_types: str) -> Callable[[Body], Body]:
+    """Like `node_rule`, but only if the oldest release that the file is for `needs_it`."""
 
     def declare(rule: Body) -> Body:
         @GRAPH_REWRITERS.register_pass("onnx", "onnxruntime", order=890)  # before dtypes are fitted
         @functools.wraps(rule)
         def run(rewriter: GraphRewriter, model: ir.Model) -> int:
-            has_it = Limits.in_config(rewriter.cfg).oldest.has(op_type, dtype)
-            return 0 if has_it else replace_nodes(model, [op_type], rule)
+            release = Limits.in_config(rewriter.cfg).oldest
+            return replace_nodes(model, op_types, rule) if needs_it(release) else 0
 
         return rule
 
     return declare
 
 
-@without_kernel("Cos", "double")
+@where_release(lambda release: release.is_before("1.32"), *_REDUCTIONS)
+def count_axes_from_the_front(g: NodeBuilder, x: Value, axes: Value | None = None) -> Any:
+    """The reduction of an empty tensor, such as no boxes, ignores a negative axis."""
+    if not x.ndim or all(x.dims):
+        return None
+    if g.replaced.op_type.startswith("Arg"):
+        axis = attribute(g.replaced, "axis", 0)
+        return g.again(x, axis=axis + x.ndim, dtype=torch.int64) if axis < 0 else None
+    given = None if axes is None else constant(axes.onnx, x.ndim)
+    if given is None or not (given < 0).any():
+        return None
+    return g.again(x, g.constant((given % x.ndim).tolist()))
+
+
+@where_release(lambda release: release.is_before("1.31"), "TopK")
+def top_k_of_no_rows(g: NodeBuilder, x: Value, k: Value) -> list[Value] | None:
+    """TopK kills the process if there are no rows, unless k is 0. Then reshape to no rows of k."""
+    axis = attribute(g.replaced, "axis", -1) % max(x.ndim, 1)
+    if all(size for dim, size in enumerate(x.dims) if dim != axis):
+        return None
+    has_rows = g.op("Size", x, dtype=torch.int64, ndim=0) > 0
+    shape = [k.reshape() if dim == axis else x.size(dim) for dim in range(x.ndim)]
+    found = g.again(x, k * has_rows.long(), dtype=[x.dtype, torch.int64])
+    return [value.reshape(*shape) for value in found]
+
+
+@where_release(lambda release: not release.has("Cos", "double"), "Cos")
 def cosine_by_sine(g: NodeBuilder, x: Value) -> Value | None:
     """cos x = 1 - 2 sin²(x / 2). Halving is exact, where x + pi / 2 would round a large x."""
     if x.dtype is not torch.float64:
@@ -80,7 +70,7 @@ def cosine_by_sine(g: NodeBuilder, x: Value) -> Value | None:
     return 1 - 2 * sine * sine
 
 
-@without_kernel("DeformConv")
+@where_release(lambda release: not release.has("DeformConv"), "DeformConv")
 def deform_conv_by_sampling(
     g: NodeBuilder,
     x: Value,
