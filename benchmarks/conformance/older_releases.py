@@ -47,6 +47,8 @@ CASES = {
     "deform_conv": deform_conv,
     "int32_tril": at_fixed_size(torch.tril, lambda: randint(2**31, (4, 4), dtype=torch.int32)),
     "float64_cos": at_fixed_size(torch.cos, lambda: 1e9 * randn(9, dtype=torch.float64)),
+    "float64_gram": at_fixed_size(lambda x: x.T @ x, lambda: randn(4, 3).double()),
+    "float64_silu": at_fixed_size(nn.functional.silu, lambda: randn(9).double()),
     "uint8_maximum": at_fixed_size(lambda x: x.maximum(x.T), lambda: randint(256, (4, 4)).byte()),
     "irfft": at_fixed_size(lambda x: torch.fft.irfft2(torch.fft.rfft2(x)), lambda: randn(2, 6, 8)),
     "sum_of_no_rows": on_no_rows(lambda x: (x.sum(-1), x.argmax(-1))),

@@ -153,25 +153,30 @@ def test_faults_of_older_releases_are_avoided(tmp_path):
     def model(x):
         kept = x[x[:, 0] > 0]
         best = kept.topk(2)
-        return kept.sum(-1), kept.argmax(-1), *best, torch.fft.irfft(torch.fft.rfft(x) * 2, 5)
+        wide, spectrum = nn.functional.silu(x.double()), torch.fft.rfft(x) * 2
+        return kept.sum(-1), kept.argmax(-1), *best, torch.fft.irfft(spectrum, 5), wide.T @ wide
 
     x = torch.randn(4, 5)
     result = export(model, (x,), tmp_path, check=False, runtime_version="1.23")
     fired = {name for name, rule in result.report.rules.items() if rule.calls}
     assert {"count_axes_from_the_front", "top_k_of_no_rows", "inverse_real_transform"} <= fired
+    assert {"keep_float64_products_unfused", "keep_float64_silu_unfused"} <= fired
     for other in (x.abs(), -x.abs(), torch.randn(4, 5)):
         torch.testing.assert_close(mmrewrite.load(tmp_path)(other), model(other))
 
 
-def test_sizes_that_are_never_zero_need_no_detour(tmp_path):
+def test_float32_of_sizes_that_are_never_zero_needs_no_detour(tmp_path):
     args = (torch.randn(4, 5),)
     result = export(
-        lambda x: x.topk(2)[0].sum(-1), args, tmp_path, None, False, runtime_version="1.23"
+        lambda x: (x.sigmoid() @ x.T).topk(2)[0].sum(-1),
+        args,
+        tmp_path,
+        None,
+        False,
+        runtime_version="1.23",
     )
-    assert not any(
-        result.report.rules[name].calls
-        for name in ("count_axes_from_the_front", "top_k_of_no_rows")
-    )
+    assert not operators(result) & {"Sum", "Size"}
+    assert not result.report.rules["count_axes_from_the_front"].calls
 
 
 def test_a_dtype_of_a_later_ir_version_raises_it():

@@ -61,6 +61,20 @@ def top_k_of_no_rows(g: NodeBuilder, x: Value, k: Value) -> list[Value] | None:
     return [value.reshape(*shape) for value in found]
 
 
+@where_release(lambda release: not release.has("com.microsoft::FusedMatMul", "double"), "MatMul")
+def keep_float64_products_unfused(g: NodeBuilder, a: Value, b: Value) -> Any:
+    """Loading fuses a transpose into a product that has no float64. Sum(a) = a prevents that."""
+    if a.dtype is not torch.float64:
+        return None
+    return g.again(*(v if v.onnx.is_initializer() else g.op("Sum", v) for v in (a, b)))
+
+
+@where_release(lambda release: release.is_before("1.31"), "Sigmoid")
+def keep_float64_silu_unfused(g: NodeBuilder, x: Value) -> Any:
+    """Likewise, x * sigmoid(x) is fused into a QuickGelu that has no float64."""
+    return g.op("Sum", g.again(x)) if x.dtype is torch.float64 else None
+
+
 @where_release(lambda release: not release.has("Cos", "double"), "Cos")
 def cosine_by_sine(g: NodeBuilder, x: Value) -> Value | None:
     """cos x = 1 - 2 sin²(x / 2). Halving is exact, where x + pi / 2 would round a large x."""
