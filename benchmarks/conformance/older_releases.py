@@ -28,7 +28,7 @@ class Deformable(nn.Module):
         return self.conv(x, 3 * offset, mask.sigmoid())
 
 
-def deform_conv():
+def modulated_deform_conv():
     inputs = [(randn(1, 4, 8, 8),), (randn(1, 4, 5, 11),)]
     return Deformable().eval(), inputs, [{2: "h", 3: "w"}]
 
@@ -44,7 +44,7 @@ def on_no_rows(function):
 
 
 CASES = {
-    "deform_conv": deform_conv,
+    "modulated_deform_conv": modulated_deform_conv,
     "int32_tril": at_fixed_size(torch.tril, lambda: randint(2**31, (4, 4), dtype=torch.int32)),
     "float64_cos": at_fixed_size(torch.cos, lambda: 1e9 * randn(9, dtype=torch.float64)),
     "float64_gram": at_fixed_size(lambda x: x.T @ x, lambda: randn(4, 3).double()),
