@@ -55,6 +55,7 @@ LONGEST = 2  # an export is stopped at this many times the time with every speed
 # What turns each one off.
 OF_STAGES = {
     **{patch.name: functools.partial(without_speedups, patch) for patch in SPEEDUPS},
+    "REPEATED": lambda: without_speedups(*(p for p in SPEEDUPS if p.name.startswith("REPEATED"))),
     "PERIODIC_SIZES": lambda: mock.patch.object(fast_sizes, "as_staircase", lambda expr: expr),
 }
 OF_CHECK = {"ALLOCATOR": lambda: mock.patch.object(allocator, "enabled_speedups", frozenset)}

@@ -40,6 +40,9 @@ CONSTANTS = (
     torch.memory_format,
 )
 
+# Their results share memory with an argument, and are not its views to autograd.
+_NO_VIEWS = (torch.ops.aten.detach.default, torch.ops.aten._unsafe_view.default)
+
 
 class Unique(Exception):
     """An argument can't be compared with another call's."""
@@ -61,7 +64,7 @@ class _Call:
     """A call on fake tensors. Raises `Unique` unless its result follows from their layouts."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]):
-        is_plain = isinstance(op, OpOverload) and op.namespace == "aten"
+        is_plain = isinstance(op, OpOverload) and op.namespace == "aten" and op not in _NO_VIEWS
         if not is_plain or op._schema.is_mutable or torch._C._is_any_autocast_enabled():
             raise Unique
         self.tensors: list[FakeTensor] = []

@@ -180,4 +180,6 @@ class Inferences:
 
 def _small_constant(value: ir.Value) -> bytes | None:
     tensor = value.const_value
-    return tensor.tobytes() if tensor is not None and tensor.size <= _READ_BY_INFERENCE else None
+    if tensor is None or tensor.size > _READ_BY_INFERENCE or tensor.dtype is ir.DataType.STRING:
+        return None
+    return tensor.tobytes()
