@@ -21,8 +21,15 @@ def extends_in_place(model: ir.Model, count: int) -> bool:
 
 
 def _is_extended(past: ir.Value, present: ir.Value) -> bool:
-    if len(past.uses()) != 1 or present.uses():
+    if len(past.uses()) != 1 or not all(map(_reads_up_to_a_length, present.consumers())):
         return False
     ((node, index),) = past.uses()
     is_attention = node.op_type == "GroupQueryAttention" and present.producer() is node
     return is_attention and _PAST_TO_PRESENT.get(index) == present.index()
+
+
+def _reads_up_to_a_length(node: ir.Node) -> bool:
+    """As the fused attention's branch for rows that see nothing does."""
+    from mmrewrite.onnx.graphs import is_op, scalar
+
+    return is_op(node, "Slice") and scalar(node.inputs[1]) == 0 and scalar(node.inputs[2]) is None

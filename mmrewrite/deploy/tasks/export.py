@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from mmrewrite.backends import DEFAULT_BACKEND
-from mmrewrite.backends.base import BuildOptions
 from mmrewrite.capture.inputs import Inputs, as_module
 from mmrewrite.capture.signature import describe_inputs
 from mmrewrite.config import DeployConfig, IrConfig, parse_config
@@ -30,6 +29,7 @@ from mmrewrite.deploy.tasks.base import SourcedTask, TaskPart, explaining_failur
 from mmrewrite.deploy.tasks.checking import check_task, reference_rules
 from mmrewrite.deploy.tasks.genai import write_genai_config
 from mmrewrite.errors import ConfigError
+from mmrewrite.onnx.releases import Limits
 from mmrewrite.runtime.tasks.base import task_class
 from mmrewrite.runtime.tasks.loading import STEPS, StoredTask, write_task
 
@@ -110,7 +110,7 @@ def export_steps(model: Any, steps: Sequence[Request], folder: Path, check: bool
 
 
 def step_request(name: str, part: TaskPart, config: DeployConfig) -> Request:
-    """Return the request for a step that takes nothing from the config but `rewrite_config`."""
+    """Return the request for a step that takes only the rules and the `Limits` of the config."""
     return _request(name, part, _plain(config), ())
 
 
@@ -179,8 +179,11 @@ def _for_step(config: DeployConfig) -> DeployConfig:
     if _holds_steps(config):
         return replace(config, build=replace(config.build, precision="fp32"), calib=None)
     stem = config.ir.stem
-    return replace(_plain(config), ir=IrConfig(stem=stem), build=BuildOptions(stem))
+    plain = _plain(config)
+    return replace(plain, ir=IrConfig(stem=stem), build=replace(plain.build, stem=stem))
 
 
 def _plain(config: DeployConfig) -> DeployConfig:
-    return parse_config({"rewrite_config": config.raw.get("rewrite_config")}, DEFAULT_BACKEND)
+    limits = {key: x for key, x in config.build.settings.items() if key in Limits.KEYS}
+    kept = {"rewrite_config": config.raw.get("rewrite_config"), "backend_config": limits}
+    return parse_config(kept, DEFAULT_BACKEND)
