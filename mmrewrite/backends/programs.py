@@ -21,7 +21,7 @@ _OWN_LIBRARIES = ("aten", "prim", "prims", "higher_order", "quantized")
 def why_no_torchscript(backend: str) -> str | None:
     import torch
 
-    if hasattr(torch.jit, "trace"):
+    if all(hasattr(getattr(torch, "jit", None), name) for name in ("trace", "load")):
         return None
     return (
         f"The {backend} backend needs TorchScript, which torch {torch.__version__} no longer has. "

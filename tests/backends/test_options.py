@@ -4,12 +4,14 @@ import importlib.util
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import mmrewrite
+from mmrewrite import runtime
 from mmrewrite.backends.converters import call_converter, run_converter
 
 
@@ -59,6 +61,13 @@ def test_a_torch_without_torchscript_is_named(tmp_path, monkeypatch, backend):
     monkeypatch.delattr(torch.jit, "trace", raising=False)
     with pytest.raises(mmrewrite.ExportError, match="needs TorchScript, which torch"):
         export(tmp_path, backend)
+
+
+@pytest.mark.parametrize("load", [mmrewrite.load, runtime.load])
+def test_such_a_torch_is_named_for_a_stored_deployment_too(monkeypatch, load):
+    monkeypatch.delattr(torch.jit, "load", raising=False)
+    with pytest.raises(mmrewrite.ExportError, match=r'needs TorchScript.*pip install "torch<'):
+        load(Path(__file__).parents[1] / "released/data/torchscript", trust_code=True)
 
 
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
