@@ -13,7 +13,7 @@ import torch
 
 from mmrewrite.backends.converters import refusal, run_converter
 from mmrewrite.backends.ncnn.layers import name_of
-from mmrewrite.backends.ncnn.simplification import Simplified
+from mmrewrite.backends.ncnn.simplification import Simplified, following_data
 from mmrewrite.capture.captured import Captured
 from mmrewrite.capture.locations import Line, line_of_meta
 from mmrewrite.capture.sizes.resizing import resized
@@ -50,10 +50,9 @@ def _traced(captured: Captured) -> Any:
     if captured.signature.axes:
         return captured.module
     program = captured.program
-    for node in nodes_of(program.graph_module):
-        if node.meta.get("unbacked_bindings") or str(node.target) in ("cond", "while_loop"):
-            found = [(str(node.target), line_of_meta(node.meta))]
-            raise refusal("ncnn has no sizes or branches that follow the data:", found, "ncnn")
+    if node := following_data(program):
+        found = [(str(node.target), line_of_meta(node.meta))]
+        raise refusal("ncnn has no sizes or branches that follow the data:", found, "ncnn")
     with suspended(), torch.no_grad():
         example = tuple(tensor.clone() for tensor in captured.example)
         return torch.jit.trace(Simplified(program), example, check_trace=False)

@@ -11,9 +11,15 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from mmrewrite.backends.ncnn.layers import LAYERS, MOST_AXES, keep_shape, name_of, shape_of
+from mmrewrite.backends.ncnn.recurrent import Recurrence, is_convertible_recurrence
 from mmrewrite.torch_compat.export_program import runnable
 
-_READ_ONLY_A_SHAPE = {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+# An operator -> the argument of which it reads only the shape or the dtype.
+_NOT_READ = {
+    **dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_empty"), 0),
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like", "sym_size"), 0),
+    **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as"), 1),
+}
 
 
 class Simplified(torch.nn.Module):
@@ -25,9 +31,14 @@ class Simplified(torch.nn.Module):
         self.nodes, self.training = _varying(module.graph), False
         self.results: Any = module.graph.output_node().args[0]
         self.constants: dict[Node, Any] = {}
-        values = _constants(module, set(self.nodes))
+        varying = set(self.nodes)
+        computed = _computed(module, varying)
+        values = {node: value for node, value in computed.items() if node not in varying}
         for node in module.graph.nodes:
-            keep_shape(node, values.get(node, node.meta.get("val")), node in values)
+            keep_shape(node, computed.get(node, node.meta.get("val")), node in values)
+        for node in self.nodes:
+            if is_convertible_recurrence(node, values):
+                self.add_module(f"r_{node.name}", Recurrence(node, values))
         for user in (*self.nodes, module.graph.output_node()):
             for node in (node for node in user.all_input_nodes if node in values):
                 if torch.is_tensor(values[node]):
@@ -47,6 +58,8 @@ class Simplified(torch.nn.Module):
         for node in self.nodes:
             if node.op == "placeholder":
                 values[node] = next(inputs)
+            elif recurrent := getattr(self, f"r_{node.name}", None):
+                values[node] = recurrent.run(*map_arg(node.args[:2], whole))
             elif not name_of(node).startswith("_assert"):
                 args, kwargs = map_arg((node.args, node.kwargs), read)
                 layer = LAYERS.get(name_of(node))
@@ -65,7 +78,20 @@ def _shaped(value: Any, node: Node, most_axes: float = math.inf) -> Any:
 
 
 def _read_by(node: Node) -> list[Node]:
-    return node.all_input_nodes[name_of(node) in _READ_ONLY_A_SHAPE :]
+    read: list[Node] = []
+    args = [arg for place, arg in enumerate(node.args) if place != _NOT_READ.get(name_of(node))]
+    map_arg((args, node.kwargs), read.append)
+    return read
+
+
+def following_data(program: torch.export.ExportedProgram) -> Node | None:
+    """Return the first node with a size, a number or a branch that can't be folded."""
+    for node in _varying(runnable(program).graph):
+        is_cut = name_of(node) in ("slice", "select", "narrow")  # at constants, if it comes first
+        is_open = node.meta.get("unbacked_bindings") and not is_cut
+        if is_open or str(node.target) in ("cond", "while_loop"):
+            return node
+    return None
 
 
 def _varying(graph: torch.fx.Graph) -> list[Node]:
@@ -92,13 +118,19 @@ def _writes_through_aliases(varying: list[Node]) -> bool:
     return False
 
 
-def _constants(module: torch.fx.GraphModule, varying: set[Node]) -> dict[Node, Any]:
-    interpreter = torch.fx.Interpreter(module)
+def _computed(module: torch.fx.GraphModule, varying: set[Node]) -> dict[Node, Any]:
+    """Return the constants, and for some varying nodes a value of the right shape.
+
+    A size that is read from a constant is a symbol in the program, so then all is run, on zeros.
+    """
+    interpreter, nodes = torch.fx.Interpreter(module), module.graph.nodes
+    has_symbols = any(node.meta.get("unbacked_bindings") for node in nodes)
     with torch.no_grad():
-        for node in module.graph.nodes:
-            if node not in varying and node.op != "output":
-                for each in varying.intersection(node.all_input_nodes):
+        for node in nodes:
+            is_needed = has_symbols and node.op != "placeholder" and "_assert" not in name_of(node)
+            if node.op != "output" and (node not in varying or is_needed):
+                for each in set(node.all_input_nodes) - interpreter.env.keys():
                     like = each.meta["val"]
-                    interpreter.env[each] = torch.empty(like.shape, dtype=like.dtype)
+                    interpreter.env[each] = torch.zeros(like.shape, dtype=like.dtype)
                 interpreter.env[node] = interpreter.run_node(node)
-    return {node: value for node, value in interpreter.env.items() if node not in varying}
+    return interpreter.env
