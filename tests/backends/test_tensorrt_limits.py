@@ -116,13 +116,23 @@ def detections(count):
     return boxes, scores, torch.randint(3, (count,))
 
 
-@pytest.mark.parametrize("opset", [20, pytest.param(11, marks=pytest.mark.slow)])
-def test_suppression_of_any_count_and_scores(tmp_path, opset):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *(
+            pytest.param(o, marks=pytest.mark.slow)
+            for o in ({"opset_version": 11}, {"optimize": False})
+        ),
+    ],
+    ids=str,
+)
+def test_suppression_of_any_count_and_scores(tmp_path, options):
     def model(boxes, scores, labels):
         distinct = torch.arange(len(scores)) / -8  # torchvision orders ties of classes in any way
         return nms(boxes, scores, 0.3), batched_nms(boxes, distinct, labels, 0.3)
 
-    cfg = {"onnx_config": {"opset_version": opset}}
+    cfg = {"onnx_config": options}
     result = export(model, detections(9), tmp_path, cfg, dynamic_axes=[ANY] * 3)
     assert_fired(result, "suppress_by_rank")
     for count in (0, 1, 40, 5000, 5001):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder.value import (
     CURRENT,
     Size,
@@ -67,6 +68,8 @@ def topk(x: Value, k: Size, dim: int, largest: bool) -> tuple[Value, Value]:
     if x.dtype.is_floating_point:
         below_nan = torch.finfo(torch.float64).max if x.dtype is torch.float64 else 1e39
         key = where(x.isnan(), torch.inf, minimum(x.double(), below_nan))
+    if key.onnx.shape is None:  # a backend's rule on TopK needs the rank
+        key.onnx.shape = ir.Shape([None] * x.ndim)
     dtypes = [key.dtype, torch.int64]
     _, index = emit("TopK", key, sizes([k]), axis=dim, largest=largest, dtype=dtypes)
     return x.gather(dim, index), index
