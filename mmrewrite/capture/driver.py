@@ -46,12 +46,17 @@ _FIRST, _ON_SIZES, _LARGER = "the model", "branches on sizes", "a larger example
 
 
 class Driver:
-    """Captures one call. `speedups` makes the block in which torch's stages are sped up."""
+    """Captures one call. `speedups` makes the block in which torch's stages are sped up.
 
-    def __init__(self, call: ModelCall, speedups: Callable[[], AbstractContextManager[None]]):
+    Control flow is converted for ONNX, and for a program if its caller `lowers` that further.
+    """
+
+    def __init__(
+        self, call: ModelCall, speedups: Callable[[], AbstractContextManager[None]], lowers: bool
+    ):
         self._call, self._speedups = call, speedups
         bindings = call.lowering.activation.plan.bindings
-        self._converts = call.lowering.exporter == "dynamo"  # only ONNX has If and Loop
+        self._converts = call.lowering.exporter == "dynamo" or lowers
         self._rules = bindings.get(CONTROL_FLOW, []) if self._converts else []
         self._seconds = seconds_in(TIMEOUT_VARIABLE) or SECONDS
         self._deadline = time.monotonic() + self._seconds

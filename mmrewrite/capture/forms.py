@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from mmrewrite.capture.attempts import Exported
 from mmrewrite.capture.captured import Capture, Captured
 from mmrewrite.capture.control_flow.subgraphs import flow_onnx, flow_operators
+from mmrewrite.capture.control_flow.subgraphs.flow_program import lower_control_flow
 from mmrewrite.capture.driver import Driver
 from mmrewrite.capture.flat_model import ModelCall
 from mmrewrite.capture.locations import keeping_helpers
@@ -77,9 +78,13 @@ class _Steps:
                 is_needed = self.form in (ONNX, RAW_ONNX)
                 self.make(ONNX, functools.partial(self.translate, best), is_needed)
 
-        self.exported = Driver(self.call, self.speedups).run(translate)
+        self.exported = Driver(self.call, self.speedups, self.form == PROGRAM).run(translate)
         program = self.exported.program
-        return _lowered(program, self.call.lowering) if self.form == PROGRAM else program
+        if self.form != PROGRAM:
+            return program
+        with explaining("Control flow could not be lowered", graph=program.graph_module):
+            program = lower_control_flow(program, self.call.lowering.kernels)
+        return _lowered(program, self.call.lowering)
 
     def translate(self, best: Exported) -> ir.Model:
         report_progress("Converting to ONNX")

@@ -10,6 +10,7 @@ from mmrewrite.rules.operators.common import capture
 
 
 @CONTROL_FLOW.register("data", ir="onnx")
+@CONTROL_FLOW.register("data", ir="program")
 def control_flow_on_data(tree: ast.FunctionDef, request: Any) -> None:
     """A capture stops where Python asks for a value that only the data can give."""
     _convert(tree, request)

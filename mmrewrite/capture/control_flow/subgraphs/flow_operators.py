@@ -130,7 +130,7 @@ class _Interpreter(PropagateUnbackedSymInts):
         return super().call_function(target, args, kwargs)
 
 
-def _interpreted(subgraph: torch.fx.GraphModule) -> Callable[..., Any]:
+def interpreted(subgraph: torch.fx.GraphModule) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         with torch.fx.traceback.preserve_node_meta():
             return _Interpreter(subgraph).run(*args)
@@ -140,7 +140,7 @@ def _interpreted(subgraph: torch.fx.GraphModule) -> Callable[..., Any]:
 
 def _retrace(subgraph: Any, operands: Sequence[Any]) -> torch.fx.GraphModule:
     known, fake_mode = subgraph.meta[SUBGRAPH_META], torch._guards.detect_fake_mode()
-    run = subgraph.run if isinstance(subgraph, _Functional) else _interpreted(subgraph)
+    run = subgraph.run if isinstance(subgraph, _Functional) else interpreted(subgraph)
     with supposing(fake_mode, known.facts):
         traced = reenter_make_fx(run)(*known.parameters, *operands)
     traced.graph.eliminate_dead_code()
@@ -167,7 +167,7 @@ def _define(operator: _Operator) -> None:
     @operator.py_functionalize_impl
     def functionalize(context: Any, *args: Any) -> Any:
         plain = [
-            _Functional(context.functionalize(_interpreted(argument)), argument.meta)
+            _Functional(context.functionalize(interpreted(argument)), argument.meta)
             if _is_subgraph(argument)
             else context.unwrap_tensors(argument)
             for argument in args
