@@ -134,14 +134,33 @@ def _build(requests: Sequence[Request], staging: Path, may_trace: bool) -> list[
     for request in requests:
         with _naming(request), naming_model(request.model):
             functions += prepare(request, staging)
-    for function in functions:
-        with _naming(function.request):
-            captures.append(_capture(function, may_trace))
-            refuse_higher_opset(captures[-1])
-            name_output_axes(captures[-1])
-    built = build(captures, staging)
+    with _advising_a_cut(functions[0]) if len(requests) == 1 else contextlib.nullcontext():
+        for function in functions:
+            with _naming(function.request):
+                captures.append(_capture(function, may_trace))
+                refuse_higher_opset(captures[-1])
+                name_output_axes(captures[-1])
+        built = build(captures, staging)
     note_excess_size(built[0])
     return built
+
+
+@contextlib.contextmanager
+def _advising_a_cut(function: PreparedFunction) -> Iterator[None]:
+    """Where only the tail of a whole model is refused, say how to export the rest."""
+    try:
+        yield
+    except ExportError as error:
+        from mmrewrite.deploy.partition.tails import advice_to_cut
+
+        request = function.request
+        if not (request.is_piece or request.cache or function.state or request.tolerance):
+            with contextlib.suppress(Exception):  # this must not hide the refusal
+                error.args = (
+                    str(error) + advice_to_cut(request.model, request.example, str(error)),
+                )
+            function.reference.state.restore()
+        raise
 
 
 @contextlib.contextmanager

@@ -220,3 +220,31 @@ def test_the_graph_command_lists_the_cuts(capsys):
     assert "block.conv" in capsys.readouterr().out
     assert main(["graph", "blok", *model[1:]])
     assert "nearest are 'block'" in capsys.readouterr().err
+
+
+class WithTail(nn.Module):
+    def __init__(self, is_early=False):
+        super().__init__()
+        self.body, self.is_early = nn.Sequential(nn.Linear(4, 8), nn.ReLU()), is_early
+        self.heads = nn.ModuleList([nn.Linear(8, 2), nn.Linear(8, 3)])
+
+    def forward(self, x):
+        x = self.outside(x) if self.is_early else x
+        features = self.body(x)
+        first, second = (head(features * 2) for head in self.heads)
+        return self.outside(first), second
+
+    def outside(self, x):
+        return torch.tensor(list(x.detach().numpy().tobytes()[:4]), dtype=x.dtype)[None]
+
+
+def test_a_refused_tail_comes_with_the_cut_before_it(deploy, tmp_path):
+    model, x = WithTail(), torch.rand(1, 4)
+    with pytest.raises(ExportError) as caught:
+        deploy(model, x)
+    deploy(model, x, cfg=eval(f"dict({str(caught.value).splitlines()[-1]})"))
+    expected = [head(model.body(x) * 2) for head in model.heads]
+    torch.testing.assert_close(list(load(tmp_path / "out")(x)), expected)
+    with pytest.raises(ExportError) as caught:
+        deploy(WithTail(is_early=True), x)
+    assert "partition_config" not in str(caught.value)
