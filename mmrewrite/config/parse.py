@@ -49,6 +49,7 @@ _HOMES = {
     "save_file": "onnx_config",
     "single_file": "onnx_config",
     "raw_outputs": "codebase_config",
+    "padded_detections": "codebase_config",
     "precision": "backend_config",
     "disable": "rewrite_config",
     "strict": "rewrite_config",

@@ -8,7 +8,9 @@ from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.ops import MultiScaleRoIAlign
 
+import mmrewrite
 from mmrewrite import load_task
+from mmrewrite.backends.base import get_backend
 from mmrewrite.config import parse_config
 from mmrewrite.core.plugins import load_plugins
 from mmrewrite.deploy.sources import describe
@@ -165,3 +167,46 @@ def test_the_deployed_task(tmp_path, name):
     source = detection_task(name)
     export_task(source.model, source, [], tmp_path, parse_config(None))
     assert_gives_the_models_detections(load_task(tmp_path), source.model)
+
+
+PADDED = {"codebase_config": {"padded_detections": True}}
+
+
+@pytest.mark.parametrize("name", ["retinanet", "fcos", "ssd"])
+def test_the_steps_of_fixed_size_keep_what_the_detector_keeps(name, monkeypatch):
+    torch.manual_seed(0)
+    model, counts = build(name), set()
+    model.detections_per_img, model.nms_thresh = 70, 0.2
+    images = [scale * torch.rand(2, 3, 50 + 9 * n, 70) for n, scale in enumerate((1, 0.1, 0, 3))]
+    expected = [found for image in images for found in model(image)]
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    with mmrewrite.RewriterContext(PADDED, "onnxruntime"):
+        actual = [found for image in images for found in model(image)]
+    for padded, found in zip(actual, expected, strict=True):
+        counts.add(count := int(padded.pop("count")))
+        torch.testing.assert_close({key: x[:count] for key, x in padded.items()}, found)
+        assert all(len(x) == 70 and not x[count:].any() for x in padded.values())
+    assert 0 in counts and counts - {0, 70}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "cfg"), [("onnxruntime", PADDED), ("litert", PADDED), ("executorch", None)]
+)
+def test_a_detector_reaches_a_backend_without_nms(deploy, tmp_path, backend, cfg):
+    if reason := get_backend(backend).why_unavailable():
+        pytest.skip(reason)
+    model = build("retinanet")
+    deploy(
+        model, torch.rand(1, 3, 64, 64), backend=backend, cfg=cfg, value_ranges={"images": (0, 1)}
+    )
+    for image in (torch.rand(1, 3, 64, 64), torch.zeros(1, 3, 64, 64)):
+        (found,), (expected,) = mmrewrite.load(tmp_path / "out")(image), model(image)
+        count = int(found.pop("count")) if cfg else None
+        found = {key: x[:count] for key, x in found.items()}
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_padding_is_refused_for_two_stages(deploy):
+    with pytest.raises(mmrewrite.RewriteError, match="two stages"):
+        deploy(build("faster_rcnn"), torch.rand(1, 3, 64, 64), cfg=PADDED)
