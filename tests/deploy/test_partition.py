@@ -1,6 +1,7 @@
 """Each part is a file of its own that gives the original's values at the cut."""
 
 import json
+import zlib
 
 import onnx
 import pytest
@@ -235,7 +236,7 @@ class WithTail(nn.Module):
         return self.outside(first), second
 
     def outside(self, x):
-        return torch.tensor(list(x.detach().numpy().tobytes()[:4]), dtype=x.dtype)[None]
+        return x * zlib.crc32(x.detach().numpy())
 
 
 def test_a_refused_tail_comes_with_the_cut_before_it(deploy, tmp_path):
