@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -25,6 +26,9 @@ _RUN = {
 
 class NotSampled(Exception):
     """A value can't be worked out at a sample's sizes."""
+
+    def __str__(self) -> str:
+        return "its sizes are not known"
 
 
 class Sample:
@@ -101,7 +105,7 @@ class Sample:
         if isinstance(size, int):
             return size
         if size.value not in self._sizes:
-            self._sizes[size.value] = size.evaluate(self.symbols)
+            self._sizes[size.value] = size.evaluate(self.symbols) if symbols_in([size]) else None
         return self._sizes[size.value]
 
 
@@ -129,7 +133,12 @@ def _kernel(
 
 
 def symbols_in(sizes: Iterable[int | ir.SymbolicDim]) -> set[str]:
-    return {name for size in sizes if not isinstance(size, int) for name in size.free_symbols()}
+    """Return the symbols of these sizes. One that is no formula that `onnx_ir` reads has none."""
+    found: set[str] = set()
+    for size in sizes:
+        with contextlib.suppress(ValueError):
+            found.update(() if isinstance(size, int) else size.free_symbols())
+    return found
 
 
 def sources(value: ir.Value) -> Iterator[ir.Value]:

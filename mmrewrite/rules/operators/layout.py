@@ -57,6 +57,12 @@ def stack_promoted(call: OperatorCall, tensors: Sequence[torch.Tensor], *rest: A
     return call.op([x.to(dtype) for x in tensors], *rest)
 
 
+@decomposition("hstack vstack", when=lambda call: all(x.ndim > 1 for x in call.tensors))
+def stack_matrices(call: OperatorCall, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Stock maps a subgraph over a sequence, which hides the shapes from runtimes and passes."""
+    return torch.cat(list(tensors), int(call.op is torch.ops.aten.hstack.default))
+
+
 def _crops(call: OperatorCall) -> bool:
     mode = call.arguments.get("mode")
     amounts = call.pad if mode else call.padding

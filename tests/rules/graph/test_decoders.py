@@ -3,6 +3,7 @@
 import math
 
 import onnx
+import onnx_ir
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,6 +113,25 @@ def sloped(q, k, v, keep):
     return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=True)
 
 
+def in_groups(q, k, v, keep):
+    scores = torch.einsum("bkgsd,bktd->bkgst", q.unflatten(1, (GROUPS, -1)), k) / 7
+    scores = scores.masked_fill(~(causal(q, k) & keep[:, None]), LOWEST)
+    return torch.einsum("bkgst,bktd->bskgd", scores.softmax(-1), v).flatten(2, 3).transpose(1, 2)
+
+
+def by_bmm(q, k, v, keep):
+    tokens, past = q.shape[2], k.shape[2] - q.shape[2]
+    future = torch.full((tokens, tokens), -math.inf).triu(1)
+    scores = q.flatten(0, 1).bmm(expanding(k).flatten(0, 1).mT)
+    scores = (scores + torch.hstack([torch.zeros(tokens, past), future])) / 6
+    return scores.softmax(-1).bmm(expanding(v).flatten(0, 1)).unflatten(0, (-1, HEADS))
+
+
+def branching(q, k, v, keep):
+    mask = causal(q, k) if q.shape[2] > 1 else None
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
 def with_prefix(q, k, v, keep):
     return F.scaled_dot_product_attention(q, k, v, causal(q, k) | ~keep, enable_gqa=True)
 
@@ -213,7 +233,13 @@ def test_attention_without_a_cache(tmp_path):
 @pytest.mark.parametrize("axis", [2, 1])
 @pytest.mark.parametrize(
     ("rotate", "attend"),
-    [(by_complex_numbers, from_buffer), (in_part, filled_twice), (by_pairs, sloped)],
+    [
+        (by_complex_numbers, from_buffer),
+        (in_part, filled_twice),
+        (by_pairs, sloped),
+        (by_halves, in_groups),
+        (by_halves, by_bmm),
+    ],
 )
 def test_other_spellings(rotate, attend, axis, tmp_path):
     model = Layers([(rotate, attend)], axis)
@@ -234,6 +260,14 @@ def test_near_misses(attend, settings, reason, tmp_path):
     model, cfg = Layers([(by_halves, attend)]), {"backend_config": settings}
     kernels, report = exported(model, model.inputs(2, 3, 5), tmp_path, cfg=cfg)
     assert not kernels and reason in report
+
+
+@pytest.mark.slow
+def test_a_branch_on_the_number_of_tokens(tmp_path):
+    model = Layers([(by_halves, branching)])
+    exported(model, model.inputs(2, 3, 5), tmp_path)
+    nodes = onnx_ir.load(tmp_path / "end2end.onnx").graph.all_nodes()
+    assert sum(node.op_type == "GroupQueryAttention" for node in nodes) == 2
 
 
 @pytest.mark.slow

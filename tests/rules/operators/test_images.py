@@ -94,6 +94,7 @@ def test_layout(agrees):
             "squeeze": x.squeeze(1),
             "copy": copy,
             "stack": (torch.stack([x > 0, x.long(), x], -2), torch.hstack([x.int(), x])),
+            "rows": (torch.vstack([x, x[:1] * 2]), torch.hstack([x, x[:, :1]])),
             "einsum": torch.einsum("...ij,...ij->...i", x, x[0]),
             "transposed": F.conv_transpose2d(x, weight, None, 1, 1, 2, 2, 3),
         }

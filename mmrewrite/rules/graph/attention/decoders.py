@@ -7,16 +7,18 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from mmrewrite.onnx import lazy_ir as ir
+from mmrewrite.onnx.graphs import attribute, find_nodes, operands
 from mmrewrite.onnx.samples import NotSampled, Sample, symbols_in
 from mmrewrite.rules.graph.attention.heads import Heads, cached_length, earliest, read_heads
-from mmrewrite.rules.graph.attention.masks import Case, Mask, read_mask, row_factor
-from mmrewrite.rules.graph.attention.matching import Attention, Declined, Operand
+from mmrewrite.rules.graph.attention.masks import Case, Leaves, Mask, read_mask, row_factor
+from mmrewrite.rules.graph.attention.matching import Attention, Declined
+from mmrewrite.rules.graph.attention.products import Operand
 from mmrewrite.rules.graph.attention.rotary import Rotary, find_rotary
 
 _HEAD_STEP = 8
 # Numbers of new and of cached tokens at which masks are worked out. The first must be possible.
-_LENGTHS = [(3, 5), (1, 0), (4, 0), (1, 2), (9, 7), (2, 28), (40, 20), (300, 700)]
-_LENGTHS += [(2, 10_000), (2, 50_000)]
+_LENGTHS = [(3, 5), (1, 6), (1, 0), (4, 0), (9, 7), (2, 28), (40, 20), (300, 700)]
+_LENGTHS += [(1, 5_000), (2, 10_000), (1, 20_000), (2, 50_000)]
 
 
 class NotADecoder(Declined):
@@ -45,20 +47,23 @@ class DecoderReader:
         self._note, opset = note, model.opset_imports[""]
         self._symbols = sorted(symbols_in(n for x in model.graph.inputs for n in x.shape or ()))
         self._sample = functools.cache(lambda symbols: Sample(dict(symbols), opset))
+        self._conditions = {
+            attribute(node, name): (node, name == "then_branch")
+            for node in find_nodes(model, "If")
+            for name in node.attributes
+        }
+        self._main = model.graph
         self._masks: dict[Hashable, Mask | Declined] = {}
 
     def read(self, found: Attention) -> Decoder:
         """Raise `Declined` unless the kernel can do it."""
-        past = cached_length(found.key)
+        past, mask = cached_length(found.key), None
         try:
             cases = self._cases(found, past)
             mask = self._mask(found, cases)
-        except Declined as reason:
-            raise NotADecoder(reason) if past is None else reason from None
-        try:
-            return self._decoder(found, cases[0][0], cases[0][1], mask)
-        except NotSampled:
-            raise Declined("its sizes are not known") from None
+            return self._decoder(found, *cases[0], mask)
+        except (Declined, NotSampled) as reason:
+            raise (Declined if mask or past is not None else NotADecoder)(reason) from None
 
     def _cases(self, found: Attention, past: int | ir.SymbolicDim | None) -> list[Case]:
         """Return samples at each of `_LENGTHS`, with the shape that the scores have there."""
@@ -76,12 +81,28 @@ class DecoderReader:
             sample = self._sample(tuple(numbers.items()))
             if (known := sample.sizes(sizes)) is None:
                 raise Declined("its sizes are not known")
-            cases.setdefault((*known[:3], known[2] + known[3]), sample)
+            # The first case tells layouts apart, so no size in it may be 1 by chance.
+            varying = [known[0]] * bool(of_batch) + [known[3]] * bool(of_past)
+            varying += [known[2]] * (bool(of_tokens) and found.last.graph is self._main)
+            is_telling = bool(cases) or min(varying, default=2) > 1
+            if is_telling and min(known[:3]) > 0 and self._may_run(found.last.graph, sample):
+                cases.setdefault((*known[:3], known[2] + known[3]), sample)
+        if not cases:
+            raise Declined("it is inside a loop, or doesn't run at the sizes that were tried")
         return [(sample, shape) for shape, sample in cases.items()]
+
+    def _may_run(self, graph: object, sample: Sample) -> bool:
+        """Whether a sample's sizes can lead into a graph, as one new token does past `if n > 1`."""
+        if graph not in self._conditions:
+            return graph is self._main
+        node, side = self._conditions[graph]
+        condition = operands(node)[0]
+        may_hold = Leaves().has_data(condition) or bool(sample.evaluate(condition)) is side
+        return may_hold and self._may_run(node.graph, sample)
 
     def _mask(self, found: Attention, cases: list[Case]) -> Mask:
         factor = row_factor(found)
-        key = found.scores.masking, factor and factor[1], *(shape for _, shape in cases)
+        key = found.scores.masking, found.rank, factor and factor[1], *(shape for _, shape in cases)
         if key not in self._masks:
             try:
                 self._masks[key] = read_mask(found, cases)
@@ -114,6 +135,5 @@ class DecoderReader:
                     raise Declined("there is no cache, and each row has its own positions")
                 decoder.query, key.new, decoder.rotary = rotary.query, rotary.key, rotary
         except (Declined, NotSampled) as reason:
-            text = reason if isinstance(reason, Declined) else "its sizes are not known"
-            self._note(f"A rotary embedding was left outside the fused attention where {text}.")
+            self._note(f"A rotary embedding was left outside the fused attention where {reason}.")
         return decoder

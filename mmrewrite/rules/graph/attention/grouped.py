@@ -23,18 +23,12 @@ from mmrewrite.onnx.graphs import (
     sizes_of,
     substitute,
 )
-from mmrewrite.onnx.releases import Limits, installed_kernels
+from mmrewrite.onnx.releases import Limits
 from mmrewrite.rules.graph import CONTRIB, runs_on_cpu
 from mmrewrite.rules.graph.attention.decoders import Decoder
 from mmrewrite.rules.graph.attention.masks import ABSORBING, row_factor
-from mmrewrite.rules.graph.attention.matching import (
-    AS_IT_IS,
-    HEADS_FIRST,
-    HIDING,
-    Declined,
-    Operand,
-    hand_over,
-)
+from mmrewrite.rules.graph.attention.matching import HIDING, Declined, hand_over
+from mmrewrite.rules.graph.attention.products import HEADS_FIRST, Operand
 from mmrewrite.rules.graph.attention.rotary import Table
 
 T = TypeVar("T")
@@ -50,9 +44,7 @@ def require_kernel(decoder: Decoder, cfg: object) -> None:
     """Decline if the runtime that the config names can't run the kernel."""
     if not runs_on_cpu(cfg):
         raise Declined(f"only the CPU has {OPERATOR} in float32, and other providers are named")
-    name = f"{CONTRIB}::{OPERATOR}"
-    is_installed = "query_seqlens" in installed_kernels().get(f"{name} 1", {}).get("inputs", "")
-    is_recent = is_installed and Limits.in_config(cfg).allow(name, since=_CACHE_SINCE)
+    is_recent = Limits.in_config(cfg).allow(f"{CONTRIB}::{OPERATOR}", since=_CACHE_SINCE)
     if decoder.key.past and not is_recent:
         raise Declined(f"it has a cache, for which the kernel needs ONNX Runtime {_CACHE_SINCE}")
 
@@ -67,12 +59,11 @@ class _Lengths:
 
 
 class GroupedWriter:
-    """Writes the kernels of one model. What they share, such as the mask, is computed once."""
+    """Writes the kernels of one graph. What they share, such as the mask, is computed once."""
 
-    def __init__(self, model: ir.Model):
-        self.caches: set[ir.Value] = set()
+    def __init__(self, model: ir.Model, graph: ir.Graph):
         self._model = model
-        self._order = {node: index for index, node in enumerate(model.graph)}
+        self._order = {node: index for index, node in enumerate(graph)}
         self._shared: dict[Hashable, Any] = {}
 
     def write(self, decoder: Decoder) -> None:
@@ -81,12 +72,12 @@ class GroupedWriter:
         size, has_cache = decoder.size, key.past is not None
         query = decoder.query.joined(found.last, decoder.heads * size)
         new = [each.new.joined(found.last, decoder.groups * size) for each in (key, value)]
-        pasts = [each.past and self._heads_first(each.past) for each in (key, value)]
+        pasts = [each.past and each.past.transposed(found.last) for each in (key, value)]
         sizes = *decoder.query.sizes[::2], key.past and key.past.sizes[2]
         lengths = self._once(sizes, lambda: self._lengths(query, pasts[0]))
         last_keys, total, counts = self._once(lengths, lambda: self._counts(lengths))
         bias, kernel_bias = self._once(
-            (found.scores.masking, lengths), lambda: self._bias(decoder, lengths)
+            (found.scores.masking, found.rank, lengths), lambda: self._bias(decoder, lengths)
         )
         inputs = [query, *new, *pasts, last_keys, total, *self._rotation(decoder, lengths)]
         inputs += [kernel_bias, self._sinks(decoder), *[None] * 4, counts if has_cache else None]
@@ -102,24 +93,18 @@ class GroupedWriter:
         result = found.last.outputs[0]
         if decoder.mask.empty_rows == "spread":
             fused = self._with_empty_rows(decoder, fused, presents[1], bias, lengths)
-        elif decoder.mask.empty_rows == "zeroed" and (factor := row_factor(found)):
+        elif decoder.mask.explains_factor and (factor := row_factor(found)):
             result = factor[0].outputs[0]
         for heads, present in zip((key, value), presents, strict=True):
-            if heads.past and heads.present:
-                self.caches.add(heads.past.value)
+            if heads.present and heads.present.value.producer() in self._order:
                 self._replace_present(heads.present, present)
-        hand_over(result, fused, decoder.heads, size)
+        hand_over(found, result, fused, decoder.heads, size)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._shared:
             self._shared[key] = make()
         result: T = self._shared[key]
         return result
-
-    def _heads_first(self, operand: Operand) -> ir.Value:
-        if operand.perm == AS_IT_IS:
-            return operand.value
-        return self._add("Transpose", operand.value, perm=operand.perm)
 
     def _lengths(self, query: ir.Value, past: ir.Value | None) -> _Lengths:
         batch, tokens = (self._add("Shape", query, start=axis, end=axis + 1) for axis in (0, 1))
@@ -148,9 +133,12 @@ class GroupedWriter:
             is_mask = node.op_type == "Add" and bias is None
             bias = inputs[1 - index] if is_mask else add(node.op_type, *inputs)
         whole = decoder.key.present or decoder.key.new
-        if (sizes_of(bias) or [])[2:] != [decoder.query.sizes[2], *whole.sizes[2:3]]:
-            shape = add("Concat", [1, 1], lengths.tokens, lengths.total, axis=0)
+        rank, sizes = decoder.found.rank, sizes_of(bias) or []
+        if rank != 4 or sizes[2:] != [decoder.query.sizes[2], *whole.sizes[2:3]]:
+            shape = add("Concat", [1] * (rank - 2), lengths.tokens, lengths.total, axis=0)
             bias = add("Expand", bias, shape)
+        if rank != 4:
+            bias = add("Squeeze" if rank == 5 else "Unsqueeze", bias, [1])
         if max(scores.fills, default=_LOWEST) <= ABSORBING:
             return bias, bias
         return bias, add("Where", add("Greater", bias, HIDING), bias, _LOWEST)
@@ -195,8 +183,7 @@ class GroupedWriter:
 
     def _replace_present(self, old: Operand, present: ir.Value) -> None:
         """Nodes before the kernel keep the old value. Most were the attention's own, and go."""
-        if old.perm != AS_IT_IS:
-            present = self._add("Transpose", present, perm=np.argsort(old.perm).tolist())
+        present = Operand(present, tuple(map(old.perm.index, range(4)))).transposed(self._anchor)
         end = self._order[self._anchor]
         early = [use for use in old.value.uses() if self._order.get(use.node, -1) <= end]
         substitute(old.value, present)

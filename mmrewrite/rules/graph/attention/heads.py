@@ -10,7 +10,8 @@ import numpy as np
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import attribute, made_by, operands
 from mmrewrite.onnx.samples import MOVES, Sample
-from mmrewrite.rules.graph.attention.matching import HEADS_FIRST, Declined, Operand
+from mmrewrite.rules.graph.attention.matching import Declined
+from mmrewrite.rules.graph.attention.products import HEADS_FIRST, Operand
 
 _ORDERS = [HEADS_FIRST, *itertools.permutations(range(4))]
 

@@ -6,6 +6,7 @@ pattern of zeros and ones. So a mask that lets some data show a later token is s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,10 +25,12 @@ from mmrewrite.onnx.samples import (
     sources,
 )
 from mmrewrite.rules.graph.attention.matching import HIDING, Attention, Declined
+from mmrewrite.rules.graph.attention.products import AS_IT_IS
 
 ABSORBING = -1e30  # no score makes a difference to a sum with this
 _FAR_BELOW = -1e9  # no score makes up for this
 _RANDOM_DRAWS = 3
+_MOST_AT_FIRST, _MOST_LATER = 2**24, 2**22  # elements of a mask that is worked out
 
 Case = tuple[Sample, tuple[int, ...]]  # with the shape of the scores in it
 
@@ -38,12 +41,13 @@ class Mask:
 
     A key is hidden where the mask is at most `limit`. `window` is the most tokens that one sees,
     with itself. A row with nothing to see is `"absent"`, `"zeroed"` afterwards, or `"spread"` over
-    the hidden keys.
+    the hidden keys. `explains_factor` if the `row_factor` does no more than zero such rows.
     """
 
     limit: float
     window: int | None
     empty_rows: str
+    explains_factor: bool
 
 
 @dataclass
@@ -58,7 +62,7 @@ class _Trial:
 def row_factor(found: Attention) -> tuple[ir.Node, ir.Value] | None:
     """Return the node that may turn rows of the result into zeros, and what it goes by."""
     result = found.last.outputs[0]
-    node = only_user(result)
+    node = only_user(result) if found.result_perm == AS_IT_IS else None
     if is_op(node, "Mul"):
         return node, operands(node)[node.inputs[0] is result]
     if is_op(node, "Where") and node.inputs[1] is result and scalar(node.inputs[2]) == 0:
@@ -70,13 +74,19 @@ def read_mask(found: Attention, cases: Sequence[Case]) -> Mask:
     """Raise `Declined` unless the mask hides the future."""
     steps, factor = found.scores.steps, row_factor(found)
     parts = [x for node, i in steps for x in operands(node) if x is not node.inputs[i]]
-    leaves = _Leaves()
+    leaves = Leaves()
     free = leaves.of(*parts)
     kept = factor[1] if factor and leaves.is_made_of(factor[1], free) else None
-    by_case = [list(_trials(found, *case, free, kept)) for case in cases]
+    by_case = []
+    for index, (sample, shape) in enumerate(cases):
+        sizes = [shape[2:], *(sample.sizes(each.shape) or () for each in parts)]
+        is_small = max(map(math.prod, sizes)) <= (_MOST_LATER if index else _MOST_AT_FIRST)
+        by_case.append(list(_trials(found, sample, shape, free, kept)) if is_small else [])
+        if not by_case[0]:
+            raise Declined("its mask is too large to study, or not known to fit the scores")
+        for trial in by_case[-1]:  # an encoder's mask is not worth the larger cases
+            _reach(trial.seen(HIDING))
     trials = [trial for each in by_case for trial in each]
-    if not by_case[0]:
-        raise Declined("its mask is not known to fit the scores")
 
     may_be_empty = bool(free) or not all(each.seen(HIDING).any(-1).all() for each in trials)
     limit = ABSORBING if may_be_empty else _FAR_BELOW
@@ -87,9 +97,12 @@ def read_mask(found: Attention, cases: Sequence[Case]) -> Mask:
     reaches = [max(_reach(each.seen(limit)) for each in case) for case in by_case if case]
     is_bounded = len(reaches) > 1 and 0 < reaches[-1] == reaches[-2] == max(reaches)
     window = reaches[-1] if is_bounded else None
+    rows = [(each.kept, each.seen(limit).any(-1, keepdims=True)) for each in trials]
+    agrees = all(kept is not None and (kept == sees).all() for kept, sees in rows)
     if not may_be_empty:
-        return Mask(limit, window, "absent")
-    return Mask(limit, window, "zeroed" if _zeroes_empty_rows(trials, limit) else "spread")
+        return Mask(limit, window, "absent", agrees)
+    is_zeroed = agrees and not all(sees.all() for _, sees in rows)
+    return Mask(limit, window, "zeroed" if is_zeroed else "spread", is_zeroed)
 
 
 def _reach(seen: np.ndarray) -> int:
@@ -100,14 +113,6 @@ def _reach(seen: np.ndarray) -> int:
     if distances.min(initial=0) < 0:
         raise Declined("its mask is not known to hide later tokens")
     return int(distances.max(initial=-1)) + 1
-
-
-def _zeroes_empty_rows(trials: list[_Trial], limit: float) -> bool:
-    """Whether the result's factor is 0 for the rows that see nothing, and 1 for the others."""
-    pairs = [(each.kept, each.seen(limit).any(-1, keepdims=True)) for each in trials]
-    if all(sees.all() for _, sees in pairs):
-        return False
-    return all(kept is not None and (kept == sees).all() for kept, sees in pairs)
 
 
 def _trials(
@@ -126,6 +131,9 @@ def _trials(
             if steps:
                 known[operands(steps[0][0])[steps[0][1]]] = bias
                 bias = sample.evaluate(steps[-1][0].outputs[0], known)
+            if found.rank != 4:
+                bias = np.array(bias, ndmin=found.rank)
+                bias = bias.squeeze(1) if found.rank == 5 else bias[:, None]
             factor = None if kept is None else sample.evaluate(kept, known)
             if np.broadcast_shapes(bias.shape, shape) != shape:
                 return
@@ -142,7 +150,7 @@ def _bits(sample: Sample, value: ir.Value, fill: int | None) -> np.ndarray:
     return (bits if fill is None else np.full(drawn.shape, fill)).astype(drawn.dtype)
 
 
-class _Leaves:
+class Leaves:
     """Finds the values where the data enters a mask."""
 
     def __init__(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import (
@@ -21,11 +20,18 @@ from mmrewrite.onnx.graphs import (
     substitute,
     unscaled,
 )
+from mmrewrite.rules.graph.attention.products import (
+    AS_IT_IS,
+    HEADS_FIRST,
+    Operand,
+    Order,
+    read_product,
+    with_four_axes,
+)
 
-HEADS_FIRST = (0, 2, 1, 3)
-AS_IT_IS = (0, 1, 2, 3)
 HIDING = -1e4  # a score that is filled with this or less gets no weight
 
+_STEPS = ("Add", "Sub", "Where", "Mul", "Div", "Tanh")
 _MAX_STEPS = 6
 
 Step = tuple["ir.Node", int]  # a node, and which of its inputs holds the scores
@@ -33,36 +39,6 @@ Step = tuple["ir.Node", int]  # a node, and which of its inputs holds the scores
 
 class Declined(Exception):
     """Attention is left as it is. The text goes on from "... where"."""
-
-
-@dataclass
-class Operand:
-    """`value` transposed by `perm` is (batch, heads, tokens, features)."""
-
-    value: ir.Value
-    perm: tuple[int, ...] = AS_IT_IS
-
-    @property
-    def sizes(self) -> list[Any]:
-        sizes = sizes_of(self.value) or []
-        return [sizes[axis] for axis in self.perm] if len(sizes) == 4 else []
-
-    def then(self, perm: tuple[int, ...]) -> Operand:
-        return Operand(self.value, tuple(self.perm[axis] for axis in perm))
-
-    def joined(self, anchor: ir.Node, width: int) -> ir.Value:
-        """Return it as (batch, tokens, heads * features), as it often was to begin with."""
-        value, order = self.value, self.then(HEADS_FIRST).perm
-        if order != AS_IT_IS:
-            value = insert(anchor, "Transpose", value, perm=order)
-        split = made_by(value, "Reshape")
-        if split and sizes_of(split.inputs[0]) == [*self.sizes[::2], width]:
-            return operands(split)[0]
-        joined = insert(anchor, "Reshape", value, [0, 0, width])
-        if shape := self.value.shape:
-            joined.dtype = ir.DataType.FLOAT
-            joined.shape = ir.Shape([shape[order[0]], shape[order[1]], width])
-        return joined
 
 
 @dataclass
@@ -93,30 +69,61 @@ class Scores:
 
 @dataclass
 class Attention:
+    """`last` gives the result, with the axes of `written_query` in the order `result_perm`."""
+
     query: Operand
     key: Operand
     value: Operand
     scores: Scores
+    softmax: ir.Node
     clears_nan: bool
     last: ir.Node
+    written_query: Operand
+    result_perm: Order
+
+    @property
+    def rank(self) -> int:
+        """That of the scores."""
+        return len(self.result_perm)
 
 
 def match(last: ir.Node) -> Attention | None:
     """Return the attention that ends in this node, if one does."""
-    if (factors := _factors(last)) is None or factors[0].perm != AS_IT_IS:
+    second = read_product(last, left_as_is=True)
+    if second is None or second.left.perm != tuple(range(second.rank)):
         return None
-    weights, clears_nan = _under_nan_guard(factors[0].value)
+    weights, clears_nan = _under_nan_guard(second.left.value)
     softmax = made_by(weights, "Softmax", alone=not clears_nan)
-    if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3):
+    if softmax is None or attribute(softmax, "axis", -1) not in (-1, second.rank - 1):
         return None
     scores = _scores(operands(softmax)[0], _MAX_STEPS)
-    if scores is None or (pair := _factors(scores.product)) is None:
+    first = scores and read_product(scores.product, left_as_is=False)
+    if scores is None or first is None or first.perm != tuple(range(second.rank)):
         return None
-    (query, left), (key, right) = (unscaled(item.value) for item in pair)
+    (query, left), (key, right) = unscaled(first.left.value), unscaled(first.right.value)
     scores.scale *= left * right
-    query_key = _operand(query).then(pair[0].perm), _operand(key).then(pair[1].perm)
-    value = _operand(factors[1].value).then(factors[1].perm)
-    return Attention(query_key[0], query_key[1].then((0, 1, 3, 2)), value, scores, clears_nan, last)
+    *leading, features, tokens = first.right.perm
+    written = Operand(query, first.left.perm)
+    qkv = [written, Operand(key, (*leading, tokens, features)), second.right]
+    if second.rank == 4:
+        q, k, v = (_operand(each.value).then(each.perm) for each in qkv)
+    elif reshaped := with_four_axes(last, qkv):
+        q, k, v = reshaped
+    else:
+        return None
+    return Attention(q, k, v, scores, softmax, clears_nan, last, written, second.perm)
+
+
+def looks_like_attention(softmax: ir.Node) -> bool:
+    """Whether a few nodes lead to this one from a product of two computed tensors."""
+    nodes = {softmax}
+    for _ in range(_MAX_STEPS):
+        values = [value for node in nodes for value in operands(node)]
+        products = [node for value in values if (node := made_by(value, "MatMul", "Einsum"))]
+        if any((sizes := sizes_of(node.inputs[-1])) is None or len(sizes) > 2 for node in products):
+            return True
+        nodes = {node for value in values if (node := made_by(value, *_STEPS, "Reshape", "Concat"))}
+    return False
 
 
 def require_plain_numbers(found: Attention) -> None:
@@ -127,36 +134,22 @@ def require_plain_numbers(found: Attention) -> None:
         raise Declined("its scale is not positive")
 
 
-def hand_over(result: ir.Value, joined: ir.Value, heads: int, features: int) -> None:
-    """Replace `result`, which has heads first, by `joined`: (batch, tokens, heads * features)."""
-    anchor, back = result.producer(), only_user(result)
+def hand_over(found: Attention, result: ir.Value, joined: ir.Value, heads: int, size: int) -> None:
+    """Replace the attention's `result` by `joined`, which is (batch, tokens, heads * size)."""
+    anchor, back, order = result.producer(), only_user(result), found.result_perm
     assert anchor is not None
-    split = insert(anchor, "Reshape", joined, [0, 0, heads, features])
-    if not is_op(back, "Transpose") or attribute(back, "perm") != HEADS_FIRST:
-        return substitute(result, insert(anchor, "Transpose", split, perm=HEADS_FIRST))
-    result, merge = back.outputs[0], only_user(back.outputs[0])
-    wanted = [*(sizes_of(result) or [])[:2], heads * features]
-    if is_op(merge, "Reshape") and len(wanted) == 3 and sizes_of(merge.outputs[0]) == wanted:
+    split = Operand(insert(anchor, "Reshape", joined, [0, 0, heads, size]), HEADS_FIRST)
+    if found.rank != 4:
+        shape = insert(anchor, "Shape", found.written_query.transposed(anchor))
+        reshaped = insert(anchor, "Reshape", split.transposed(anchor), shape)
+        return substitute(result, Operand(reshaped, order).transposed(anchor))
+    split = split.then(order)
+    if is_op(back, "Transpose") and (perm := attribute(back, "perm")):
+        result, split = back.outputs[0], split.then(perm)
+    merge, wanted = only_user(result), [*(sizes_of(result) or [])[:2], heads * size]
+    if split.perm == AS_IT_IS and is_op(merge, "Reshape") and sizes_of(merge.outputs[0]) == wanted:
         return substitute(merge.outputs[0], joined)
-    return substitute(result, split)
-
-
-def _factors(node: ir.Node) -> tuple[Operand, Operand] | None:
-    """Return `a` and `b` if the node computes `a @ b`."""
-    if is_op(node, "MatMul"):
-        return Operand(operands(node)[0]), Operand(operands(node)[1])
-    if not is_op(node, "Einsum"):
-        return None
-    terms = attribute(node, "equation").replace(" ", "").replace("->", ",").split(",")
-    if len(terms) != 3 or any(len(term) != 4 or len(set(term)) != 4 for term in terms):
-        return None
-    a, b, result = terms
-    inner = "".join(set(a) - set(result))
-    wanted = result[:3] + inner, result[:2] + inner + result[3]
-    if any(sorted(term) != sorted(order) for term, order in zip((a, b), wanted, strict=True)):
-        return None
-    left, right = operands(node)
-    return Operand(left, (*map(a.index, wanted[0]),)), Operand(right, (*map(b.index, wanted[1]),))
+    return substitute(result, split.transposed(anchor))
 
 
 def _under_nan_guard(weights: ir.Value) -> tuple[ir.Value, bool]:
@@ -173,7 +166,7 @@ def _under_nan_guard(weights: ir.Value) -> tuple[ir.Value, bool]:
 def _scores(value: ir.Value, depth: int) -> Scores | None:
     if product := made_by(value, "MatMul", "Einsum", alone=True):
         return Scores(product)
-    node = made_by(value, "Add", "Sub", "Where", "Mul", "Div", "Tanh", alone=True)
+    node = made_by(value, *_STEPS, alone=True)
     if node is None or not depth:
         return None
     inner, factor = unscaled(value)

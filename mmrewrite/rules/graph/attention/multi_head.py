@@ -12,12 +12,8 @@ import math
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import insert, made_by, operands, scalar, sizes_of
 from mmrewrite.rules.graph import CONTRIB
-from mmrewrite.rules.graph.attention.matching import (
-    HEADS_FIRST,
-    Attention,
-    Declined,
-    hand_over,
-)
+from mmrewrite.rules.graph.attention.matching import Attention, Declined, hand_over
+from mmrewrite.rules.graph.attention.products import HEADS_FIRST
 
 
 def fuse_multi_head(found: Attention) -> None:
@@ -38,7 +34,7 @@ def fuse_multi_head(found: Attention) -> None:
     fused = insert(
         last, "MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads, scale=scale
     )
-    hand_over(last.outputs[0], fused, heads, found.value.sizes[3])
+    hand_over(found, last.outputs[0], fused, heads, found.value.sizes[3])
 
 
 def _mask_of(found: Attention) -> ir.Value | None:

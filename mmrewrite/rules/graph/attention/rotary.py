@@ -16,7 +16,8 @@ from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import made_by, operands, sizes_of
 from mmrewrite.onnx.samples import MOVES, Sample
 from mmrewrite.rules.graph.attention.heads import earliest, moves_before
-from mmrewrite.rules.graph.attention.matching import HEADS_FIRST, Declined, Operand
+from mmrewrite.rules.graph.attention.matching import Declined
+from mmrewrite.rules.graph.attention.products import HEADS_FIRST, Operand
 
 WIDTH_STEP = 16  # of the heads and of their rotated part, for the kernel
 _MAX_DEPTH = 14

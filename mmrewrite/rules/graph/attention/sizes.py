@@ -13,6 +13,7 @@ from typing import Any
 
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.graphs import attribute, find_nodes, insert, operands
+from mmrewrite.onnx.samples import symbols_in
 
 
 def read_sizes_from_inputs(model: ir.Model, avoided: Collection[ir.Value]) -> None:
@@ -23,7 +24,7 @@ def read_sizes_from_inputs(model: ir.Model, avoided: Collection[ir.Value]) -> No
         given = []
         for value in inputs:
             for axis, size in enumerate(value.shape or ()):
-                if not isinstance(size, int) and size.value:
+                if symbols_in([size]):
                     recipes.setdefault(size, ("Shape", value, axis))
                     given.append(size)
         for a, b in itertools.permutations(dict.fromkeys(given), 2):
