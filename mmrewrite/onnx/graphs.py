@@ -118,6 +118,12 @@ def sizes_of(value: ir.Value | None) -> list[Size] | None:
     ]
 
 
+def width_of(value: ir.Value | None) -> int:
+    """Return the size of a value's last axis if that is fixed, and otherwise 0."""
+    sizes = sizes_of(value)
+    return sizes[-1] if sizes and isinstance(sizes[-1], int) else 0
+
+
 def sizes_in(value: ir.Value | None) -> list[Size] | None:
     """Return the contents of a tensor that holds a shape, as far as they can be followed."""
     if (array := constant(value)) is not None:
@@ -210,7 +216,10 @@ def cast_after(node: ir.Node, value: ir.Value, used: ir.DataType, wanted: ir.Dat
 def tidy(model: ir.Model) -> None:
     """Drop the nodes and initializers that nothing reads, and make all names unique."""
     ir.RemoveUnusedNodesPass()(model)
+    left_out = [x for node in model.graph.all_nodes() for x in node.outputs if x.name == ""]
     ir.NameFixPass()(model)
+    for value in left_out:  # with a name, an optional output would be computed
+        value.name = value.name if value.uses() or value.is_graph_output() else ""
     _unshadow(model)
 
 

@@ -27,6 +27,7 @@ from mmrewrite.onnx.graphs import (
     substitute,
     tidy,
     unscaled,
+    width_of,
 )
 from mmrewrite.rules.graph import Optimizing
 
@@ -141,7 +142,7 @@ def _is_own(weight: ir.Value) -> bool:
 def _under_reshapes(value: ir.Value, alone: bool = True) -> ir.Value:
     """Look through reshapes that keep the last axis, as around a Gemm."""
     node = made_by(value, "Reshape", alone=alone)
-    if node and (sizes_of(value) or [0])[-1] == (sizes_of(node.inputs[0]) or [None])[-1]:
+    if node and 0 < width_of(value) == width_of(node.inputs[0]):
         return _under_reshapes(operands(node)[0], alone)
     return value
 

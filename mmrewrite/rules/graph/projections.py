@@ -23,6 +23,7 @@ from mmrewrite.onnx.graphs import (
     scalar,
     sizes_of,
     tidy,
+    width_of,
 )
 from mmrewrite.rules.graph import CONTRIB, Optimizing
 
@@ -67,19 +68,16 @@ def _cut_from(parts: Sequence[ir.Value]) -> ir.Value | None:
         return None
     whole, start = operands(nodes[0])[0], 0
     for part, node in zip(parts, nodes, strict=True):
-        *others, width = sizes_of(part) or [None]
-        if not isinstance(width, int) or others != (sizes_of(whole) or [])[:-1]:
+        has_all_rows = sizes_of(part) == [*(sizes_of(whole) or [])[:-1], width_of(part)]
+        if not has_all_rows or _start_of(part, node) != start:
             return None
-        if _start_of(part, node) != start:
-            return None
-        start += width
-    return whole if (sizes_of(whole) or [])[-1:] == [start] else None
+        start += width_of(part)
+    return whole if width_of(whole) == start else None
 
 
 def _start_of(part: ir.Value, node: ir.Node) -> float | None:
     if node.op_type == "Split":
-        before = [(sizes_of(each) or [None])[-1] for each in node.outputs[: part.index()]]
-        return sum(size if isinstance(size, int) else np.nan for size in before)
+        return sum(width_of(each) or np.nan for each in node.outputs[: part.index()])
     is_in_order = len(node.inputs) < 5 or scalar(node.inputs[4]) == 1
     return scalar(node.inputs[1]) if is_in_order else None
 
@@ -99,7 +97,7 @@ def _merged(model: ir.Model, anchor: ir.Node, parts: Sequence[ir.Value]) -> ir.V
     weights = [some[0] and _side_by_side(model, some, 0 if is_packed else 1) for some in stored]
     inputs = first.inputs[0], *weights
     merged = insert(anchor, first.op_type, *inputs, domain=first.domain, **options)
-    merged.dtype = parts[0].dtype
+    merged.type = parts[0].type
     if all(each.bias is None for each in found):
         return merged
     biases = [np.zeros(x.width, np.float32) if x.bias is None else x.bias for x in found]
@@ -107,20 +105,22 @@ def _merged(model: ir.Model, anchor: ir.Node, parts: Sequence[ir.Value]) -> ir.V
 
 
 def _projection(value: ir.Value) -> _Projection | None:
-    bias, width = None, (sizes_of(value) or [None])[-1]
-    if not isinstance(width, int) or not only_user(value):
+    bias, width = None, width_of(value)
+    if not width or not only_user(value):
         return None
     if add := made_by(value, "Add"):
         value, stored = sorted(operands(add), key=lambda each: each.is_initializer())
         if (bias := constant(stored, width)) is None or bias.shape != (width,):
             return None
     node = value.producer()
-    if node is None or not only_user(value) or (sizes_of(value) or [width])[-1] != width:
+    if node is None or not only_user(value) or width_of(value) not in (0, width):
         return None
     is_packed = (node.domain, node.op_type) == (CONTRIB, "MatMulNBits") and len(node.inputs) <= 4
     is_plain = made_by(value, "MatMul") and len(operands(node)[1].shape or ()) == 2
     weights = operands(node)[1:]
-    if not (is_packed or is_plain) or not all(each.is_initializer() for each in weights):
+    if not (is_packed or is_plain) or not all(
+        each.is_initializer() and not each.is_graph_input() for each in weights
+    ):
         return None
     return _Projection(node, bias, width) if only_user(weights[0]) else None
 

@@ -30,6 +30,7 @@ from mmrewrite.onnx.graphs import (
     sizes_of,
     substitute,
     tidy,
+    width_of,
 )
 from mmrewrite.onnx.releases import Limits
 from mmrewrite.rules.graph import CONTRIB, Optimizing
@@ -52,19 +53,22 @@ def fuse_rms_norm(rewriter: GraphRewriter, model: ir.Model) -> int:
     takes_residual = is_recent and Limits.in_config(rewriter.cfg).allow(
         f"{CONTRIB}::{_WITH_RESIDUAL}"
     )
-    stored = functools.cache(lambda *x: add_initializer(model, "norm", np.full(*x, np.float32)))
+
+    @functools.cache
+    def stored(shape: tuple[int, ...], number: float) -> ir.Value:
+        return add_initializer(model, "norm", np.full(shape, number, np.float32))
+
     count = 0
     for node in list(model.graph):
         if (norm := _match(node)) is None:
             continue
-        sizes = sizes_of(norm.x) or [None]
-        if not is_float32(norm.x) or not isinstance(sizes[-1], int):
+        if not is_float32(norm.x) or not (width := width_of(norm.x)):
             rewriter.note("An RMSNorm was left unfused where it is not float32 of a fixed width.")
             continue
-        weight, add = norm.weight or stored(sizes[-1], 1), made_by(norm.x, "Add")
+        weight, add = norm.weight or stored((width,), 1), made_by(norm.x, "Add")
         if takes_residual and add and _is_residual(add) and weight.is_initializer():
-            options = {"domain": CONTRIB, "epsilon": norm.eps}
-            fused = insert_many(add, 4, _WITH_RESIDUAL, *add.inputs, weight, **options)
+            inputs = *add.inputs, weight
+            fused = insert_many(add, 4, _WITH_RESIDUAL, *inputs, domain=CONTRIB, epsilon=norm.eps)
             fused[1].name = fused[2].name = ""
             substitute(norm.x, fused[3])
             substitute(norm.result, fused[0])
@@ -83,7 +87,7 @@ def _match(mean: ir.Node) -> _Norm | None:
     if x is None or x.shape is None or not attribute(mean, "keepdims", 1):
         return None
     axes = constant(mean.inputs[1]) if len(mean.inputs) > 1 else attribute(mean, "axes")
-    if np.ravel(axes).tolist() not in ([-1], [len(x.shape) - 1]):
+    if axes is None or np.ravel(axes).tolist() not in ([-1], [len(x.shape) - 1]):
         return None
     shifted, eps = _then(mean.outputs[0], "Add")
     root, _ = _then(shifted, "Sqrt")
@@ -112,7 +116,7 @@ def _then(
     value: ir.Value | None, op_type: str, index: int | None = None
 ) -> tuple[ir.Value | None, ir.Value | None]:
     """Return the result and the other operand of the only node that reads `value`, if of a type."""
-    node = value and only_user(value)
+    node = only_user(value) if value else None
     if not is_op(node, op_type) or (index is not None and node.inputs[index] is not value):
         return None, None
     return node.outputs[0], next((each for each in node.inputs if each is not value), None)
@@ -125,8 +129,8 @@ def _is_residual(add: ir.Node) -> bool:
 
 
 def _respell(norm: _Norm, weight: ir.Value, two: ir.Value, eps: ir.Value) -> None:
-    add = functools.partial(insert, norm.result.producer())
-    axes = {"axes": [-1]} if len(norm.mean.inputs) == 1 else {}
-    mean = add("ReduceMean", add("Pow", norm.x, two), None if axes else [-1], **axes)
+    add = functools.partial(insert, norm.result.producer() or norm.mean)
+    squares, takes_axes = add("Pow", norm.x, two), len(norm.mean.inputs) > 1
+    mean = add("ReduceMean", squares, [-1]) if takes_axes else add("ReduceMean", squares, axes=[-1])
     scaled = add("Div", norm.x, add("Sqrt", add("Add", mean, eps)))
     substitute(norm.result, add("Mul", scaled, weight))

@@ -65,7 +65,9 @@ class _Fuser:
         self.decoders: list[Decoder] = []
         self._model, self._rewriter = model, rewriter
         self._reader = DecoderReader(model, rewriter.note)
-        self._writers = {graph: GroupedWriter(model, graph) for graph in model.graphs()}
+        self._writers: dict[object, GroupedWriter] = {
+            graph: GroupedWriter(model, graph) for graph in model.graphs()
+        }
 
     def fuse(self, attention: Attention) -> None:
         """Put a kernel in the place of an attention, or raise `Declined`."""

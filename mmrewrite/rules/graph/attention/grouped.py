@@ -72,7 +72,7 @@ class GroupedWriter:
         size, has_cache = decoder.size, key.past is not None
         query = decoder.query.joined(found.last, decoder.heads * size)
         new = [each.new.joined(found.last, decoder.groups * size) for each in (key, value)]
-        pasts = [each.past and each.past.transposed(found.last) for each in (key, value)]
+        pasts = [each.past.transposed(found.last) if each.past else None for each in (key, value)]
         sizes = *decoder.query.sizes[::2], key.past and key.past.sizes[2]
         lengths = self._once(sizes, lambda: self._lengths(query, pasts[0]))
         last_keys, total, counts = self._once(lengths, lambda: self._counts(lengths))
@@ -197,7 +197,7 @@ class GroupedWriter:
         limit = decoder.mask.limit
         empty, any_empty = self._once((bias, limit), lambda: self._empty_rows(bias, limit))
         mended, kept = (ir.node("Identity", [fused]) for _ in range(2))
-        branches = {
+        branches: dict[str, Any] = {
             name: ir.Graph([], node.outputs, nodes=[node], name=name)
             for name, node in (("then_branch", mended), ("else_branch", kept))
         }

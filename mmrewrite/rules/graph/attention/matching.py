@@ -97,7 +97,7 @@ def match(last: ir.Node) -> Attention | None:
     if softmax is None or attribute(softmax, "axis", -1) not in (-1, second.rank - 1):
         return None
     scores = _scores(operands(softmax)[0], _MAX_STEPS)
-    first = scores and read_product(scores.product, left_as_is=False)
+    first = read_product(scores.product, left_as_is=False) if scores else None
     if scores is None or first is None or first.perm != tuple(range(second.rank)):
         return None
     (query, left), (key, right) = unscaled(first.left.value), unscaled(first.right.value)

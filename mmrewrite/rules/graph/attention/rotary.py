@@ -7,6 +7,7 @@ from.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -62,7 +63,7 @@ def find_rotary(sample: Sample, query: Operand, key: Operand) -> Rotary | None:
     Raises `Declined` if they did, and the kernel can't do the same.
     """
     by_size = _region(
-        sample, query, lambda a, b: np.prod(sample.shape(a)) < np.prod(sample.shape(b))
+        sample, query, lambda a, b: math.prod(sample.shape(a)) < math.prod(sample.shape(b))
     )
     if by_size is None or not any(map(_varies, by_size.tables)):
         return None
@@ -175,4 +176,5 @@ class _Walk:
 
 
 def _lengths(value: ir.Value) -> list[object]:
-    return [size for size in sizes_of(value) or [value] if not isinstance(size, int)]
+    sizes = sizes_of(value)
+    return [value] if sizes is None else [size for size in sizes if not isinstance(size, int)]
