@@ -45,6 +45,7 @@ def quantize(
     symmetric: bool = False,
     weight_bits: int = 7,
     patches: Sequence[Patch] | None = None,
+    layer_inputs_only: bool = False,
 ) -> nn.Module:
     """Return a calibrated INT8 copy of `model`, in eval mode, for `export` or for fine-tuning.
 
@@ -56,7 +57,8 @@ def quantize(
     require_number("max_error", max_error, math.inf)
     require_number("max_float", max_float, 1)
     chosen = Method(method, percentile)
-    grids = QuantDescriptor(symmetric=symmetric), QuantDescriptor(weight_bits, 0, symmetric=True)
+    inputs = QuantDescriptor(symmetric=symmetric or layer_inputs_only, narrow=layer_inputs_only)
+    grids = inputs, QuantDescriptor(weight_bits, 0, symmetric=True)
     reference = copy_of(model, share_weights=True)
     if any(quantizer.calibrated for quantizer in quantizers_in(reference)):
         raise ConfigError(
@@ -67,7 +69,7 @@ def quantize(
     samples = checked_samples(calibration_inputs, reference)
     head = list(itertools.islice(samples, _FOR_BALANCING))
     early = [sample for index, sample in enumerate(head) if not may_be_held_out(index)]
-    prepared = prepare(reference, early, patches, *grids)
+    prepared = prepare(reference, early, patches, *grids, layer_inputs_only)
     result, float_biases = prepared.model, biases_of(prepared.model)
 
     observers = Observers(result, prepared.flow)

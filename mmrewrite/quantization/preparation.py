@@ -60,9 +60,11 @@ def prepare(
     patches: Sequence[Patch] | None,
     inputs: QuantDescriptor,
     weights: QuantDescriptor,
+    layer_inputs_only: bool = False,
 ) -> Prepared:
     """Convert the layers, fold BatchNorm, balance channels and cover residual additions."""
     evaluator = Evaluator(reference, samples[:1], None)
+    patches = patches or () if layer_inputs_only else patches
     model, notes = _converted(reference, patches, inputs, weights)
     folds = conversion.fold_norms(model, watch_layers(model, samples[0]))
     rescalings = _exact_balancing(model, samples, evaluator)
@@ -73,7 +75,8 @@ def prepare(
     elif folds:
         notes.append(f"{len(folds)} BatchNorm layers were folded into convolutions.")
     flow = watch_layers(model, samples[0])
-    conversion.cover_shortcuts(model, flow)
+    if not layer_inputs_only:
+        conversion.cover_shortcuts(model, flow)
     return Prepared(model, flow, notes, folds, rescalings)
 
 

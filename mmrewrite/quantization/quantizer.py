@@ -26,15 +26,19 @@ class QuantDescriptor:
     A `symmetric` grid is int8 around zero, and the other is uint8 with a zero point. `axis` gives
     each slice along it a scale of its own. Seven bits are for weights: x86 processors without VNNI
     add pairs of uint8 * int8 products in 16 bits, which full-range weights overflow silently.
+    A `narrow` symmetric grid leaves out -128, as ncnn does.
     """
 
     num_bits: int = 8
     axis: int | None = None
     symmetric: bool = False
+    narrow: bool = False
 
     def __post_init__(self) -> None:
         if self.num_bits != 8 and (self.num_bits != 7 or not self.symmetric):
             raise ConfigError(f"num_bits is 8, or 7 with symmetric=True, not {self.num_bits!r}.")
+        if self.narrow and not self.symmetric:
+            raise ConfigError("A narrow grid is from -127 to 127, so it needs symmetric=True.")
         if self.axis is not None and self.axis < 0:
             raise ConfigError(f"A quantizer's axis counts from 0, so it can't be {self.axis}.")
 
@@ -47,13 +51,14 @@ class TensorQuantizer(Switched):
     the range and zero outside.
     """
 
-    switches = ("enabled", "calibrated", "num_bits", "symmetric", "axis")
+    switches = ("enabled", "calibrated", "num_bits", "symmetric", "axis", "narrow")
     calibrated_buffers = ("scale", "zero_point")
     enabled: bool
     calibrated: bool
     num_bits: int
     symmetric: bool
     axis: int  # -1 for one scale
+    narrow: bool
     scale: torch.Tensor
     zero_point: torch.Tensor
 
@@ -69,6 +74,7 @@ class TensorQuantizer(Switched):
             num_bits=grid.num_bits,
             symmetric=grid.symmetric,
             axis=-1 if grid.axis is None else grid.axis,
+            narrow=grid.narrow,
         )
 
     @property
@@ -81,7 +87,7 @@ class TensorQuantizer(Switched):
         """The least and greatest integer."""
         if not self.symmetric:
             return 0, 255
-        return (-128, 127) if self.num_bits == 8 else (-63, 63)
+        return (-127 if self.narrow else -128, 127) if self.num_bits == 8 else (-63, 63)
 
     def set_range(self, low: torch.Tensor | float, high: torch.Tensor | float) -> None:
         """Spread the grid over `low` to `high`, widened to hold zero."""
@@ -120,7 +126,7 @@ class TensorQuantizer(Switched):
     def _as_operator(self, x: torch.Tensor) -> torch.Tensor:
         """Say the same with the operators that both ONNX exporters translate."""
         low, high = self.limits
-        if self.num_bits == 7:  # ONNX has no 7-bit type, and fine-tuning moves weights
+        if low == -high:  # ONNX has no type with these limits, and fine-tuning moves weights
             limit = self._along_axis(self.scale, x) * high
             x, low, high = torch.maximum(torch.minimum(x, limit), -limit), -128, 127
         if self.axis < 0:

@@ -45,12 +45,14 @@ def _before_loading(module: Switched, state: dict[str, Any], prefix: str, *_: An
             state.setdefault(prefix + name, getattr(module, name))
         return
     version, *values = (int(value) for value in state[prefix + SETTINGS])
-    if version != FORMAT_VERSION or len(values) != len(module.switches):
+    if version != FORMAT_VERSION or len(values) > len(module.switches):
         raise ConfigError(
             f"{prefix}{SETTINGS} is in quantized checkpoint format {version}, and this release "
             f"reads format {FORMAT_VERSION}. Upgrade mmrewrite."
         )
+    values += [0] * (len(module.switches) - len(values))  # those that came later are off
     module.switch(**dict(zip(module.switches, values, strict=True)))
+    state[prefix + SETTINGS] = module.quant_settings
     for name in module.calibrated_buffers:  # calibration decides their shapes
         if prefix + name in state:
             setattr(module, name, getattr(module, name).new_empty(state[prefix + name].shape))
