@@ -74,6 +74,17 @@ def _recurring_at_any_size(is_dynamic: bool) -> Iterator[None]:
         yield
 
 
+def scan(
+    step: Function, states: list[torch.Tensor], x: torch.Tensor, weights: list[torch.Tensor]
+) -> Any:
+    """Trace `step(*states, x[t], *weights)`, which returns the next states and y[t], as a scan.
+
+    Return the last states and y. Unlike torch's own function, this doesn't go through Dynamo.
+    """
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.higher_order.scan(step, states, [x], tuple(weights))
+
+
 def recurs_at_any_length(program: ExportedProgram) -> bool:
     """Whether a program has an LSTM or GRU whose sequences vary in length."""
     calls = (node.args for node in program.graph.nodes if node.target in _RECURRENT)

@@ -88,7 +88,7 @@ def trust_packed_sizes(origin: Any, layer: Any, input: Any, hidden: Any, batch_s
     return None if is_traced(batch_sizes) else NotImplemented
 
 
-def _states(hidden: Any) -> list[Any]:
+def states_of(hidden: Any) -> list[Any]:
     return list(hidden) if isinstance(hidden, (list, tuple)) else [hidden]
 
 
@@ -98,7 +98,7 @@ def _recur(
     """Run every layer on [time, batch, feature]. Returns the output and the last states."""
     op_type, gates, attributes = _CELLS[g.call.op.overloadpacket.__name__]
     directions, each = 1 + g.call.bidirectional, 4 if g.call.has_biases else 2
-    states, width = _states(hidden), weights[1].dims[1]
+    states, width = states_of(hidden), weights[1].dims[1]
     attributes = {k: v * directions if isinstance(v, list) else v for k, v in attributes.items()}
     rows = [gate * width + row for gate in gates for row in range(width)]  # type: ignore[operator, arg-type]
     finals = []
@@ -120,21 +120,21 @@ def _recur(
     return [x, *(cat(group) for group in zip(*finals, strict=True))]
 
 
-def _recurrent_shapes(x: torch.Tensor, hidden: Any, bidirectional: bool) -> Any:
-    states = [state.new_empty(state.shape) for state in _states(hidden)]
+def recurrent_shapes(x: torch.Tensor, hidden: Any, bidirectional: bool) -> Any:
+    states = [state.new_empty(state.shape) for state in states_of(hidden)]
     return x.new_empty(*x.shape[:-1], states[0].shape[-1] * (1 + bidirectional)), *states
 
 
 def _is_plain(call: OperatorCall) -> bool:
     """ONNX's layers have neither projections nor dropout."""
-    widths = {state.shape[-1] for state in _states(call.hx)}
+    widths = {state.shape[-1] for state in states_of(call.hx)}
     return len(widths) == 1 and not (call.train and call.dropout)
 
 
 @translation(
     " ".join(f"{name}.data" for name in _CELLS),
     when=_is_plain,
-    shapes=lambda x, _, hidden, *rest: _recurrent_shapes(x, hidden, rest[-1]),
+    shapes=lambda x, _, hidden, *rest: recurrent_shapes(x, hidden, rest[-1]),
     ir="onnx",
 )
 def recur_packed(g: Builder, data: Value, counts: Value, hidden: Any, weights: Any, *_: Any) -> Any:
@@ -149,7 +149,7 @@ def recur_packed(g: Builder, data: Value, counts: Value, hidden: Any, weights: A
 @translation(
     " ".join(f"{name}.input" for name in _CELLS),
     when=lambda call: _is_plain(call) and not static(call.input.shape[int(call.batch_first)]),
-    shapes=lambda x, hidden, *rest: _recurrent_shapes(x, hidden, rest[-2]),
+    shapes=lambda x, hidden, *rest: recurrent_shapes(x, hidden, rest[-2]),
     ir="onnx",
 )
 def recur_any_length(g: Builder, x: Value, hidden: Any, weights: Any, *_: Any) -> Any:
@@ -191,7 +191,7 @@ def _projected_pass(x: Value, h: Value, c: Value, weights: Sequence[Value]) -> l
 @translation(
     "lstm.input",
     when=lambda call: not _is_plain(call) and not (call.train and call.dropout),
-    shapes=lambda x, hidden, *rest: _recurrent_shapes(x, hidden, rest[-2]),
+    shapes=lambda x, hidden, *rest: recurrent_shapes(x, hidden, rest[-2]),
     ir="onnx",
 )
 def lstm_with_projection(g: Builder, x: Value, hidden: Any, weights: Any, *_: Any) -> Any:
