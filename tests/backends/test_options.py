@@ -32,7 +32,7 @@ def export(folder, backend, axes=None, **settings):
         ("executorch", {"xnnpack": "no"}, "True or False"),
         ("aotinductor", {"inductor_configs": {"freezng": True}}, "mean 'freezing'"),
         ("tensorrt", {"max_workspace_size": "1G"}, "number of bytes"),
-        ("ncnn", {"precision": "int8"}, "no precision 'int8'"),
+        ("torchscript", {"precision": "int8"}, "no precision 'int8'"),
     ],
 )
 def test_a_bad_setting_is_refused(tmp_path, backend, settings, message):

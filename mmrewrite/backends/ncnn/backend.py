@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from mmrewrite.backends.base import Artifact, Backend, BuildOptions, Session
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 class Ncnn(Backend):
     requires = ("ncnn",)
     extra = "ncnn"
-    precisions = ("fp32", "fp16")
+    precisions = ("fp32", "fp16", "int8")
+    int8_options = MappingProxyType({"layer_inputs_only": True, "weight_bits": 8})
     integer_bits = 32
 
     def validate(self, options: BuildOptions, dynamic_axes: Sequence[str]) -> None:
@@ -41,9 +43,17 @@ class Ncnn(Backend):
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.backends.ncnn.conversion import convert
+        from mmrewrite.backends.ncnn.int8 import fuse_integer_layers
+        from mmrewrite.quantization.state import SETTINGS
 
         files, half = [f"{options.stem}.param", f"{options.stem}.bin"], options.precision == "fp16"
-        return Artifact(files, {**convert(captured, folder, files, half), "half": half})
+        layout = convert(captured, folder, files, half)
+        holder = (
+            captured.module.state_dict() if captured.signature.axes else captured.program.state_dict
+        )
+        if not half and any(name.endswith(SETTINGS) for name in holder):
+            fuse_integer_layers(*(folder / name for name in files))
+        return Artifact(files, {**layout, "half": half})
 
     def open(self, folder: Path, artifact: Artifact, threads: int | None = None) -> Session:
         return NcnnSession(folder, artifact, threads)
