@@ -24,6 +24,8 @@ DQ_CHANNELS = decomposed.dequantize_per_channel.default
 
 _PER_CHANNEL = aten.fake_quantize_per_channel_affine.default
 _ROUNDINGS = (aten.fake_quantize_per_tensor_affine.tensor_qparams, _PER_CHANNEL)
+_CONVOLUTIONS = (aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, aten.conv2d.padding)
+_LAYERS = (*_CONVOLUTIONS, aten.conv3d.default, aten.conv3d.padding, aten.linear.default)
 _LEAST, _MOST = -128, 127
 
 
@@ -69,6 +71,50 @@ def lower_quantizers(editor: ProgramEditor) -> None:
     for node in editor.calls(DQ):
         for user in sorted(node.users)[1:]:
             user.replace_input_with(node, editor.call(node, DQ, *node.args))
+
+
+def integer_layers(editor: ProgramEditor) -> tuple[list[Node], int]:
+    """Return the layers that XNNPACK has integer kernels for, and the number of quantized ones.
+
+    The others get their weights in float, as does every other reader of a stored tensor.
+    """
+    quantized = [node for node in editor.calls(*_LAYERS) if _has_integer_weight(editor, node)]
+    layers = [layer for layer in quantized if _has_integer_kernel(editor, layer)]
+    for node in editor.calls(DQ, DQ_CHANNELS):
+        others = [user for user in node.users if user not in layers or user.args[1] is not node]
+        if others and (value := editor.value(node)) is not None:
+            stored = editor.constant(value)
+            for user in others:
+                user.replace_input_with(node, stored)
+    return layers, len(quantized)
+
+
+def ends_in_q(node: Node) -> bool:
+    """Whether the result is only quantized, at once or after a ReLU that the kernel applies."""
+    users = list(node.users)
+    if [user.target for user in users] == [aten.relu.default]:
+        users = list(users[0].users)
+    return [user.target for user in users] == [Q]
+
+
+def _has_integer_weight(editor: ProgramEditor, layer: Node) -> bool:
+    weight: Any = layer.args[1]
+    return weight.target is DQ_CHANNELS and weight.args[0] in editor.weights()
+
+
+def _has_integer_kernel(editor: ProgramEditor, layer: Node) -> bool:
+    arguments: Any = layer.args
+    x, weight, bias = (*arguments, None)[:3]
+    is_batched = x.meta["val"].ndim == weight.meta["val"].ndim
+    is_convolution = layer.target in _CONVOLUTIONS and is_batched and ends_in_q(layer)
+    return (
+        (is_convolution or layer.target is aten.linear.default)
+        and grid_of(x) is not None
+        and editor.value(x) is None
+        and (bias is None or bias in editor.weights())
+        and weight.args[3] == 0
+        and not editor.value(weight.args[2]).any()
+    )
 
 
 def _rounded(editor: ProgramEditor, at: Node, x: Node, grid: Grid) -> Node:

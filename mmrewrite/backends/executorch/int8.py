@@ -12,7 +12,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from mmrewrite.backends.program_editing import ProgramEditor
-from mmrewrite.backends.program_int8 import DQ, DQ_CHANNELS, Grid, Q, grid_of, lower_quantizers
+from mmrewrite.backends.program_int8 import (
+    DQ_CHANNELS,
+    Grid,
+    ends_in_q,
+    grid_of,
+    integer_layers,
+    lower_quantizers,
+)
 from mmrewrite.backends.programs import report_integer_layers
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
@@ -21,8 +28,6 @@ _INTEGER_OPERATORS = (
     "convolution.default", "linear.default", "add.Tensor", "max_pool2d.default",
     "quantize_per_tensor.default", "dequantize_per_tensor.default",
 )  # fmt: skip
-_CONVOLUTIONS = (aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, aten.conv2d.padding)
-_LAYERS = (*_CONVOLUTIONS, aten.conv3d.default, aten.conv3d.padding, aten.linear.default)
 _IMAGE = 4  # a tensor of this rank may be held channels-last, and is moved back after its DQ
 
 
@@ -30,13 +35,12 @@ def with_integer_layers(program: ExportedProgram) -> ExportedProgram:
     """Return the program with Q and DQ. A layer that has no integer kernel gets float weights."""
     editor = ProgramEditor(program)
     lower_quantizers(editor)
-    layers = [node for node in editor.calls(*_LAYERS) if _has_integer_weight(editor, node)]
-    count = sum(_use_integer_kernel(editor, layer) for layer in layers)
-    for node in editor.calls(DQ, DQ_CHANNELS):
-        is_read_by_kernel = all(user in layers and user.args[1] is node for user in node.users)
-        if not is_read_by_kernel and (value := editor.value(node)) is not None:
-            editor.replace(node, editor.constant(value))
-    report_integer_layers("ExecuTorch", count, len(layers))
+    layers, count = integer_layers(editor)
+    for layer in (layer for layer in layers if layer.target is aten.linear.default):
+        x: Any = layer.args[0]
+        if (x.meta["val"].ndim == _IMAGE or not ends_in_q(layer)) and (grid := grid_of(x)):
+            _quantize_at_run_time(editor, layer, grid)
+    report_integer_layers("ExecuTorch", len(layers), count)
     return editor.finish()
 
 
@@ -45,41 +49,6 @@ def keep_others_in_float(partitioner: Any) -> None:
     for name, config in partitioner.target_partitioner_configs.items():
         if name not in _INTEGER_OPERATORS:
             config.set_enabled_precision_types([ConfigPrecisionType.FP32])
-
-
-def _has_integer_weight(editor: ProgramEditor, layer: Node) -> bool:
-    weight: Any = layer.args[1]
-    return weight.target is DQ_CHANNELS and weight.args[0] in editor.weights()
-
-
-def _use_integer_kernel(editor: ProgramEditor, layer: Node) -> bool:
-    """Return whether the layer will run in one. If not, it gets its weight in float."""
-    arguments: Any = layer.args
-    x, weight, bias = (*arguments, None)[:3]
-    grid, rank = grid_of(x), x.meta["val"].ndim
-    if (
-        grid
-        and editor.value(x) is None
-        and (bias is None or bias in editor.weights())
-        and weight.args[3] == 0
-        and not editor.value(weight.args[2]).any()
-    ):
-        if layer.target is aten.linear.default:
-            if rank == _IMAGE or not _ends_in_q(layer):
-                _quantize_at_run_time(editor, layer, grid)
-            return True
-        if layer.target in _CONVOLUTIONS and rank == weight.meta["val"].ndim and _ends_in_q(layer):
-            return True
-    layer.update_arg(1, editor.constant(editor.value(weight)))
-    return False
-
-
-def _ends_in_q(node: Node) -> bool:
-    """Whether the result is only quantized, at once or after a ReLU that the kernel applies."""
-    users = list(node.users)
-    if [user.target for user in users] == [aten.relu.default]:
-        users = list(users[0].users)
-    return [user.target for user in users] == [Q]
 
 
 def _quantize_at_run_time(editor: ProgramEditor, layer: Node, grid: Grid) -> None:
