@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 OLDEST_TORCH := $(shell sed -n 's/^ *torch>=\(.*\),.*/\1/p' setup.cfg)
 MMPOSE := mmpose==1.3.2
+# What converting imports. The extra `litert` adds a tool that holds back pydantic for all the tests.
+LITERT := litert-torch==0.10.0 litert-converter==0.5.0 ai-edge-litert==2.3.0 \
+	ai-edge-quantizer==0.10.0 jax==0.10.2 jaxlib==0.10.2 absl-py immutabledict opt_einsum
 CORE_TESTS := $(addprefix tests/,acceptance core rewriters compat)
 
 .PHONY: help demo test test-slow test-all runtime-env web test-oldest test-newest lint clean
@@ -23,7 +26,7 @@ test-all: $(VENV)/.backends runtime-env  ## The same, with every CPU backend and
 runtime-env:  ## Install the runtime alone, without torch, into .venv-runtime
 	$(PYTHON) -m venv $(VENV)-runtime
 	rm -rf packaging/runtime/build
-	$(VENV)-runtime/bin/python -m pip install -q "./packaging/runtime[onnxruntime,openvino,ncnn,image,text,audio]"
+	$(VENV)-runtime/bin/python -m pip install -q "./packaging/runtime[onnxruntime,openvino,ncnn,litert,image,text,audio]"
 
 web:  ## Install onnxruntime-web for examples/browser and the browser's tests; needs npm
 	npm ci --prefix examples/browser --ignore-scripts --no-audit --no-fund
@@ -65,5 +68,5 @@ $(VENV)/.test: setup.cfg | $(BIN)/python
 
 $(VENV)/.backends: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[test,cpu-backends,openmmlab,ultralytics]"
-	$(BIN)/python -m pip install --no-deps $(MMPOSE)
+	$(BIN)/python -m pip install --no-deps $(MMPOSE) $(LITERT)
 	@touch $(VENV)/.core $(VENV)/.test $@

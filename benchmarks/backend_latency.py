@@ -76,6 +76,12 @@ def executorch(model, args):
     Path("end2end.pte").write_bytes(edge.to_executorch().buffer)
 
 
+def litert(model, args):
+    import litert_torch
+
+    litert_torch.convert(model, args).export("end2end.tflite")
+
+
 def aotinductor(model, args):
     program, path = torch.export.export(model, args), str(Path("end2end.pt2").absolute())
     torch._inductor.aoti_compile_and_package(program, package_path=path)
@@ -86,7 +92,9 @@ def torchscript(model, args):
 
 
 MODELS = {model.__name__: model for model in (resnet50, distilbert)}
-PEERS = {peer.__name__: peer for peer in (openvino, ncnn, executorch, aotinductor, torchscript)}
+PEERS = {
+    peer.__name__: peer for peer in (openvino, ncnn, executorch, litert, aotinductor, torchscript)
+}
 
 
 def sessions(backend, model, args, root):

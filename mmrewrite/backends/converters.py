@@ -64,8 +64,13 @@ def _run(name: str, start: Callable[..., Process], scratch: Path) -> str:
             "Replace the operator that it names by a rule, or choose another backend.",
             said,
         )
+    raise crashed(name, process, printed)
+
+
+def crashed(name: str, process: Process, printed: str) -> ConverterFailed:
+    """Describe the end of a converter that gave no account of its own."""
     last = " ".join(" ".join(printed.strip().splitlines()[-3:]).split())[-400:]
-    raise ConverterFailed(
+    return ConverterFailed(
         f"{name} crashed ({process.cause_of_exit()}). Its last words were: "
         f"{quote(last) or 'none'}\n"
         "A rule can replace the operator that it names, or another version of it may do better.",

@@ -37,6 +37,7 @@ class Backend(_Names):
     NCNN = "ncnn"
     TORCHSCRIPT = "torchscript"
     EXECUTORCH = "executorch"
+    LITERT = "litert"
     AOTINDUCTOR = "aotinductor"
     # A rule may name these, though mmrewrite has no such backend.
     ASCEND = "ascend"

@@ -16,6 +16,11 @@ class TestNcnn(BackendContract):
     backend = "ncnn"
 
 
+class TestLiteRt(BackendContract):
+    backend = "litert"
+    dynamic = False
+
+
 class TestExecuTorch(BackendContract):
     backend = "executorch"
 

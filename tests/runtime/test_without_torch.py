@@ -57,6 +57,17 @@ def test_it_gives_the_models_results_and_enforces_the_ranges(deploy, tmp_path, b
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model(x).detach(), atol=1e-5)
 
 
+def test_litert_gives_the_models_results(deploy, tmp_path):
+    if importlib.util.find_spec("litert_torch") is None:
+        pytest.skip("litert-torch is not installed")
+    model, ids = nn.Embedding(9, 4), torch.tensor([[8, 0, 3]])
+    deploy(model, torch.tensor([[1, 2, 3]]), backend="litert", check=False)
+    script = "import numpy as np; from mmrewrite.runtime import load\n"
+    done = run(f"{script}np.save('y.npy', load('out')(np.array({ids.tolist()})))", tmp_path)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), model(ids).detach())
+
+
 def test_what_needs_torch_says_what_to_install(deploy, tmp_path):
     deploy(nn.ReLU(), torch.rand(2), backend="torchscript", check=False)
     for script in (

@@ -1,0 +1,3 @@
+_base_ = ["_base_/program.py"]
+
+backend_config = dict(type="litert")

@@ -1,0 +1,1 @@
+"""LiteRT, from the captured program, by way of litert-torch."""
