@@ -34,10 +34,11 @@ def measure(*arguments: str) -> tuple[float, int]:
         output = {"stdout": log, "stderr": subprocess.STDOUT}
         process = psutil.Popen([sys.executable, *arguments], env=os.environ | QUIET, **output)
         while process.poll() is None:
+            start = time.process_time()
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_full_info().pss for member in family))
-            time.sleep(0.25)
+            time.sleep(0.1 + 10 * (time.process_time() - start))  # reading a large process is slow
         if process.returncode:
             log.seek(0)
             sys.exit(f"{' '.join(arguments)} failed:\n{log.read()[-3000:]}")

@@ -17,7 +17,6 @@ from mmrewrite.backends import onnx_files
 from mmrewrite.capture.speedups import fast_stages
 from mmrewrite.checking.reference import Workload
 from mmrewrite.onnx import streaming
-from mmrewrite.torch_compat.patches import TorchPatch
 from mmrewrite.torch_compat.watching import Intercept
 
 
@@ -82,7 +81,7 @@ def test_the_translations_are_those_that_onnxscript_lists():
         return [(each.qualified_name, each.function, each.is_complex) for each in operators]
 
     original = torch_2_5.get_torchlib_ops
-    assert listed(fast_stages.patches()[TorchPatch.TORCHLIB](original)()) == listed(original())
+    assert listed(fast_stages._torchlib_operators(original)) == listed(original())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
