@@ -15,6 +15,7 @@ _PER_ELEMENT = {STATIC: 0, SMOOTHED: 30, DYNAMIC: 180}
 _PER_FLOAT_MULTIPLICATION = 2
 _BARGAIN = 5  # removing 5% of the squared error for 1% of the time needs no further reason
 AIM = 0.8  # of the budget, so that it holds beyond the samples that were set aside
+_RESOLUTION = 32  # parts of the path that are told apart, so that depth adds no measurements
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def meet_budget(
         path.take(count)
         return measure()
 
-    failed, stride = None, 1
+    failed = None
+    stride = finest = max(len(path.steps) // _RESOLUTION, 1)
     while (error := error_after(taken)) > budget:
         if taken == len(path.steps):
             return error
@@ -54,7 +56,7 @@ def meet_budget(
         limit = path.remedies if taken < path.remedies else len(path.steps)
         failed, taken = taken, min(max(path.first_below(goal), taken + stride), limit)
         stride *= 2
-    while failed is not None and taken - failed > 1:  # the last stride may have gone too far
+    while failed is not None and taken - failed > finest:  # the last stride may have gone too far
         middle = (failed + taken) // 2
         enough = budget if middle >= path.remedies else max(error, AIM * budget)
         if (found := error_after(middle)) <= enough:

@@ -332,3 +332,33 @@ def test_a_pipeline_calibrates_on_its_recorded_calls(tmp_path):
     result = mmrewrite.export_pipeline(app, scenario, work_dir=tmp_path, cfg=config("int4"))
     assert "samples set aside" in " ".join(result.report.notes)
     assert sum(operators(x).count("MatMulNBits") for x in tmp_path.glob("*.onnx")) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "portable"), [("onnxruntime", False), ("onnxruntime", True), ("openvino", False)]
+)
+def test_one_index_a_vector_and_a_scaled_product(tmp_path, backend, portable):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.linear = nn.Embedding(301, 200), nn.Linear(200, 48)
+
+        def forward(self, one, some):
+            vector, rows, layer = self.table(one), self.table(some), self.linear
+            scaled = torch.addmm(layer.bias, rows, layer.weight.T, alpha=2)
+            return layer(vector), scaled, torch.einsum("ik,nk->in", rows, layer.weight)
+
+    pytest.importorskip(backend)
+    cfg = config("int4", backend, portable, max_error=10)
+    result = mmrewrite.export(Odd(), (torch.tensor(7), ids(3)), work_dir=tmp_path, cfg=cfg)
+    assert result.report.status == "passed"
+    assert max(x.stat().st_size for x in tmp_path.glob("end2end.*")) < 90_000  # the weights take 280,000 in float
+
+
+@pytest.mark.slow
+def test_a_cut_model(tmp_path):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+    cfg = {**config("int8_weights"), "partition_config": {"partition_cfg": [{"end": "1:output"}, {"start": "2"}]}}
+    mmrewrite.export(model, ROWS[0], work_dir=tmp_path, cfg=cfg)
+    assert [operators(x).count("MatMulNBits") for x in tmp_path.glob("*.onnx")] == [1, 1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_SIZES = (64, 32, 16)
+_SIZES = (128, 64, 32, 16)
 _SHRINKAGE = 0.04  # of a block's range, for each step of `Blocks.clipping`
 _CLIPPINGS = 5
 _CHUNK = 2**16  # values that stay in the processor's cache

@@ -43,8 +43,9 @@ MAX_KL = 0.05
 MAX_KL_AT_A_SIZE = 0.15  # the user has chosen size over accuracy, but not a broken model
 MEGABYTE = 10**6
 _HELD_OUT, _HELD_OUT_TOKENS, _FOR_SENSITIVITY = 16, 1000, 3
-# By precision. Kernels round activations in the same blocks, which is most of the error at 8 bits.
-_BLOCK_SIZES = {4: 64, 8: 32}
+# The longest blocks, by precision. Long ones are small and fast, but kernels round activations in
+# the same blocks, which is most of the error at 8 bits.
+_BLOCK_SIZES = {4: 128, 8: 32}
 _GRAPH_BYTES = 4000  # for each layer: the nodes around it, and constants that are no weights
 
 
