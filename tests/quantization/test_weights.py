@@ -353,12 +353,17 @@ def test_one_index_a_vector_and_a_scaled_product(tmp_path, backend, portable):
     cfg = config("int4", backend, portable, max_error=10)
     result = mmrewrite.export(Odd(), (torch.tensor(7), ids(3)), work_dir=tmp_path, cfg=cfg)
     assert result.report.status == "passed"
-    assert max(x.stat().st_size for x in tmp_path.glob("end2end.*")) < 90_000  # the weights take 280,000 in float
+    assert (
+        max(x.stat().st_size for x in tmp_path.glob("end2end.*")) < 90_000
+    )  # the weights take 280,000 in float
 
 
 @pytest.mark.slow
 def test_a_cut_model(tmp_path):
     model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
-    cfg = {**config("int8_weights"), "partition_config": {"partition_cfg": [{"end": "1:output"}, {"start": "2"}]}}
+    cfg = {
+        **config("int8_weights"),
+        "partition_config": {"partition_cfg": [{"end": "1:output"}, {"start": "2"}]},
+    }
     mmrewrite.export(model, ROWS[0], work_dir=tmp_path, cfg=cfg)
     assert [operators(x).count("MatMulNBits") for x in tmp_path.glob("*.onnx")] == [1, 1]

@@ -56,7 +56,12 @@ class StoredMatrix(ABC):
     def rows(self, anchor: ir.Node, indices: ir.Value) -> ir.Value:
         """Return W[indices]."""
         rows = self._padded_rows(anchor, indices)
-        return insert(anchor, "Slice", rows, [0], [self.width], [-1]) if self._padding else rows
+        is_wider = self._padding or self._lacks_a_block
+        return insert(anchor, "Slice", rows, [0], [self.width], [-1]) if is_wider else rows
+
+    @property
+    def _lacks_a_block(self) -> bool:
+        return False
 
     @property
     def _padding(self) -> int:
@@ -96,12 +101,20 @@ class ContribMatrix(StoredMatrix):
         return insert(anchor, "MatMulNBits", x, *self._stored, **self._options, **sizes)
 
     def _padded_rows(self, anchor: ir.Node, indices: ir.Value) -> ir.Value:
-        codes, *grid = self._stored
+        codes, scales, zeros = self._stored
+        if self._lacks_a_block:  # constants, so a runtime pads them once, as it loads
+            codes = insert(anchor, "Pad", codes, [0, 0, 0, 0, 1, 0])
+            scales = insert(anchor, "Pad", scales, [0, 0, 0, 1])
         table = insert(anchor, "Reshape", codes, [len(self.codes), -1])
         axes = {"gather_axis": 0, "quantize_axis": 1}
         return insert(
-            anchor, "GatherBlockQuantized", table, indices, *grid, **self._options, **axes
+            anchor, "GatherBlockQuantized", table, indices, scales, zeros, **self._options, **axes
         )
+
+    @property
+    def _lacks_a_block(self) -> bool:
+        """Where a row's zero points end in half a byte, release 1.23 looks up the wrong ones."""
+        return self.bits == 4 and self.codes.shape[1] % 2 == 1
 
     @property
     def _options(self) -> dict[str, Any]:

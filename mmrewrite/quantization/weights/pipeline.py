@@ -46,6 +46,7 @@ _HELD_OUT, _HELD_OUT_TOKENS, _FOR_SENSITIVITY = 16, 1000, 3
 # The longest blocks, by precision. Long ones are small and fast, but kernels round activations in
 # the same blocks, which is most of the error at 8 bits.
 _BLOCK_SIZES = {4: 128, 8: 32}
+_PADDING = 0.05  # of a layer's bytes
 _GRAPH_BYTES = 4000  # for each layer: the nodes around it, and constants that are no weights
 
 
@@ -247,9 +248,10 @@ class _Job:
         )
 
     def _format(self, layer: Layer, bits: int) -> Format:
-        return Format(bits, _BLOCK_SIZES[self.bits]).fitting(
-            self.weights[layer.name].size(layer.axis)
-        )
+        """At 8 bits, long blocks are a fifth faster even if padded. A table is too big to pad."""
+        waste = _PADDING if bits > self.bits and layer not in self.survey.tables else 0
+        width = self.weights[layer.name].size(layer.axis)
+        return Format(bits, _BLOCK_SIZES[self.bits]).fitting(width, waste)
 
     def _round(self, layer: Layer, bits: int, hessian: Tensor | None = None) -> Blocks:
         matrix = layer.matrix(self.weights[layer.name])
