@@ -143,7 +143,7 @@ class Evaluator:
         if self.metric is None and not any(y.numel() for y in outputs):
             held = "only empty tensors" if outputs else "no tensor that can be found"
             raise ConfigError(
-                f"The error of quantization can't be measured: the model returns a "
+                f"Quantization's error can't be measured: the model returns a "
                 f"{type(self.expected[0]).__name__} that holds {held} on calibration "
                 f"{', '.join(sample.name for sample in self.samples[:3])}. Return tensors in a "
                 "tuple, dict or plain object, calibrate on data that gives results, or give a "
