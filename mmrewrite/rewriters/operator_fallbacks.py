@@ -50,10 +50,9 @@ def fallbacks_for(program: ExportedProgram, lowering: Lowering) -> dict[Any, Fun
     lacking = {node for node in nodes if kernels.lack(node)}
     if not lacking or (lowering.kernels.folds_weights and lacking <= _constant_calls(program)):
         return {}
-    whole = {functional_variant(node.target) for node in nodes}
-    whole -= {functional_variant(node.target) for node in lacking}
-    operators = {*core_decompositions(), *further_decompositions(), *lowering.fallbacks} - whole
-    operators |= {op for op in lowering.fallbacks if op not in core_decompositions()}
+    kernels.whole = {functional_variant(node.target) for node in nodes}
+    kernels.whole -= {functional_variant(node.target) for node in lacking}
+    operators = {*core_decompositions(), *further_decompositions(), *lowering.fallbacks}
     return {op: functools.partial(kernels.decompose, op) for op in operators}
 
 
@@ -74,7 +73,8 @@ class _Kernels:
         assert lowering.kernels is not None
         self._has, self._lowering = functools.cache(lowering.kernels.has), lowering
         self._verdicts: dict[tuple[Any, str], bool] = {}
-        self._running: set[Any] = set()
+        self.whole: set[Any] = set()  # operators whose calls in the program itself need no help
+        self._open: list[Any] = []  # those being decomposed
         self._mode = Dispatching(self._follow)
 
     def _runs(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -119,23 +119,17 @@ class _Kernels:
         if not is_recording():
             return NotImplemented
         steps = [self._lowering.decompositions.get(op)]
-        if not self._runs(op, args, kwargs):
+        is_whole = op in self.whole and not self._open and not any_complex(args)
+        if not (is_whole or self._runs(op, args, kwargs)):
             steps += [self._lowering.fallbacks.get(op), core_decompositions().get(op)]
-            steps += [functools.partial(self._by_reference, op)]
-        for step in filter(None, steps):
-            if (result := step(*args, **kwargs)) is not NotImplemented:
-                return result
-        return NotImplemented
-
-    def _by_reference(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-        """A reference may lead, through its primitive, back to its own operator."""
-        if op in self._running or op not in further_decompositions():
-            return NotImplemented
-        self._running.add(op)
+            if op not in self._open:  # a reference may lead back here, through its primitive
+                steps.append(further_decompositions().get(op))
+        self._open.append(op)
         try:
-            return further_decompositions()[op](*args, **kwargs)
+            results = (step(*args, **kwargs) for step in steps if step is not None)
+            return next((each for each in results if each is not NotImplemented), NotImplemented)
         finally:
-            self._running.discard(op)
+            self._open.pop()
 
 
 def _kind(value: Any) -> Any:

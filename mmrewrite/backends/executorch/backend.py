@@ -56,6 +56,8 @@ class ExecuTorch(Backend):
         return has_kernel(operator)
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
+        import torch
+
         from mmrewrite.capture.refusals import explaining
         from mmrewrite.rewriters.interception import suspended
 
@@ -69,6 +71,7 @@ class ExecuTorch(Backend):
         report_progress("Converting to ExecuTorch")
         with (
             suspended(),
+            torch.no_grad(),  # or each pass would differentiate a loop that reads a parameter
             explaining("ExecuTorch failed", graph=program.graph_module, compiles=True),
         ):
             edge = self._runnable_edge(*_prepared(program, options))

@@ -1,4 +1,4 @@
-"""Avoid what ExecuTorch's own decompositions break."""
+"""Avoid what ExecuTorch's own decompositions and kernels break."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.rewriters.operator_call import OperatorCall
-from mmrewrite.rules.operators.common import aten, decomposition
+from mmrewrite.rules.operators.common import aten, decomposition, known
 from mmrewrite.torch_compat.layouts import stride_order
 
 
@@ -17,6 +17,20 @@ from mmrewrite.torch_compat.layouts import stride_order
 def empty_as_zeros(call: OperatorCall, x: torch.Tensor, **options: Any) -> torch.Tensor:
     """It would become `empty_permuted`, which has no kernel."""
     return torch.zeros_like(x, **options)
+
+
+def _crops(call: OperatorCall) -> bool:
+    return any(known(amount < 0) for amount in call.pad)
+
+
+@decomposition("constant_pad_nd", backend="executorch", when=_crops, fallback=False)
+def crop_before_padding(call: OperatorCall, x: torch.Tensor, pad: list[int], value: float) -> Any:
+    """The kernel rejects a negative amount, which `fold` and cropped FFTs give it too."""
+    cuts = [-amount if known(amount < 0) else 0 for amount in pad]
+    for back, (before, after) in enumerate(zip(cuts[::2], cuts[1::2], strict=True), 1):
+        x = x.narrow(-back, before, x.shape[-back] - before - after)
+    amounts = [amount + cut for amount, cut in zip(pad, cuts, strict=True)]
+    return torch.constant_pad_nd(x, amounts, value)
 
 
 def _is_viewed(node: Node) -> bool:

@@ -242,7 +242,20 @@ def test_families(lowered, family):
 def test_in_executorch(agrees):
     pytest.importorskip("executorch")
 
-    def model(x):
-        return x.round().argsort(stable=True), fft.fft(x).abs(), linalg.cholesky(x @ x.T)
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            places = torch.searchsorted(self.bias.abs().cumsum(0), x)  # a loop, on a parameter
+            return places.argsort(stable=True), fft.fft(x).abs()
 
-    agrees(model, randn(3, 6), randn(3, 6), backend="executorch", fires="cholesky_factor")
+    agrees(Model(1, 5), randn(3, 6), randn(3, 6), backend="executorch", fires="search_sorted")
+
+
+@pytest.mark.slow
+def test_executorch_pads_by_negative_amounts(agrees):
+    pytest.importorskip("executorch")
+
+    def model(x):
+        cropped = torch.constant_pad_nd(x, (-1, 2, 0, -2), 3.0)
+        return cropped, F.pad(x, (1, 0)), F.fold(x, (2, 3), 2, padding=(0, 1))
+
+    agrees(model, randn(4, 4), randn(4, 4), backend="executorch", fires="crop_before_padding")
