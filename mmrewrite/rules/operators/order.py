@@ -35,7 +35,7 @@ def _picked(values: Value, index: Value, place: Value, dim: int, keepdim: bool) 
 
 
 @decomposition_elsewhere("sort.default sort.stable")
-def sort_by_topk(
+def sort_by_two_topks(
     call: OperatorCall, x: torch.Tensor, dim: int = -1, descending: bool = False, **_: Any
 ) -> Any:
     """`topk` leaves the order of ties open, so a second one orders by rank and then by position."""

@@ -173,8 +173,8 @@ def test_what_the_converter_can_decompose_stays_whole(lowered):
 
     program, rules = lowered(model, randn(3, 3))
     assert {aten.silu.default, aten.linear.default} <= {n.target for n in program.graph.nodes}
-    assert rules["sort_by_topk"].calls == 1
-    assert lowered(lambda x: x.topk(2), randn(3, 3))[1]["sort_by_topk"].status == "idle"
+    assert rules["sort_by_two_topks"].calls == 1
+    assert lowered(lambda x: x.topk(2), randn(3, 3))[1]["sort_by_two_topks"].status == "idle"
 
 
 def _scatters(x):
