@@ -110,6 +110,7 @@ def nodes(folder):
     return list(ir.load(folder / "end2end.onnx").graph)
 
 
+@pytest.mark.slow
 def test_cubic_resizing(tmp_path):
     model, x = nn.Upsample(scale_factor=2.0, mode="bicubic"), torch.randn(1, 1, 4, 5)
     export(model, (torch.randn_like(x),), tmp_path)
@@ -179,6 +180,7 @@ def test_fp16_has_no_casts_round_pooling_activations_and_attention(tmp_path):
     torch.testing.assert_close(mmrewrite.load(tmp_path)(x, mask), model(x, mask), atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_attention_scores_that_overflow_are_refused_unless_kept_in_float32(tmp_path, monkeypatch):
     monkeypatch.setenv("MMREWRITE_SEARCH_TIMEOUT", "1")
     layer, x = nn.Linear(4, 4), torch.randn(3, 4)

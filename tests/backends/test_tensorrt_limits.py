@@ -82,6 +82,7 @@ def test_a_sort_of_any_length_is_exact(tmp_path, dtype):
         assert_right(tmp_path, model, with_edges(count, dtype))
 
 
+@pytest.mark.slow
 def test_a_count_that_is_bounded_needs_no_loop_and_may_be_zero(tmp_path):
     def model(x, y):
         chosen = y[y > 0]
@@ -94,6 +95,7 @@ def test_a_count_that_is_bounded_needs_no_loop_and_may_be_zero(tmp_path):
     assert_right(tmp_path, model, torch.randn(100, 2), torch.randn(5000))
 
 
+@pytest.mark.slow
 def test_fixed_counts_and_an_early_axis(tmp_path):
     def model(x, y):
         return x.topk(4000, 0, largest=False).values, x.topk(0, 0).values, y.topk(2, 0).values
@@ -139,6 +141,7 @@ def test_suppression_of_any_count_and_scores(tmp_path, options):
         assert_right(tmp_path, model, *detections(count))
 
 
+@pytest.mark.slow
 def test_suppression_of_few_boxes_needs_no_loop(tmp_path):
     def model(boxes, scores):
         return (nms(boxes, scores, 0.5),)

@@ -112,7 +112,7 @@ def topk_fits(node: ir.Node) -> bool:
 
 def _nms_fits(node: ir.Node) -> bool:
     _, scores, _, _, floor = (*node.inputs, None, None, None)[:5]
-    shape = scores and scores.shape
+    shape = None if scores is None else scores.shape
     is_small = (
         shape is not None and shape.is_static() and math.prod(shape.numpy()[1:]) <= MOST_BOXES
     )

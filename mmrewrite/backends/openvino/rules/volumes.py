@@ -17,7 +17,7 @@ _NEAREST, _ZEROS, _REFLECTION = 1, 0, 2  # torch's numbers for a mode, and for t
 class _Tap(NamedTuple):
     """A voxel's place along one axis for each point, which is 0 where it is not `inside`."""
 
-    index: Value
+    place: Value
     inside: Value
     weight: Value | float
 
@@ -40,7 +40,7 @@ def sample_volume_by_gathers(
     )
     terms = []
     for z, y, w in itertools.product(*axes):
-        index = (z.index * sizes[1] + y.index) * sizes[2] + w.index
+        index = (z.place * sizes[1] + y.place) * sizes[2] + w.place
         term = voxels.gather(2, index.expand(1, channels, 1)) * (z.weight * y.weight * w.weight)
         terms.append(where(z.inside & y.inside & w.inside, term, 0))
     total: Value = functools.reduce(operator.add, terms)
