@@ -84,6 +84,10 @@ class Backend(Loader):
         """
         return True
 
+    def safer_settings(self, captured: Captured, options: BuildOptions) -> Mapping[str, Any]:
+        """Return settings that `options` lacks, with which to build again if the file is wrong."""
+        return {}
+
     @abstractmethod
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         """Write the files into `folder`, which is empty."""

@@ -107,13 +107,20 @@ def export_together(
             for model in dict.fromkeys(request.model for request in requests):
                 models.enter_context(explaining("The model could not be exported", model))
                 models.enter_context(exporting(model))
-            for may_trace in (True, False):
+            may_trace = True
+            while True:
                 built = _build(requests, staging, may_trace)
                 verdicts = list(_verify_each(built, runtime) if check else map(unverified, built))
                 last = verdicts[-1].built.captured
-                if not (verdicts[-1].error and last and last.has_alternative):
+                if not (verdicts[-1].error and last):
                     break
-                report_progress("The traced file is wrong. Exporting without the tracer")
+                if may_trace and last.has_alternative:
+                    report_progress("The traced file is wrong. Exporting without the tracer")
+                    may_trace = False
+                elif safer := _with_safer_settings(requests, last):
+                    requests = safer
+                else:
+                    break
                 shutil.rmtree(staging)
                 staging.mkdir()
                 sections.clear()
@@ -127,6 +134,28 @@ def export_together(
                 error.report.error = str(error)
                 raise
         return publish(verdicts, report_on(subject, verdicts, sections), folder, check, further)
+
+
+def _with_safer_settings(requests: Sequence[Request], wrong: CapturedFunction) -> list[Request]:
+    """Return the requests with the settings that the backend tries after a wrong file, if any."""
+    function = wrong.function
+    settings = function.backend.safer_settings(
+        wrong.capture.captured, function.request.config.build
+    )
+    if not settings:
+        return []
+    listed = ", ".join(f"{key}={value}" for key, value in settings.items())
+    report_progress(f"The file is wrong. Exporting with {listed}")
+    note = f"The file was wrong until it was built with backend_config.{listed}."
+
+    def changed(request: Request) -> Request:
+        config = request.config
+        build = replace(config.build, settings={**config.build.settings, **settings})
+        return replace(
+            request, config=replace(config, build=build, ignored=(*config.ignored, note))
+        )
+
+    return list(map(changed, requests))
 
 
 def _build(requests: Sequence[Request], staging: Path, may_trace: bool) -> list[BuiltFunction]:

@@ -181,7 +181,7 @@ def test_fp16_has_no_casts_round_pooling_activations_and_attention(tmp_path):
 
 
 @pytest.mark.slow
-def test_attention_scores_that_overflow_are_refused_unless_kept_in_float32(tmp_path, monkeypatch):
+def test_attention_scores_that_overflow_are_kept_in_float32(tmp_path, monkeypatch):
     monkeypatch.setenv("MMREWRITE_SEARCH_TIMEOUT", "1")
     layer, x = nn.Linear(4, 4), torch.randn(3, 4)
     nn.init.constant_(layer.bias, 300)
@@ -191,8 +191,8 @@ def test_attention_scores_that_overflow_are_refused_unless_kept_in_float32(tmp_p
         return (y @ y.T).softmax(-1).sum(-1)
 
     with pytest.raises(mmrewrite.MismatchError):
-        export(model, (x,), tmp_path, precision="fp16")
-    export(model, (x,), tmp_path, precision="fp16", half_attention=False)
+        export(model, (x,), tmp_path, precision="fp16", half_attention=True)
+    assert "half_attention=False" in repr(export(model, (x,), tmp_path, precision="fp16").report)
     torch.testing.assert_close(mmrewrite.load(tmp_path)(-x), model(-x))
 
 

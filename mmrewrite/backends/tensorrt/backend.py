@@ -61,6 +61,12 @@ class TensorRt(Backend):
     def form(self, signature: Signature) -> str:
         return "onnx"
 
+    def safer_settings(self, captured: Captured, options: BuildOptions) -> dict[str, Any]:
+        """Attention's scores may overflow in float16."""
+        is_open = options.precision == "fp16" and options.settings.get("half_attention") is None
+        nodes = captured.onnx().graph.all_nodes() if is_open else ()
+        return {"half_attention": False} if any(x.op_type == "Softmax" for x in nodes) else {}
+
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.backends.tensorrt.cpu_copy import save_cpu_copy
         from mmrewrite.onnx.passes.half import convert_to_half
