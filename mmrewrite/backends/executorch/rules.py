@@ -33,6 +33,22 @@ def crop_before_padding(call: OperatorCall, x: torch.Tensor, pad: list[int], val
     return torch.constant_pad_nd(x, amounts, value)
 
 
+def _has_signed_integers(call: OperatorCall) -> bool:
+    is_whole = isinstance(call.other, (int, torch.SymInt)) or (
+        torch.is_tensor(call.other) and not call.other.is_floating_point()
+    )
+    return is_whole and call.input.dtype.is_signed and not call.input.is_floating_point()
+
+
+@decomposition(
+    "remainder.Tensor remainder.Scalar", "executorch", when=_has_signed_integers, fallback=False
+)
+def remainder_with_sign_of_divisor(call: OperatorCall, x: torch.Tensor, divisor: Any) -> Any:
+    """Of integers the kernel gives C's remainder, which has the sign of the dividend."""
+    rest = call.op(x, divisor)
+    return torch.where(rest.sign() * divisor < 0, rest + divisor, rest)
+
+
 def _is_viewed(node: Node) -> bool:
     """Whether a `view` relies on the strides of this value."""
     return any(

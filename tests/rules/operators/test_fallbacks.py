@@ -251,6 +251,13 @@ def test_in_executorch(agrees):
 
 
 @pytest.mark.slow
+def test_executorch_takes_remainders_of_negative_integers(agrees):
+    pytest.importorskip("executorch")
+    examples = torch.arange(-9, 9), randint(-500, 500, (18,))
+    agrees(lambda x: (x % 4, x % (x * 0 - 3), x >> 2), *examples, backend="executorch")
+
+
+@pytest.mark.slow
 def test_executorch_pads_by_negative_amounts(agrees):
     pytest.importorskip("executorch")
 
