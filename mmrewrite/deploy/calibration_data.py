@@ -112,8 +112,9 @@ def _texts_in(data: object, config: DeployConfig) -> Sequence[str] | None:
         path = config.find(os.fspath(data))
         is_text = os.path.isfile(path) and path.suffix.lower() not in _NOT_TEXT
         return [line for _, line in _lines(path)] if is_text else None
-    is_list = isinstance(data, (list, tuple)) and all(isinstance(each, str) for each in data)
-    return data if is_list and not any(map(os.path.isfile, data)) else None  # type: ignore[arg-type, return-value]
+    if not isinstance(data, (list, tuple)):
+        return None
+    return data if all(isinstance(x, str) and not os.path.isfile(x) for x in data) else None
 
 
 def _passages(texts: Iterable[str]) -> list[str]:

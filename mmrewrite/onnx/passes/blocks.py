@@ -97,8 +97,8 @@ class ContribMatrix(StoredMatrix):
         return packed
 
     def product(self, anchor: ir.Node, x: ir.Value) -> ir.Value:
-        sizes = {"K": self.width, "N": len(self.codes), "accuracy_level": _IN_INT8}
-        return insert(anchor, "MatMulNBits", x, *self._stored, **self._options, **sizes)
+        options = self._options(K=self.width, N=len(self.codes), accuracy_level=_IN_INT8)
+        return insert(anchor, "MatMulNBits", x, *self._stored, **options)
 
     def _padded_rows(self, anchor: ir.Node, indices: ir.Value) -> ir.Value:
         codes, scales, zeros = self._stored
@@ -106,19 +106,16 @@ class ContribMatrix(StoredMatrix):
             codes = insert(anchor, "Pad", codes, [0, 0, 0, 0, 1, 0])
             scales = insert(anchor, "Pad", scales, [0, 0, 0, 1])
         table = insert(anchor, "Reshape", codes, [len(self.codes), -1])
-        axes = {"gather_axis": 0, "quantize_axis": 1}
-        return insert(
-            anchor, "GatherBlockQuantized", table, indices, scales, zeros, **self._options, **axes
-        )
+        options = self._options(gather_axis=0, quantize_axis=1)
+        return insert(anchor, "GatherBlockQuantized", table, indices, scales, zeros, **options)
 
     @property
     def _lacks_a_block(self) -> bool:
         """Where a row's zero points end in half a byte, release 1.23 looks up the wrong ones."""
         return self.bits == 4 and self.codes.shape[1] % 2 == 1
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"domain": DOMAIN, "bits": self.bits, "block_size": self.codes.shape[2]}
+    def _options(self, **own: int) -> dict[str, Any]:
+        return {"domain": DOMAIN, "bits": self.bits, "block_size": self.codes.shape[2], **own}
 
 
 class StandardMatrix(StoredMatrix):

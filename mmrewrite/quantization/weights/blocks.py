@@ -22,14 +22,10 @@ class Format(NamedTuple):
     bits: int
     size: int
 
-    def fitting(self, width: int, waste: float = 0) -> Format:
-        """Return this format, with shorter blocks if those store rows of `width` in fewer bytes.
-
-        They must save more than the share `waste`.
-        """
-        sizes = {size: Format(4, size).row_bytes(width) for size in _SIZES if size <= self.size}
-        most = min(sizes.values()) * (1 + waste)
-        return Format(self.bits, max(size for size, count in sizes.items() if count <= most))
+    def fitting(self, width: int) -> Format:
+        """Return this format, with shorter blocks if those store rows of `width` in fewer bytes."""
+        sizes = (size for size in _SIZES if size <= self.size)
+        return Format(self.bits, min(sizes, key=lambda size: Format(4, size).row_bytes(width)))
 
     def row_bytes(self, width: int) -> int:
         """Return the bytes of a row's codes, float32 scales and zero points."""

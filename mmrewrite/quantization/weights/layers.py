@@ -140,11 +140,10 @@ class _Uses:
 class Survey:
     """What some runs showed. `inputs` holds the layers, each with the first that read its input.
 
-    `hessians` has x'x by that first reader, and `tables` are the layers that are looked up.
+    `hessians` has x'x by that first reader.
     """
 
     inputs: dict[Layer, Layer] = field(default_factory=dict)
-    tables: set[Layer] = field(default_factory=set)
     hessians: dict[Layer, Tensor] = field(default_factory=dict)
 
     def run(self, model: nn.Module, sample: Sample, with_hessians: bool = False) -> Any:
@@ -156,7 +155,6 @@ class Survey:
             if Layer(layer.name, -3 - layer.axis) in self.inputs:
                 return  # blocks can run along one axis only
             if use.is_lookup:
-                self.tables.add(layer)
                 self.inputs.setdefault(layer, layer)
                 return
             first = next((each for other, each in recent if _is_same(x, other)), layer)

@@ -46,7 +46,6 @@ _HELD_OUT, _HELD_OUT_TOKENS, _FOR_SENSITIVITY = 16, 1000, 3
 # The longest blocks, by precision. Long ones are small and fast, but kernels round activations in
 # the same blocks, which is most of the error at 8 bits.
 _BLOCK_SIZES = {4: 128, 8: 32}
-_PADDING = 0.05  # of a layer's bytes
 _GRAPH_BYTES = 4000  # for each layer: the nodes around it, and constants that are no weights
 
 
@@ -132,7 +131,8 @@ class _Job:
                 "half precision, or use the precision int8, which also covers convolutions."
             )
         found = None if metric else find_logits(reference, example)
-        self.logits, self.power = (found.path, 1) if found else (None, 2)
+        self.logits: str | None = found.path if found else None
+        self.power = 1 if found else 2  # KL grows with the square of a change, and a norm doesn't
         self._values: dict[str, Tensor] = {}  # of `blocks`: the only other copy in float
 
     def groups(self) -> list[list[Layer]]:
@@ -248,10 +248,8 @@ class _Job:
         )
 
     def _format(self, layer: Layer, bits: int) -> Format:
-        """At 8 bits, long blocks are a fifth faster even if padded. A table is too big to pad."""
-        waste = _PADDING if bits > self.bits and layer not in self.survey.tables else 0
         width = self.weights[layer.name].size(layer.axis)
-        return Format(bits, _BLOCK_SIZES[self.bits]).fitting(width, waste)
+        return Format(bits, _BLOCK_SIZES[self.bits]).fitting(width)
 
     def _round(self, layer: Layer, bits: int, hessian: Tensor | None = None) -> Blocks:
         matrix = layer.matrix(self.weights[layer.name])

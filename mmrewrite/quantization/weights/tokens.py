@@ -103,7 +103,8 @@ class TokenEvaluator(Evaluator):
             )
             sums += sum(map(_sums, *both, following.flatten().split(_ROWS)))
         kl, same = (sums[:2] / sums[2]).tolist()
-        self.scores = TokenScores(kl, same, *(sums[3:5] / sums[5]).exp().tolist(), int(sums[2]))
+        ours, theirs = (sums[3:5] / sums[5]).exp().tolist()
+        self.scores = TokenScores(kl, same, ours, theirs, int(sums[2]))
         self.last = Measurement(math.inf if math.isnan(kl) else max(kl, 0.0))
         return self.last.error
 
@@ -114,5 +115,11 @@ def _sums(expected: Tensor, actual: Tensor, following: Tensor) -> Tensor:
     rows = (following >= 0).nonzero()[:, 0]
     surprise = (-x[rows, following[rows]].sum() for x in (got, want))
     same = (want.argmax(-1) == got.argmax(-1)).sum()
-    sums = ((want.exp() * (want - got)).sum(), same, len(want), *surprise, len(rows))
+    sums: tuple[Tensor | int, ...] = (
+        (want.exp() * (want - got)).sum(),
+        same,
+        len(want),
+        *surprise,
+        len(rows),
+    )
     return torch.tensor([float(each) for each in sums], dtype=torch.float64)

@@ -84,10 +84,12 @@ class _Matrices:
         for index, ((_, blocks), firsts) in enumerate(zip(self.rounded, self._firsts, strict=True)):
             if blocks.width != array.shape[1] or len(firsts) < len(array):
                 continue
-            for start in np.flatnonzero(firsts[: len(firsts) - len(array) + 1] == array[0, 0]):
+            for start in np.flatnonzero(
+                firsts[: len(firsts) - len(array) + 1] == array[0, 0]
+            ).tolist():
                 ends = (1, len(array))  # one row tells most candidates apart
                 if all(np.array_equal(blocks.rows(start, n).values(), array[:n]) for n in ends):
-                    return self._stored(index, int(start), len(array))
+                    return self._stored(index, start, len(array))
         return None
 
     def _store(self, index: int, start: int, count: int) -> StoredMatrix:
