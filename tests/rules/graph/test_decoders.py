@@ -127,6 +127,11 @@ def by_bmm(q, k, v, keep):
     return scores.softmax(-1).bmm(expanding(v).flatten(0, 1)).unflatten(0, (-1, HEADS))
 
 
+def cut_from_padding(q, k, v, keep):
+    mask = keep.float().expand(-1, -1, q.shape[2], -1).tril(k.shape[2] - q.shape[2])
+    return F.scaled_dot_product_attention(q, k, v, mask * keep > 0, enable_gqa=True)
+
+
 def branching(q, k, v, keep):
     mask = causal(q, k) if q.shape[2] > 1 else None
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
@@ -239,6 +244,7 @@ def test_attention_without_a_cache(tmp_path):
         (by_pairs, sloped),
         (by_halves, in_groups),
         (by_halves, by_bmm),
+        (by_pairs, cut_from_padding),
     ],
 )
 def test_other_spellings(rotate, attend, axis, tmp_path):

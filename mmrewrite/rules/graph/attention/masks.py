@@ -176,12 +176,12 @@ class Leaves:
 
     def _is_logic(self, value: ir.Value) -> bool:
         """Whether zeros and ones before this value's node give all that any data could."""
-        node = made_by(value, *MOVES, *PICKS, *LOGIC, *ARITHMETIC, "Concat", "Equal", "If")
-        if node is None:
-            return False
-        inputs = operands(node)
-        if node.op_type == "Equal":
-            return any(scalar(each) == 0 for each in inputs)
-        if node.op_type == "If":
-            return not self.has_data(inputs[0])
-        return node.op_type not in (*MOVES, *PICKS) or not any(map(self.has_data, inputs[1:]))
+        if node := made_by(value, *MOVES, *PICKS, "Trilu"):
+            return not any(map(self.has_data, operands(node)[1:]))
+        if node := made_by(value, "If", "ScatterND"):
+            return not self.has_data(operands(node)[node.op_type == "ScatterND"])
+        if node := made_by(value, "Equal", "Greater", "Less"):
+            numbers = {scalar(each) for each in node.inputs}
+            is_product = any(made_by(each, "Mul") for each in node.inputs)  # as of two masks
+            return 0 in numbers and (is_product or node.op_type == "Equal")
+        return made_by(value, *LOGIC, *ARITHMETIC, "Concat") is not None
