@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most of the installed files are never imported, and compiling them takes minutes.
+INSTALL := $(BIN)/python -m pip install --no-compile
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 OLDEST_TORCH := $(shell sed -n 's/^ *torch>=\(.*\),.*/\1/p' setup.cfg)
 MMPOSE := mmpose==1.3.2
@@ -26,7 +28,7 @@ test-all: $(VENV)/.backends runtime-env  ## The same, with every CPU backend and
 runtime-env:  ## Install the runtime alone, without torch, into .venv-runtime
 	$(PYTHON) -m venv $(VENV)-runtime
 	rm -rf packaging/runtime/build
-	$(VENV)-runtime/bin/python -m pip install -q "./packaging/runtime[onnxruntime,openvino,ncnn,litert,image,text,audio]"
+	$(VENV)-runtime/bin/python -m pip install -q --no-compile "./packaging/runtime[onnxruntime,openvino,ncnn,litert,image,text,audio]"
 
 web:  ## Install onnxruntime-web for examples/browser and the browser's tests; needs npm
 	npm ci --prefix examples/browser --ignore-scripts --no-audit --no-fund
@@ -59,14 +61,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(INSTALL) -e .
 	@touch $@
 
 $(VENV)/.test: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[test]"
+	$(INSTALL) -e ".[test]"
 	@touch $(VENV)/.core $@
 
 $(VENV)/.backends: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[test,cpu-backends,openmmlab,ultralytics]"
-	$(BIN)/python -m pip install --no-deps $(MMPOSE) $(LITERT)
+	$(INSTALL) -e ".[test,cpu-backends,openmmlab,ultralytics]"
+	$(INSTALL) --no-deps $(MMPOSE) $(LITERT)
 	@touch $(VENV)/.core $(VENV)/.test $@
