@@ -17,7 +17,8 @@ export async function loadTask(folder) {
   for (const [role, stem] of Object.entries(task.parts)) sessions.set(role, await open(folder, stem));
 
   async function answer(pixels) {
-    const rgb = new Uint8Array(pixels.data.filter((_, i) => i % 4 !== 3).buffer);
+    const [rgba, rgb] = [pixels.data, new Uint8Array(3 * pixels.height * pixels.width)];
+    for (let i = 0; i < rgb.length; i++) rgb[i] = rgba[i + Math.floor(i / 3)];
     const image = new ort.Tensor("uint8", rgb, [pixels.height, pixels.width, 3]);
     let values = {};
     for (const [role, session] of sessions) {

@@ -75,6 +75,9 @@ def test_a_file_that_is_wrong_only_in_webassembly_is_refused(web, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     with pytest.raises(mmrewrite.MismatchError):
         mmrewrite.export(lambda x: -x, (torch.ones(3),), work_dir="out", cfg="onnxruntime-web")
+    mmrewrite.export(lambda x: -x, (torch.ones(3),), work_dir="out", check=False)
+    with pytest.raises(mmrewrite.MismatchError):
+        mmrewrite.check(lambda x: -x, "out", cfg="onnxruntime-web")
 
 
 @pytest.mark.slow

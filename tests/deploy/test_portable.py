@@ -52,11 +52,10 @@ def operators(result):
 
 @pytest.mark.parametrize("portable", [False, True])
 def test_attention_is_fused_unless_the_file_is_to_be_portable(tmp_path, portable):
-    result = export(
-        Attention(), (torch.randn(2, 5, 16),), tmp_path, check=portable, portable=portable
-    )
+    result = export(Attention(), (torch.randn(2, 5, 16),), tmp_path, check=False, portable=portable)
     assert ("MultiHeadAttention" in operators(result)) is not portable
-    manifest = read_manifest(tmp_path)
+    x, manifest = torch.randn(2, 5, 16), read_manifest(tmp_path)
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), Attention()(x))
     expected = [] if portable else ["com.microsoft::MultiHeadAttention"]
     assert manifest.parts[0].non_standard_operators == expected
     assert manifest.runtime == result.report.runtime == f"onnxruntime {onnxruntime.__version__}"
@@ -123,7 +122,7 @@ def test_an_opset_that_the_release_lacks_is_refused(tmp_path):
         export(nn.ReLU(), (torch.ones(1),), tmp_path, cfg, runtime_version="1.23")
 
 
-@pytest.mark.parametrize("version", ["1.23", None])
+@pytest.mark.parametrize("version", ["1.23", pytest.param(None, marks=pytest.mark.slow)])
 def test_dtypes_are_fitted_to_the_release(tmp_path, version):
     def model(counts, angles, pixels):
         return counts.tril(), angles.cos(), angles.float().cos(), pixels.maximum(pixels.flip(0))
@@ -138,7 +137,8 @@ def test_dtypes_are_fitted_to_the_release(tmp_path, version):
     torch.testing.assert_close(actual[1], angles.cos(), rtol=0, atol=1e-15)
 
 
-@pytest.mark.parametrize("is_plain", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_plain", [False, True])
 def test_a_deformable_convolution_is_sampled_where_the_release_has_none(tmp_path, is_plain):
     pytest.importorskip("torchvision")
     model, cfg = Deformable(is_plain), {"onnx_config": {"dynamic_axes": {"x": AXES}}}

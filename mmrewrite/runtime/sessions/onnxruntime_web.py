@@ -70,7 +70,8 @@ class WebSession:
             {"qdq_matmulnbits_accuracy_level": "1"} if settings.get("exact_activations") else {}
         )
         options = json.dumps({"extra": {"session": entries}})
-        self._command = [node, _SCRIPT, package.folder, options, folder.absolute(), *files]
+        words = (node, _SCRIPT, package.folder, options, folder.absolute(), *files)
+        self._command = list(map(str, words))
         self._fed = settings.get("inputs")
         self._start()
 
@@ -95,9 +96,9 @@ class WebSession:
 
     def _reply(self) -> list[np.ndarray]:
         line = self._replies.readline()
-        reply = json.loads(line) if line else {"error": self._last_words(), "fatal": True}
+        reply: dict[str, Any] = json.loads(line) if line else {"error": self._last_words()}
         if "error" in reply:
-            if reply["fatal"]:
+            if reply.get("fatal", True):
                 self._stop()
             raise RuntimeError(f"in WebAssembly: {reply['error']}")
         return [
