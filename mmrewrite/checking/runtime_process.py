@@ -89,7 +89,8 @@ class Runtime:
         outputs, seconds = self._ask("run", (slot, [to_array(t) for t in tensors]), limit)
         # What came through the pipe is ours. A session in this process may reuse its buffers.
         arrays = (
-            np.array(x) if self._local else np.require(x, requirements="EWA") for x in outputs
+            np.array(x) if self._local else np.require(x, requirements=["E", "W", "A"])
+            for x in outputs
         )
         return [torch.from_numpy(array) for array in arrays], seconds
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._ops import OpOverload
@@ -52,7 +52,7 @@ class Unique(Exception):
 class _Result:
     """How to make a call's result. A size is an int, a formula, or the place of one in the call."""
 
-    tensor: FakeTensor
+    tensor: Any  # a fake one, of the same dtype and device
     sizes: Sequence[tuple[Any, int | None]]  # the shape, the strides and the offset
     viewed: int | None  # the place of the tensor whose memory it shares
     is_argument: bool  # it is that tensor itself
@@ -77,12 +77,12 @@ class _Call:
         self._key = (op, modes, self._describe(args), *kwargs, self._describe([*kwargs.values()]))
         if not self.tensors or self.tensors[0].fake_mode.shape_env is None:
             raise Unique
-        self._mode = self.tensors[0].fake_mode
+        self._mode, env = self.tensors[0].fake_mode, cast(Any, self.tensors[0].fake_mode.shape_env)
         # torch's own cache, which is emptied whenever something known about sizes is forgotten
-        self._known: dict[Any, Any] = self._mode.shape_env.fake_tensor_cache
+        self._known: dict[Any, Any] = env.fake_tensor_cache
         self.earlier: _Result | None = self._known.get(self._key)
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: Any) -> object:
         kind = type(value)
         if kind is torch.SymInt:
             if (node := value.node)._hint is None:  # it depends on data

@@ -6,7 +6,7 @@ A rule's translation runs for every node, so it may read weights, and its calls 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ class Translations:
     """Stands in for the exporter's translation of one node."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, _Translation] = {}
+        self._known: dict[object, _Translation] = {}
 
     def __call__(self, origin: Function, model: Any, node: Node, values: Any, **more: Any) -> None:
         graph, sources = more["graph_like"], node.all_input_nodes
@@ -64,7 +64,7 @@ class Translations:
             self._known[key] = _Translation(inputs, nodes[::-1], output)
 
 
-def _key_of(node: Node, values: Any, registry: Any) -> Hashable:
+def _key_of(node: Node, values: Any, registry: Any) -> object:
     """Return what torch's translation of a node sees, and its shape, or raise `Unique`."""
     is_stock = getattr(node.target, "namespace", None) in ("aten", "prims")
     if not is_stock or any(each.is_custom for each in registry.get_decomps(node.target)):
@@ -73,7 +73,7 @@ def _key_of(node: Node, values: Any, registry: Any) -> Hashable:
     if len({id(values.get(source.name)) for source in sources}) < len(sources):
         raise Unique
 
-    def describe(argument: Any) -> Hashable:
+    def describe(argument: Any) -> object:
         if isinstance(argument, (list, tuple)):
             return tuple(map(describe, argument))
         if type(argument) in (float, *CONSTANTS):
@@ -95,14 +95,14 @@ def _key_of(node: Node, values: Any, registry: Any) -> Hashable:
     )
 
 
-def _kind_of(node: Node) -> Hashable:
+def _kind_of(node: Node) -> object:
     example = node.meta.get("val")
     if torch.is_tensor(example) and example.is_complex():
         raise Unique
     return type(example), getattr(example, "dtype", None)
 
 
-def _type_of(value: ir.Value) -> Hashable:
+def _type_of(value: ir.Value) -> object:
     shape = value.shape
     dims = None if shape is None else tuple(n if isinstance(n, int) else n.value for n in shape)
     return type(value.type), value.dtype, dims
@@ -155,7 +155,7 @@ class Inferences:
     """Stands in for the constant folder's shape inference on one node."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, list[tuple[ir.Shape | None, ir.TypeProtocol | None]]] = {}
+        self._known: dict[object, list[tuple[ir.Shape | None, ir.TypeProtocol | None]]] = {}
 
     def __call__(self, origin: Function, folder: Any, node: ir.Node) -> None:
         attributes = node.attributes.values()
