@@ -104,7 +104,7 @@ def _has_integer_weight(editor: ProgramEditor, layer: Node) -> bool:
 
 def _has_integer_kernel(editor: ProgramEditor, layer: Node) -> bool:
     arguments: Any = layer.args
-    x, weight, bias = (*arguments, None)[:3]
+    x, weight, bias = arguments[0], arguments[1], (*arguments, None)[2]
     is_batched = x.meta["val"].ndim == weight.meta["val"].ndim
     is_convolution = layer.target in _CONVOLUTIONS and is_batched and ends_in_q(layer)
     return (

@@ -129,7 +129,7 @@ def _to_edge(program: Any, partitioners: list[Any]) -> Any:
     from mmrewrite.torch_compat.executorch_runtime import edge_config
 
     # The converter keeps linear layers whole for the delegate, which misses those in a branch.
-    if any(node.target.__name__ == "cond" for node in nodes_of(program.graph_module)):
+    if any(str(node.target) == "cond" for node in nodes_of(program.graph_module)):
         program = program.run_decompositions()
     return to_edge_transform_and_lower(
         program, partitioner=partitioners, compile_config=edge_config()
