@@ -74,3 +74,19 @@ def test_torchscript_refuses_a_branch_on_data(tmp_path):
 
     with pytest.raises(mmrewrite.ExportError, match=r"input's data.*\n.*x\.sum\(\) > 0"):
         mmrewrite.export(model, (torch.ones(3),), work_dir=tmp_path, backend="torchscript")
+
+
+@pytest.mark.slow
+def test_executorch_stacks_selections_that_may_be_empty(tmp_path):
+    pytest.importorskip("executorch")
+
+    def model(x):
+        count = (x > 0).sum().item()
+        torch._check(count >= 0)
+        torch._check(count <= 6)
+        return torch.stack([x[:count], x[:count] * 2, -x[:count]], 1)
+
+    result = mmrewrite.export(model, (torch.randn(6),), work_dir=tmp_path, cfg=PORTABLE)
+    assert_fired(result, "stack_of_empty_tensors")
+    for x in (-torch.ones(6), torch.ones(6), torch.arange(6.0) - 4):
+        torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x))

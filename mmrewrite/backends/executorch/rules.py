@@ -49,6 +49,17 @@ def remainder_with_sign_of_divisor(call: OperatorCall, x: torch.Tensor, divisor:
     return torch.where(rest.sign() * divisor < 0, rest + divisor, rest)
 
 
+def _may_be_empty(call: OperatorCall) -> bool:
+    return not all(known(size > 0) for size in call.tensors[0].shape)
+
+
+@decomposition("stack.default", backend="executorch", when=_may_be_empty, fallback=False)
+def stack_of_empty_tensors(call: OperatorCall, tensors: list[torch.Tensor], dim: int = 0) -> Any:
+    """The kernel leaves out tensors with no elements, so its result lacks their axis."""
+    joined = torch.cat([each.unsqueeze(dim) for each in tensors], dim)
+    return joined.reshape(joined.numel()).view(joined.shape)
+
+
 def _is_viewed(node: Node) -> bool:
     """Whether a `view` relies on the strides of this value."""
     return any(
