@@ -1,6 +1,6 @@
 """Pretrained ResNet-50 in INT8 on the edge runtimes, beside each one's own quantizer.
 
-    python benchmarks/edge_int8.py [executorch] [ncnn] [--cache DIR]
+    python benchmarks/edge_int8.py [executorch] [ncnn] [litert] [--cache DIR]
 
 Both files of a backend are calibrated on the same crops, and run in turn on one thread, on crops of
 other photographs. ncnn's peer needs its tools ncnn2table and ncnn2int8 on the PATH.
@@ -69,8 +69,23 @@ def ncnn(model, samples, folder):
     return Artifact(files, {**blobs, "half": False})
 
 
+def litert(model, samples, folder):
+    """litert-torch, then ai-edge-quantizer's static recipe, with the input and output in float."""
+    if not (path := folder / "peer.tflite").exists():
+        import litert_torch
+        from ai_edge_quantizer import Quantizer, recipe
+
+        litert_torch.convert(model, samples[0]).export(str(folder / "float.tflite"))
+        quantizer = Quantizer(str(folder / "float.tflite"), recipe.static_wi8_ai8())
+        for end in ("INPUT", "OUTPUT"):
+            quantizer.update_quantization_recipe(".*", end, algorithm_key="no_quantize")
+        data = {"serving_default": [{"args_0": x.numpy()} for (x,) in samples]}
+        quantizer.quantize(quantizer.calibrate(data, num_threads=1)).export_model(str(path))
+    return Artifact([path.name], {"output_dtypes": ["float32"]})
+
+
 # Each writes the peer's files into a folder, unless they are there, and says how to open them.
-PEERS = {"executorch": executorch, "ncnn": ncnn}
+PEERS = {"executorch": executorch, "ncnn": ncnn, "litert": litert}
 
 
 def compare(name, model, calibration, test, expected, folder, rounds):

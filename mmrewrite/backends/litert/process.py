@@ -22,6 +22,7 @@ from mmrewrite.backends.converters import crashed
 from mmrewrite.core.processes import Process
 
 _IDLE_SECONDS = 60
+_GC_THRESHOLD = 100_000  # new objects; tracing makes millions, and keeps most of them
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "LITERT_TORCH_SHOW_PROGRESS": "n"}
 
 
@@ -70,7 +71,7 @@ class _Worker:
 def _worker_of(pid: int) -> _Worker:
     """A fork must not talk to its parent's process, nor end it."""
     worker = _Worker()
-    atexit.register(lambda: os.getpid() == pid and worker.stop())
+    atexit.register(lambda: worker.stop() if os.getpid() == pid else None)
     return worker
 
 
@@ -102,5 +103,6 @@ def _imported(function: str) -> Any:
     gc.disable()
     found = pkgutil.resolve_name(function)
     gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
     gc.enable()
     return found
