@@ -125,7 +125,10 @@ def _interpreted(
 ) -> list[torch.Tensor]:
     """Compute a call by its translation. `likes` are its results without values."""
     if all(map(_is_empty, likes)):
-        pairs = (torch.zeros(_dims(x), dtype=dtype_of(x), device=x.device) for x in likes)
+        pairs = (
+            torch.zeros([n or 0 for n in _dims(x)], dtype=dtype_of(x), device=x.device)
+            for x in likes
+        )
         return list(map(_as_like, pairs, likes))
     g, inputs, given = Recorder(call, likes), [], []
 

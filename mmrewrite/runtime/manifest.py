@@ -227,7 +227,7 @@ def _signature(fields: Mapping[str, Any]) -> Signature:
         }
     )
     sizes = [size for spec in signature.inputs for size in spec.shape]
-    named = [size for size in sizes if type(size) is not int and size not in signature.axes]
+    named = [str(size) for size in sizes if type(size) is not int and size not in signature.axes]
     _expect(all({*terms_of(size)} <= signature.axes.keys() for size in named), "an input's shape")
     fewest = min(len(signature.inputs), len(signature.outputs))
     _expect(len(signature.state) <= fewest, "state")

@@ -103,5 +103,6 @@ def largest_size(size: int | torch.SymInt) -> int | None:
     """Return the most that a size can be, or None if it has no bound."""
     if isinstance(size, int):
         return size
-    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    node: Any = size.node
+    bound = node.shape_env.bound_sympy(node.expr).upper
     return int(bound) if bound < 2**62 else None

@@ -71,7 +71,12 @@ class _Worker:
 def _worker_of(pid: int) -> _Worker:
     """A fork must not talk to its parent's process, nor end it."""
     worker = _Worker()
-    atexit.register(lambda: worker.stop() if os.getpid() == pid else None)
+
+    @atexit.register
+    def stop() -> None:
+        if os.getpid() == pid:
+            worker.stop()
+
     return worker
 
 

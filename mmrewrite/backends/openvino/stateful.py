@@ -25,7 +25,7 @@ def mark_attention(model: ir.Model) -> None:
         is_plain = not scores.cap and [node.op_type for node, _ in scores.steps] == ["Add"]
         if is_plain and found.last.graph is model.graph:
             (add, index), last = scores.steps[0], found.last
-            inputs = [
+            inputs: list[Any] = [
                 x.value if x.perm == AS_IT_IS else insert(last, "Transpose", x.value, perm=x.perm)
                 for x in qkv
             ]

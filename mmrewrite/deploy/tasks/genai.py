@@ -36,7 +36,7 @@ def write_genai_config(folder: Path, settings: Mapping[str, Any]) -> list[str]:
     stop_tokens, context = settings["stop_tokens"], settings["context_length"] or _UNBOUNDED
     vocabulary = signature.outputs[0].shape[-1]
     roles = ("input_ids", "attention_mask", "position_ids")
-    decoder = {
+    decoder: dict[str, object] = {
         "filename": part.artifact.files[0],
         "session_options": {"provider_options": []},
         "inputs": {

@@ -104,7 +104,7 @@ class TextGeneration(SourcedTask):
         cached = {0: "batch", 2: Axis("past", 0)}
         axes: dict[str, Any] = {name: {0: "batch", 1: "sequence"} for name in call.kwargs}
         axes |= {"attention_mask": {0: "batch", 1: "past + sequence"}, "past_key_values": cached}
-        ranges = {"input_ids": (0, size - 1), "attention_mask": (0, 1)}
+        ranges: dict[str, Any] = {"input_ids": (0, size - 1), "attention_mask": (0, 1)}
         if self.decoder.takes_positions:
             ranges["position_ids"] = (0, context - 1 if context else None)
         network = TaskPart(

@@ -45,7 +45,9 @@ def lower_control_flow(program: ExportedProgram, kernels: Kernels | None) -> Exp
             )
     for node in nodes:
         node.target = _LOWERED[node.target]
-        node.graph.owning_module.recompile()
+    for module in program.graph_module.modules() if nodes else ():
+        if isinstance(module, torch.fx.GraphModule):
+            module.recompile()
     return program.run_decompositions({}) if nodes else program
 
 
@@ -96,7 +98,7 @@ def _while_loop(
     step, tables = going.new_zeros((), dtype=torch.int64), []
     if stacked := body.graph.output_node().args[0][1 + count :]:
         assert limit is not None
-        most = limit.clamp(min=0).item()
+        most: Any = limit.clamp(min=0).item()
         torch._check(most >= 0)
         rows = [each.meta["val"] for each in stacked]
         tables = [step.new_zeros((most, *row.shape), dtype=row.dtype) for row in rows]

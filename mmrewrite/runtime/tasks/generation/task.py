@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -69,7 +70,7 @@ class TextGeneration(Task):
         super().__init__(files)
         settings = self.settings
         self._tokenizer = Tokenizer(files.folder, settings["split_special_tokens"])
-        self._context = settings["context_length"] or math.inf
+        self._context = settings["context_length"] or sys.maxsize
         self._stop_tokens = frozenset(settings["stop_tokens"])
         self._defaults = {key: settings[key] for key in ("max_new_tokens", "repetition_penalty")}
         self._signature = read_manifest(files.folder).part().signature
@@ -94,8 +95,8 @@ class TextGeneration(Task):
         row = self._start(self.read(prompt, self.settings), options)
         return self._pieces(row, (len(row.tokens) for _ in self._decode([row])))
 
-    def answer(self, prompt: Prompt, **options: Any) -> dict[str, Any]:
-        return self([prompt], **options)[0]
+    def answer(self, decoded: Prompt, **options: Any) -> dict[str, Any]:
+        return self([decoded], **options)[0]
 
     @classmethod
     def is_batch(cls, inputs: object) -> bool:
