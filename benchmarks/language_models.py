@@ -3,8 +3,9 @@
     python benchmarks/language_models.py [MODEL] [--precisions fp32 ...] [--keep FOLDER]
 
 Everything runs on one thread. Times are CPU seconds, of the whole process for a build. The loops
-take turns at every token, and each figure is a median. KL is measured on the files, from PyTorch's
-float model, on text of another kind than the calibration's. A build in `--keep` is used again.
+take turns at every token, and each figure is a median. Each file is opened twice, in mirrored order,
+as its place in memory moves its speed. KL is measured on the files, from PyTorch's float model, on
+text of another kind than the calibration's. A build in `--keep` is used again.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from texts import calibration_texts, evaluation_texts
 
 from mmrewrite.runtime import load_task
 
-CONTEXTS, STEPS, PREFILLS = (32, 1000), 48, 3
+CONTEXTS, STEPS, PREFILLS = (32, 1000), 40, 1
 # For each row: our precision, and the peer's options. An int4 file gets the size of the peer's.
 ROWS = {
     "fp32": ("fp32", ["-p", "fp32"]),
@@ -135,20 +136,27 @@ def their_loop(folder: Path):
     return start
 
 
+def mirrored(rounds: int, work: list) -> list[float]:
+    """The mean time of each piece of work in the first half and its mirror image in the second."""
+    times = np.array(interleaved(rounds, *work))
+    return list((times + times[::-1])[: len(work) // 2] / 2)
+
+
 def compare(model: str, row: str, keep: Path, tokens: list[int], expected: list) -> None:
     (ours, our_seconds), (theirs, their_seconds) = build_both(model, row, keep).items()
-    loops = [our_loop(ours), their_loop(ours), their_loop(theirs)]
+    openers = [(our_loop, ours), (their_loop, ours), (their_loop, theirs)]
+    loops = [loop(folder) for loop, folder in (*openers, *openers[::-1])]
     cells: list[list[str]] = [[], [], []]
     for context in CONTEXTS:
-        times = interleaved(STEPS, *(start(tokens[:context]) for start in loops))
+        times = mirrored(STEPS, [start(tokens[:context]) for start in loops])
         for cell, seconds in zip(cells, times, strict=True):
             cell.append(f"{1 / seconds:.1f} ({times[-1] / seconds:.2f})")
     prompt = tokens[: CONTEXTS[-1]]
-    times = interleaved(PREFILLS, *(functools.partial(start, prompt) for start in loops))
+    times = mirrored(PREFILLS, [functools.partial(start, prompt) for start in loops])
     for cell, seconds in zip(cells, times, strict=True):
         cell.append(f"{seconds:.2f} s ({seconds / times[-1]:.2f})")
     for cell, folder, seconds in ((cells[0], ours, our_seconds), (cells[2], theirs, their_seconds)):
-        cell += [f"{size_of(folder) / 2**20:.1f}", f"{divergence(folder, expected):.4f}"]
+        cell += [f"{size_of(folder) / 2**20:.1f}", f"{abs(divergence(folder, expected)):.4f}"]
         cell.append(f"{seconds:.0f} s ({seconds / their_seconds:.1f})")
     cells[1] += [""] * 3
     for name, cell in zip(("ours", "ours, in genai's loop", "genai"), cells, strict=True):

@@ -92,7 +92,9 @@ def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfi
         options=spec.model_options | dict(args.model_options),
         block_plugins=config.block_plugins,
     )
+    folder = getattr(args, "folder", None) or getattr(args, "target", None)
     has_task = getattr(args, "task", None) or config.raw.get("task_config")
+    has_task = has_task or (folder and os.path.isfile(folder / "task.json"))
     terminal.notes([x for x in model.notes if not (has_task and x.startswith("Without --task"))])
     return model
 
