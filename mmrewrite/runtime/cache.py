@@ -38,13 +38,20 @@ def keeping_cache(
     run = session.with_cache(empty, capacity) if isinstance(session, CacheSession) else None
     run = run or _passing_on(session, empty)
     short, length = replace(signature, inputs=(*given, cached[0])), 0
+    axes, bounds = [*given[0].shape, cached[0].shape[-2]], list(map(signature.bounds, given))
 
     def step(inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """A token takes a few milliseconds, so the full checks run only to word an error."""
         nonlocal length
-        check_shapes(short, [*inputs, SimpleNamespace(shape=_shape(empty[0].shape, batch, length))])
-        for spec, array in zip(given, inputs, strict=True):
-            check_values(signature, spec, array, 64)
-        length += inputs[0].shape[1]
+        count = inputs[0].shape[1]
+        if not signature.allows(dict(zip(map(str, axes), (batch, count, length), strict=True))):
+            past = SimpleNamespace(shape=_shape(empty[0].shape, batch, length))
+            check_shapes(short, [*inputs, past])
+        for spec, array, (low, high) in zip(given, inputs, bounds, strict=True):
+            new = array[:, -count:].ravel().tolist()
+            if (low is not None and min(new) < low) or (high is not None and max(new) > high):
+                check_values(signature, spec, array, 64)
+        length += count
         return run([np.ascontiguousarray(array) for array in inputs])
 
     return step

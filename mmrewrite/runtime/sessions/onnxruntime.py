@@ -141,7 +141,8 @@ class OnnxSession(BufferSession, CacheSession):
             for name in returned:  # again, as the last call's tensor may have another shape
                 binding.bind_output(name)
             self._session.run_with_iobinding(binding)
-            return [value.numpy() for value in binding.get_outputs()[: len(returned)]]
+            values = binding.get_outputs_as_ortvaluevector()  # which wraps only those asked for
+            return [values[index].numpy() for index in range(len(returned))]
 
         return run
 

@@ -309,3 +309,20 @@ def test_int4_from_a_text_file_and_a_later_check(tmp_path, capsys, kind, backend
         ]
         assert sum(x.op_type == "GatherBlockQuantized" for x in graph.node) <= 2  # the tables
         assert fused_layers(out) == 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "said"),
+    [
+        ({"conditions": ["past + sequence <= 6"]}, "right only where"),
+        ({"value_ranges": {"position_ids": [0, 5]}}, "holds 6"),
+    ],
+)
+def test_the_loop_keeps_to_narrower_ranges_of_the_file(mistral, tmp_path, limit, said):
+    file = shutil.copytree(mistral[1], tmp_path / "copy") / "manifest.json"
+    manifest = json.loads(file.read_text())
+    manifest["parts"][0]["signature"] |= limit
+    file.write_text(json.dumps(manifest))
+    assert len(load_task(file.parent)("No", max_new_tokens=5)["tokens"]) == 5
+    with pytest.raises(ExportError, match=said):
+        load_task(file.parent)("No", max_new_tokens=6)
