@@ -3,9 +3,9 @@
     python benchmarks/language_models.py [MODEL] [--precisions fp32 ...] [--keep FOLDER]
 
 Everything runs on one thread. Times are CPU seconds, of the whole process for a build. The loops
-take turns at every token, and each figure is a median. Each file is opened twice, in mirrored order,
-as its place in memory moves its speed. KL is measured on the files, from PyTorch's float model, on
-text of another kind than the calibration's. A build in `--keep` is used again.
+take turns at every token, and each figure is a median. Each file is opened twice, in mirrored
+order, as its place in memory moves its speed. KL is measured on the files, from PyTorch's float
+model, on text of another kind than the calibration's. A build in `--keep` is used again.
 """
 
 from __future__ import annotations
