@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from mmrewrite import Axis, ConfigError
-from mmrewrite.libraries.transformers.text_tasks import from_pretrained
-from mmrewrite.plugins import Example, SourcedTask, TaskPart, import_library
+from mmrewrite.libraries.transformers.text_tasks import TokenizerTask, from_pretrained
+from mmrewrite.plugins import Example, TaskPart, import_library
 
 _FORMANTS = (730, 1090, 2440)  # in hertz
 _CHUNK_SECONDS = 120  # attention over this takes about 2 GB in a model of the base size
@@ -37,17 +37,10 @@ def syllable(rate: int) -> np.ndarray:
     return (voice * np.sin(np.pi * time / 0.4) ** 2 + noise).astype(np.float32)
 
 
-class SpeechTask(SourcedTask):
+class SpeechTask(TokenizerTask):
     """A task whose answer is that of transformers' pipeline."""
 
     name = "speech-recognition"
-
-    def __init__(self, module: Any, repository: str, trust_code: bool):
-        self.module, self.repository, self.trust_code = module, repository, trust_code
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return from_pretrained("AutoTokenizer", self.repository, self.trust_code)
 
     @cached_property
     def extractor(self) -> Any:

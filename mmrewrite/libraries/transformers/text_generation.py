@@ -14,8 +14,11 @@ import torch
 
 from mmrewrite import Axis, ConfigError
 from mmrewrite.libraries.transformers.decoder import Decoder
-from mmrewrite.libraries.transformers.text_tasks import from_pretrained, tokenizer_file
-from mmrewrite.plugins import Example, SourcedTask, TaskPart, add_note, import_library
+from mmrewrite.libraries.transformers.text_tasks import (
+    TokenizerTask,
+    tokenizer_file,
+)
+from mmrewrite.plugins import Example, TaskPart, add_note, import_library
 
 Prompt = str | list[dict[str, Any]]
 
@@ -42,16 +45,9 @@ def is_causal_language_model(module: Any) -> bool:
     return generates and not (is_masked or module.config.is_encoder_decoder)
 
 
-class TextGeneration(SourcedTask):
+class TextGeneration(TokenizerTask):
     name = "text-generation"
     check_options: ClassVar[Mapping[str, Any]] = {"max_new_tokens": 8}
-
-    def __init__(self, module: Any, repository: str, trust_code: bool):
-        self.module, self.repository, self.trust_code = module, repository, trust_code
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return from_pretrained("AutoTokenizer", self.repository, self.trust_code)
 
     @cached_property
     def decoder(self) -> Decoder:

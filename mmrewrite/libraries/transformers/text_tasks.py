@@ -54,19 +54,23 @@ def tokenizer_file(tokenizer: Any, max_length: int | None = None) -> dict[str, b
     return {"tokenizer.json": backend.to_str().encode()}
 
 
-class TextTask(SourcedTask):
-    """A tokenizer and a `network`. A subclass adds a step on the network's first output."""
+class TokenizerTask(SourcedTask):
+    """A task of a model whose repository has a tokenizer."""
 
     def __init__(self, module: Any, repository: str, trust_code: bool):
         self.module, self.repository, self.trust_code = module, repository, trust_code
 
     @cached_property
-    def network(self) -> Any:
-        return self.module
-
-    @cached_property
     def tokenizer(self) -> Any:
         return from_pretrained("AutoTokenizer", self.repository, self.trust_code)
+
+
+class TextTask(TokenizerTask):
+    """A tokenizer and a `network`. A subclass adds a step on the network's first output."""
+
+    @cached_property
+    def network(self) -> Any:
+        return self.module
 
     @cached_property
     def prompt(self) -> str:
