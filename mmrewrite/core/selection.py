@@ -101,11 +101,13 @@ def _disabled(rules: Sequence[Rule], env: Environment) -> dict[tuple[str, str], 
     names = unique_names(rules) if env.disable else {}
     disabled = dict.fromkeys(env.without, _REPLAY)
     for pattern in env.disable:
-        matches = [d for d, name in names.items() if _matches(name, pattern)] or [
-            rule.definition
-            for rule in rules
-            if _matches(rule.name, pattern) or _matches(f"{rule.module}.{rule.name}", pattern)
-        ]
+        matches = [d for d, name in names.items() if _matches(name, pattern)]
+        if not matches or "*" in pattern:  # only rules that share a name are named by module
+            matches += [
+                rule.definition
+                for rule in rules
+                if _matches(rule.name, pattern) or _matches(f"{rule.module}.{rule.name}", pattern)
+            ]
         if not matches:
             message = f"No rule matches {pattern!r} in rewrite_config.disable."
             message += did_you_mean(pattern, names.values())

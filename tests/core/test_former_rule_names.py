@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import mmrewrite
 from mmrewrite.core.activation import plan_for
 
 RELEASED = (Path(__file__).parent / "data/rules_of_0.1.0.txt").read_text().split()
@@ -38,3 +39,13 @@ def test_each_released_name_disables_its_rule():
 )
 def test_a_pattern_disables_the_released_rules_that_it_did(pattern):
     assert disabled_by(pattern) & plain(RELEASED) == plain(fnmatch.filter(RELEASED, pattern))
+
+
+def test_a_rule_that_shares_a_name_leaves_a_pattern_its_other_matches(no_rules):
+    before = disabled_by("mmrewrite.rules.operators.*")
+
+    @mmrewrite.FUNCTION_REWRITERS.register_rewriter("torch.cov")
+    def covariance(rewriter, x):
+        return x
+
+    assert plain(disabled_by("mmrewrite.rules.operators.*")) == plain(before)

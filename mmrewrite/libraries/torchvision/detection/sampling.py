@@ -79,7 +79,7 @@ def roi_align_by_axes(
 @OPERATOR_REWRITERS.register_decomposition(
     "torchvision::deform_conv2d", ir="program", fallback=True
 )
-def deform_conv_by_sampling(
+def deform_conv_by_grid_sample(
     call: Any, x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *_: Any
 ) -> Tensor:
     """Sample a value for each tap and output, and mix the taps by a 1x1 convolution."""
