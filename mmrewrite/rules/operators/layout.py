@@ -124,6 +124,17 @@ def einsum_broadcast(g: Builder, equation: str, operands: Sequence[Value], **_: 
     return g.op("Einsum", *operands, equation=spelt_out(equation, operands), ndim=g.results[0].ndim)
 
 
+@capture("torch.einsum")
+def einsum_in_the_written_order(origin: Any, *args: Any) -> Any:
+    """Where opt_einsum is installed, torch has it choose an order, for which it needs numbers."""
+    operands = args[1] if len(args) == 2 and isinstance(args[1], (list, tuple)) else args[1:]
+    if len(operands) < 3 or not isinstance(args[0], str):
+        return NotImplemented
+    if static(*(size for each in operands for size in each.shape)):
+        return NotImplemented
+    return torch.ops.aten.einsum(args[0], list(operands))
+
+
 @translation("polar complex", when=lambda call: not same_shape(*call.args), ir="onnx")
 def join_broadcast(g: Builder, a: Value, b: Value) -> Value:
     joined = g.stock(a.expand_as(b), b.expand_as(a))
