@@ -26,6 +26,7 @@ def far_size(x, k):
 
 
 @pytest.mark.parametrize("model", [narrow_window, nested, far_size])
+@pytest.mark.every(2)
 def test_a_fault_on_a_rare_side_is_found(deploy, model):
     example, axes = (torch.rand(3, 4), torch.tensor([4, 1, 9])), [{0: "n"}, None]
     check = deploy(model, *example, dynamic_axes=axes).report.check

@@ -39,6 +39,7 @@ def test_an_example_of_one_image_is_checked_with_more(deploy, tmp_path):
     torch.testing.assert_close(mmrewrite.load(tmp_path / "out")(*args), tiles(*args))
 
 
+@pytest.mark.slow
 def test_other_grids_are_checked_and_allowed(deploy, tmp_path):
     assert export_grids(deploy, grids).report.status == "passed"
     args = PROMPT[:, 3:], torch.randn(20, 2), torch.tensor([[2, 2], [8, 2]])

@@ -564,6 +564,7 @@ def _leaves(value):
 
 
 @pytest.mark.parametrize("body", CASES)
+@pytest.mark.every(2)
 def test_file_follows_the_model(body, tmp_path):
     model = Model(body).eval().requires_grad_(False)
     mmrewrite.export(model, (FRAMES[0],), work_dir=tmp_path, dynamic_axes=[{0: "n"}], check=False)

@@ -691,6 +691,7 @@ def _leaves(value):
 
 
 @pytest.mark.parametrize(("body", "inputs", "axes", "has"), CASES.values())
+@pytest.mark.every(2)
 def test_file_follows_the_model(body, inputs, axes, has, tmp_path):
     model = Model(body).eval()
     if body is grows_its_cache:

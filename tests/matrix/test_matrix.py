@@ -149,6 +149,7 @@ def test_a_mistake_is_named_before_anything_runs(tmp_path, models, rest, message
         read_matrix(write(tmp_path, models, **rest), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_cell_survives_the_death_of_its_dask_worker(tmp_path, capsys):
     distributed = pytest.importorskip("distributed")
     pids = []

@@ -50,6 +50,7 @@ def integers(ids):
     ("function", "inputs"),
     [(arithmetic, TIMES), (branches, TIMES), (loops, TIMES[:2]), (integers, IDS)],
 )
+@pytest.mark.every(2)
 def test_numbers_are_as_wide_as_in_python(deploy, tmp_path, function, inputs):
     deploy(function, inputs[0], dynamic_axes=[{0: "n"}], check=False)
     run = mmrewrite.load(tmp_path / "out")

@@ -47,6 +47,7 @@ assert (newer(), list(older())) == before
         "backends.cudnn.conv.fp32_precision = 'ieee'; backends.cuda.matmul.fp32_precision = 'tf32'",
     ],
 )
+@pytest.mark.every(3)
 def test_each_way_to_choose_it(choice, tmp_path):
     """torch's switches can't all be put back to unset, so each case gets a process."""
     subprocess.run([sys.executable, "-c", SCRIPT.format(choice=choice), tmp_path], check=True)

@@ -111,6 +111,7 @@ def test_a_result_that_cannot_be_compared_is_not_called_passed(tmp_path):
             )
 
 
+@pytest.mark.slow
 def test_an_argument_that_only_other_sizes_change_is_not_left_stale(tmp_path):
     class Window(nn.Module):
         def forward(self, cache):

@@ -97,6 +97,7 @@ def deployed(task, folder):
     return load_task(folder)
 
 
+@pytest.mark.slow
 def test_boxes_keypoints_and_masks_return_to_the_image(tmp_path):
     detect = deployed(RedDetector(FindsRed(), letterbox, ["red"]), tmp_path)
     for height, width in ((300, 130), (90, 200)):

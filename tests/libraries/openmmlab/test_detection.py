@@ -239,6 +239,7 @@ def test_a_bad_value_is_named(option):
         under(config(**option), build(ONE_STAGE), batches()[0])
 
 
+@pytest.mark.slow
 def test_checking_again_asks_for_the_config(deploy):
     model = build(ONE_STAGE)
     folder = deploy(model, batches()[0], cfg=config(), check=False).work_dir

@@ -7,6 +7,7 @@ sdpa = pytest.importorskip("transformers.integrations.sdpa_attention")
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.every(2)
 def test_only_causal_attention_without_a_mask_asks_about_the_length(is_causal, deploy, tmp_path):
     def attend(x):
         return sdpa.sdpa_attention_forward(None, x, x, x, None, is_causal=is_causal)[0]

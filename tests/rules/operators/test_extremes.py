@@ -48,6 +48,7 @@ def test_in_a_function_whose_branches_are_converted(agrees):
     agrees(model, *(sign * torch.rand(shape) for shape in SHAPES for sign in (1, -1)))
 
 
+@pytest.mark.slow
 def test_an_adaptive_step(agrees):
     def solve(y):
         t, dt = 0.0, 0.1

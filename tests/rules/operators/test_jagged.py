@@ -13,6 +13,7 @@ def examples(*cuts):
     return [(randn(each[-1], 8), tensor(each)) for each in cuts]
 
 
+@pytest.mark.slow
 def test_functions_beside_and_along_the_ragged_axis(agrees):
     def apply(values, offsets):
         x = jagged(values, offsets)

@@ -25,6 +25,7 @@ def test_draws_of_a_fixed_size(agrees):
     agrees(draw, *map(randn, ROWS), fires="repeat_seeded_draws")
 
 
+@pytest.mark.slow
 def test_draws_of_a_dynamic_size_follow_one_another(agrees):
     def draw(x):
         torch.manual_seed(5)

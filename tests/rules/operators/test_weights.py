@@ -122,6 +122,7 @@ def tensors_of(model):
         (reads_what_it_wrote, "control_flow_on_data"),
     ],
 )
+@pytest.mark.every(2)
 def test_the_file_agrees_and_the_model_is_left_as_it_was(deploy, step, rule):
     model = Holder(step).eval()
     before = [(tensor.data_ptr(), tensor.clone()) for tensor in tensors_of(model)]

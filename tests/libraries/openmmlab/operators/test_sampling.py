@@ -163,6 +163,7 @@ class Pyramid(torch.nn.Module):
         return self.attention(pixels, reference_points=points, spatial_shapes=shapes)
 
 
+@pytest.mark.slow
 def test_deformable_attention_layer(ops, assert_all_agree):
     model = Pyramid(ops.MultiScaleDeformableAttention(8, 2, 2, 3, batch_first=True)).eval()
     for parameter in model.parameters():
