@@ -60,7 +60,8 @@ def _candidates(model: Any, outputs: Any, anchors: Any, image: int) -> Iterator[
 
 def _best(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, most: int) -> Detections:
     """Return `most` rows: what NMS keeps within each label, best first, and then zeros."""
-    table = torch.cat([boxes, (boxes[:, 2:] - boxes[:, :2]).prod(1, True), labels[:, None]], 1)
+    areas = (boxes[:, 2:3] - boxes[:, :1]) * (boxes[:, 3:] - boxes[:, 1:2])
+    table = torch.cat([boxes, areas, labels[:, None].to(boxes.dtype)], 1)
     starts, ends, areas, classes = table.split([2, 2, 1, 1], 1)
     numbers = torch.arange(table.shape[0], device=table.device)[:, None]
     scores, found, places = scores[:, None], [], []
