@@ -68,7 +68,8 @@ def topk(x: Value, k: Size, dim: int, largest: bool) -> tuple[Value, Value]:
     if x.dtype.is_floating_point:
         below_nan = torch.finfo(torch.float64).max if x.dtype is torch.float64 else 1e39
         key = where(x.isnan(), torch.inf, minimum(x.double(), below_nan))
-    if key.onnx.shape is None:  # a backend's rule on TopK needs the rank
+    # A backend's rule on TopK needs the rank. A rule that runs on tensors has no ONNX values.
+    if isinstance(key.onnx, ir.Value) and key.onnx.shape is None:
         key.onnx.shape = ir.Shape([None] * x.ndim)
     dtypes = [key.dtype, torch.int64]
     _, index = emit("TopK", key, sizes([k]), axis=dim, largest=largest, dtype=dtypes)
