@@ -76,7 +76,7 @@ class ExecuTorch(Backend):
         ):
             edge = self._runnable_edge(*_prepared(program, options))
             with open(folder / name, "wb") as file:
-                edge.to_executorch().write_to_file(file)
+                _to_executorch(edge).write_to_file(file)
         return Artifact([name])
 
     def _runnable_edge(self, program: Any, partitioners: list[Any]) -> Any:
@@ -134,6 +134,15 @@ def _to_edge(program: Any, partitioners: list[Any]) -> Any:
     return to_edge_transform_and_lower(
         program, partitioner=partitioners, compile_config=edge_config()
     )
+
+
+def _to_executorch(edge: Any) -> Any:
+    """In a loop, a view of an argument would read memory that nothing writes, so views copy."""
+    from executorch.exir import ExecutorchBackendConfig
+
+    targets = {str(node.target) for node in nodes_of(edge.exported_program().graph_module)}
+    has_loop = bool(targets & {"scan", "map_impl"})
+    return edge.to_executorch(ExecutorchBackendConfig(remove_view_copy=not has_loop))
 
 
 def _set_threads(threads: int | None) -> None:

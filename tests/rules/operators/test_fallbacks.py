@@ -266,3 +266,9 @@ def test_executorch_pads_by_negative_amounts(agrees):
         return cropped, F.pad(x, (1, 0)), F.fold(x, (2, 3), 2, padding=(0, 1))
 
     agrees(model, randn(4, 4), randn(4, 4), backend="executorch", fires="crop_before_padding")
+
+
+@pytest.mark.slow
+def test_executorch_reshapes_the_state_of_a_loop(agrees):
+    pytest.importorskip("executorch")
+    agrees(linalg.eigvalsh, spd(3), spd(3), backend="executorch", fires="jacobi_eigh")
