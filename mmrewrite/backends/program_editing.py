@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -118,6 +119,20 @@ def with_contiguous_weights(program: ExportedProgram) -> ExportedProgram:
     for node in editor.calls(torch.ops.aten.view.default):  # the results' strides change too
         node.target = torch.ops.aten.reshape.default
     return editor.finish()
+
+
+def with_weights_per_use(program: ExportedProgram) -> ExportedProgram:
+    """Return a program in which a weight is always the same argument of the same operator."""
+    editor, is_edited = ProgramEditor(program), False
+    for node, weight in editor.weights().items():
+        uses: dict[object, list[Node]] = defaultdict(list)
+        for user in node.users:
+            uses[user.target, tuple(i for i, x in enumerate(user.args) if x is node)].append(user)
+        for users in list(uses.values())[1:]:
+            copy, is_edited = editor.constant(weight), True
+            for user in users:
+                user.replace_input_with(node, copy)
+    return editor.finish() if is_edited else program
 
 
 def _is_channels_last(weight: torch.Tensor) -> bool:

@@ -111,7 +111,7 @@ def _prepared(program: Any, options: BuildOptions) -> tuple[Any, list[Any]]:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
     from mmrewrite.backends.executorch import half, int8
-    from mmrewrite.backends.program_editing import with_contiguous_weights
+    from mmrewrite.backends.program_editing import with_contiguous_weights, with_weights_per_use
     from mmrewrite.backends.program_int8 import has_quantizers
 
     program, partitioner = with_contiguous_weights(program), XnnpackPartitioner()
@@ -120,7 +120,10 @@ def _prepared(program: Any, options: BuildOptions) -> tuple[Any, list[Any]]:
         int8.keep_others_in_float(partitioner)
     elif options.precision == "fp16":
         program = half.in_half(program)
-    return program, [partitioner] if options.settings.get("xnnpack", True) else []
+    if not options.settings.get("xnnpack", True):
+        return program, []
+    # XNNPACK frees a weight once it has packed it for a layer, though another operator may read it.
+    return with_weights_per_use(program), [partitioner]
 
 
 def _to_edge(program: Any, partitioners: list[Any]) -> Any:
