@@ -82,6 +82,7 @@ class _Steps:
         program = self.exported.program
         if self.form != PROGRAM:
             return program
+        _record_no_gradients(program)
         with explaining("Control flow could not be lowered", graph=program.graph_module):
             program = lower_control_flow(program, self.call.lowering.kernels)
         return _lowered(program, self.call.lowering)
@@ -136,6 +137,14 @@ class _Steps:
             traced is not None,
             lowering.opset_node,
         )
+
+
+def _record_no_gradients(program: ExportedProgram) -> None:
+    """The model's gradients are operators by now. A converter would add a backward pass."""
+    for node in nodes_of(program.graph_module):
+        if str(node.target) == "wrap_with_set_grad_enabled" and node.args[0]:
+            node.update_arg(0, False)
+            node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
 def _lowered(program: ExportedProgram, lowering: Lowering) -> ExportedProgram:

@@ -68,6 +68,21 @@ def test_executorch_takes_a_view_of_attention_and_empty_like(tmp_path):
         torch.testing.assert_close(runner(x), model(x))
 
 
+@pytest.mark.slow
+def test_executorch_reads_a_tied_weight_after_packing_it(tmp_path):
+    pytest.importorskip("executorch")
+
+    class Autoencoder(nn.Linear):
+        def forward(self, x):
+            code = super().forward(x).tanh() * self.bias
+            return nn.functional.linear(code, self.weight.t())
+
+    model = Autoencoder(256, 128).eval()
+    mmrewrite.export(model, (torch.randn(4, 256),), backend="executorch", work_dir=tmp_path)
+    x = torch.randn(4, 256)
+    torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x))
+
+
 def test_torchscript_refuses_a_branch_on_data(tmp_path):
     def model(x):
         return x if x.sum() > 0 else -x
@@ -90,3 +105,21 @@ def test_executorch_stacks_selections_that_may_be_empty(tmp_path):
     assert_fired(result, "stack_of_empty_tensors")
     for x in (-torch.ones(6), torch.ones(6), torch.arange(6.0) - 4):
         torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["executorch", "aotinductor"])
+def test_a_model_that_turns_gradients_on(tmp_path, backend):
+    if backend == "executorch":
+        pytest.importorskip(backend)
+
+    class Forces(nn.Linear):
+        def forward(self, x):
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                energy = super().forward(x).tanh()
+                return energy, torch.autograd.grad(energy.sum(), x)[0]
+
+    model, x = Forces(3, 2).eval(), torch.randn(4, 3)
+    mmrewrite.export(model, (torch.randn(4, 3),), work_dir=tmp_path, backend=backend, check=False)
+    torch.testing.assert_close(mmrewrite.load(tmp_path, trust_code=True)(x), model(x))
