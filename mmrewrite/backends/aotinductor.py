@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import shutil
@@ -64,8 +65,10 @@ class AotInductor(Backend):
 
     def build(self, captured: Captured, folder: Path, options: BuildOptions) -> Artifact:
         from mmrewrite.capture.refusals import explaining
-        from mmrewrite.rewriters.interception import suspended
+        from mmrewrite.rewriters.interception import apply_patch, suspended
         from mmrewrite.torch_compat.aot_inductor import compile_package
+        from mmrewrite.torch_compat.fake_kernels import counting_from_zero
+        from mmrewrite.torch_compat.patches import TorchPatch
 
         name, program = f"{options.stem}.pt2", captured.program
         configs = {**_DEFAULTS, **(options.settings.get("inductor_configs") or {})}
@@ -73,7 +76,9 @@ class AotInductor(Backend):
         with (
             suspended(),
             explaining("AOTInductor failed", graph=program.graph_module, compiles=True),
+            contextlib.ExitStack() as undo,
         ):
+            apply_patch(undo, TorchPatch.SMALL_COUNTS, counting_from_zero)  # it traces again
             compile_package(program, str(folder / name), configs)
         targets: list[Any] = [node.target for node in nodes_of(program.graph_module)]
         libraries = operator_libraries(op.name() for op in targets if hasattr(op, "overloadpacket"))

@@ -121,7 +121,11 @@ def apply_patch(
     for target, site in sites.items():
         maker = make[target.rpartition(".")[2]] if isinstance(make, Mapping) else make
         (_redirect_everywhere if everywhere else redirect)(undo, site, maker)
-    if patch in (TorchPatch.FAKE_KERNELS, TorchPatch.COMPOSITE_FAKE_KERNELS):
+    if patch in (
+        TorchPatch.FAKE_KERNELS,
+        TorchPatch.COMPOSITE_FAKE_KERNELS,
+        TorchPatch.SMALL_COUNTS,
+    ):
         table: dict[str, Any] = TABLE.get()
         table.setdefault(_KEPT, set()).update(site.key for site in sites.values())
 

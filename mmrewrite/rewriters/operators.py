@@ -27,7 +27,11 @@ from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rewriters.operator_capture import intercept_during_capture
 from mmrewrite.rewriters.operator_lowering import Chain, Fallbacks
-from mmrewrite.torch_compat.fake_kernels import with_fake_composite, with_fake_kernels
+from mmrewrite.torch_compat.fake_kernels import (
+    counting_from_zero,
+    with_fake_composite,
+    with_fake_kernels,
+)
 from mmrewrite.torch_compat.operators import COMPOSITE
 from mmrewrite.torch_compat.overloads import overload_names, overloads_of, split_name
 from mmrewrite.torch_compat.patches import TorchPatch
@@ -149,6 +153,7 @@ class OperatorRegistry(Registry):
 
 def _use_fake_kernels(kernels: dict[OpOverload, Callable[..., Any]], undo: ExitStack) -> None:
     apply_patch(undo, TorchPatch.FAKE_KERNELS, functools.partial(with_fake_kernels, kernels))
+    apply_patch(undo, TorchPatch.SMALL_COUNTS, counting_from_zero)
     for op, kernel in kernels.items():
         if op.has_kernel_for_dispatch_key(COMPOSITE):
             make = functools.partial(with_fake_composite, kernel)

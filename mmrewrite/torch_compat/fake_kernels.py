@@ -91,6 +91,11 @@ def new_size() -> Any:
     return torch._library.fake_impl.allocate_size(mode.shape_env)
 
 
+def counting_from_zero(origin: Function) -> Function:
+    """Wrap the older call for a data-dependent size, which assumes at least 2 unless it is told."""
+    return lambda context, **bounds: context.new_dynamic_size(**bounds)
+
+
 def with_fake_kernels(kernels: Mapping[OpOverload, Function], origin: Function) -> Function:
     """Wrap the fake mode's dispatch, so that it asks `kernels` for the shapes of results first.
 

@@ -83,6 +83,10 @@ class TorchPatch(enum.Enum):
         "do the same for a composite operator, before torch decomposes it",
         Kind.KERNEL,
     )
+    SMALL_COUNTS = (
+        "torch._library.fake_impl.FakeImplCtx.create_unbacked_symint",
+        "let a custom operator such as `nms` give fewer than two results",
+    )
     BROADCASTING = (
         "torch.{_subclasses.fake_impls.infer_size,_refs._broadcast_shapes}",
         "broadcast a dynamic size that is 1 in the example",

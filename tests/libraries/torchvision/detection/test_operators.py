@@ -2,7 +2,7 @@ import pytest
 import torch
 from torchvision import ops
 
-from mmrewrite import FUNCTION_REWRITERS, Axis, ExportError, RewriterContext
+from mmrewrite import FUNCTION_REWRITERS, Axis, ExportError, RewriterContext, export, load
 from mmrewrite.core import registry
 from mmrewrite.libraries.torchvision.detection.suppression import _nms_in_groups
 
@@ -33,6 +33,23 @@ def test_nms(assert_exports):
     inputs = [(boxes(n), torch.randn(n)) for n in (7, 0, 1, 300)]
     inputs += [(boxes(400, 10, whole=True), torch.randint(9, (400,)).float()), awkward_boxes()]
     assert_exports(suppress, inputs, [N, N], "nms_as_torchvision")
+
+
+@pytest.mark.parametrize(
+    "backend", ["onnxruntime", pytest.param("aotinductor", marks=pytest.mark.slow)]
+)
+def test_nms_may_keep_one_box(tmp_path, backend):
+    """torchvision's fake kernel promises two, which would decide this branch."""
+
+    def model(corners, scores):
+        kept = ops.nms(corners, scores, 0.5)
+        return scores[kept].sum() if len(kept) > 1 else -scores.sum()
+
+    apart, scores = torch.tensor([0.0, 0, 1, 1]) + torch.arange(6)[:, None], torch.rand(6)
+    export(model, (apart, scores), backend=backend, work_dir=tmp_path, check=False)
+    runner = load(tmp_path, trust_code=True)
+    for corners in (apart, apart[:1].repeat(6, 1)):
+        torch.testing.assert_close(runner(corners, scores), model(corners, scores))
 
 
 def test_batched_nms_on_both_sides_of_torchvisions_switch(assert_exports):
