@@ -83,6 +83,20 @@ def test_executorch_reads_a_tied_weight_after_packing_it(tmp_path):
     torch.testing.assert_close(mmrewrite.load(tmp_path)(x), model(x))
 
 
+@pytest.mark.slow
+def test_aotinductor_reads_a_truth_value(tmp_path):
+    def model(x):
+        flags = torch.zeros_like(x, dtype=torch.bool)
+        flags[1:] = x[1:] > 0
+        return x * 2 if flags.any().item() else x - 1
+
+    x = torch.arange(4.0)
+    result = mmrewrite.export(model, (x,), work_dir=tmp_path, backend="aotinductor", check=False)
+    assert_fired(result, "truth_value_as_integer")
+    for each in (x, -x):
+        torch.testing.assert_close(mmrewrite.load(tmp_path, trust_code=True)(each), model(each))
+
+
 def test_torchscript_refuses_a_branch_on_data(tmp_path):
     def model(x):
         return x if x.sum() > 0 else -x

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.rewriters.operator_call import OperatorCall
 from mmrewrite.rules.operators.common import aten, decomposition, known
 from mmrewrite.torch_compat.layouts import stride_order
+
+_TWO_PASS_WIDTH = 256  # from this width on, the optimized layer norm takes a stable variance
 
 
 @decomposition("empty_like.default", backend="executorch", fallback=False)
@@ -58,6 +61,31 @@ def stack_of_empty_tensors(call: OperatorCall, tensors: list[torch.Tensor], dim:
     """The kernel leaves out tensors with no elements, so its result lacks their axis."""
     joined = torch.cat([each.unsqueeze(dim) for each in tensors], dim)
     return joined.reshape(joined.numel()).view(joined.shape)
+
+
+@decomposition("group_norm instance_norm", backend="executorch", fallback=False)
+def center_before_norm(call: OperatorCall, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The kernels' variance is E[x²] - E[x]², which is inexact far from 0, and NaN on flat data."""
+    if call.op is aten.group_norm.default:
+        groups = x.unflatten(1, (call.num_groups, -1))
+        centered = (groups - groups.mean(list(range(2, groups.ndim)), True)).flatten(1, 2)
+    elif call.running_mean is None:
+        centered = x - x.mean(list(range(2, x.ndim)), True)
+    else:
+        return NotImplemented
+    return call.op(centered, *args, **kwargs)
+
+
+def _is_narrow(call: OperatorCall) -> bool:
+    return not known(math.prod(call.normalized_shape) >= _TWO_PASS_WIDTH)
+
+
+@decomposition("layer_norm", backend="executorch", when=_is_narrow, fallback=False)
+def shift_before_layer_norm(
+    call: OperatorCall, x: torch.Tensor, shape: list[int], *args: Any, **kwargs: Any
+) -> Any:
+    """As `center_before_norm`. Among so few values, the first is near enough to the mean."""
+    return call.op(x - x[(..., *[slice(1)] * len(shape))], shape, *args, **kwargs)
 
 
 def _is_viewed(node: Node) -> bool:

@@ -21,7 +21,7 @@ from mmrewrite.capture.sizes.ordering import with_formulas
 from mmrewrite.capture.sizes.symbolic_builtins import shadow_of
 from mmrewrite.rewriters.interception import apply_patch
 from mmrewrite.rewriters.operator_capture import EXPORT
-from mmrewrite.rules.operators.common import capture, static
+from mmrewrite.rules.operators.common import capture, decomposition, static
 from mmrewrite.torch_compat.fake_kernels import is_traced
 from mmrewrite.torch_compat.patches import TorchPatch
 
@@ -169,3 +169,11 @@ def min_and_max_as_formulas(export: Any, record: Any, *args: Any, **kwargs: Any)
     with contextlib.ExitStack() as undo:
         apply_patch(undo, TorchPatch.MIN_AND_MAX, functools.partial(with_formulas, record.fire))
         return export(*args, **kwargs)
+
+
+@decomposition(
+    "item", "aotinductor", when=lambda call: call.input.dtype is torch.bool, fallback=False
+)
+def truth_value_as_integer(call: Any, x: torch.Tensor) -> Any:
+    """Inductor fails where it compares two symbolic bools that were read from a tensor."""
+    return x.long().item() != 0

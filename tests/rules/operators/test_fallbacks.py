@@ -272,3 +272,22 @@ def test_executorch_pads_by_negative_amounts(agrees):
 def test_executorch_reshapes_the_state_of_a_loop(agrees):
     pytest.importorskip("executorch")
     agrees(linalg.eigvalsh, spd(3), spd(3), backend="executorch", fires="jacobi_eigh")
+
+
+@pytest.mark.slow
+def test_executorch_normalizes_flat_and_offset_data(agrees):
+    pytest.importorskip("executorch")
+    weight = randn(4)
+
+    def model(x):
+        return (
+            F.group_norm(x, 2, weight, weight),
+            F.instance_norm(x, weight=weight),
+            F.instance_norm(x, weight, weight.abs() + 1, use_input_stats=False),
+            F.layer_norm(x[..., :50], (4, 50)),
+            F.layer_norm(x[..., :255], (255,)),
+            F.layer_norm(x, (256,)),
+        )
+
+    x, rules = randn(2, 4, 256), "center_before_norm shift_before_layer_norm"
+    agrees(model, x, 100 - x, x * 0 + 7.3, backend="executorch", fires=rules, atol=5e-4)
