@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import contextlib
 import copy
 import dataclasses
@@ -29,6 +28,7 @@ from mmrewrite.capture.control_flow.syntax.expressions import BUILTINS
 from mmrewrite.capture.control_flow.syntax.nodes import RUNTIME
 from mmrewrite.capture.control_flow.syntax.results import takes_a_result
 from mmrewrite.capture.control_flow.syntax.statements import Request
+from mmrewrite.capture.sizes.symbolic_builtins import is_builtin
 from mmrewrite.core.sections import Section, add_section
 from mmrewrite.core.selection import Binding
 from mmrewrite.errors import summarize
@@ -313,9 +313,5 @@ def _row(file: str, number: int, outcome: str) -> dict[str, str]:
 
 def _shadowed(function: FunctionType) -> frozenset[str]:
     scope, free = function.__globals__, function.__code__.co_freevars
-    own = (
-        name
-        for name in BUILTINS
-        if scope.get(name, getattr(builtins, name)) is not getattr(builtins, name)
-    )
+    own = (name for name in BUILTINS & scope.keys() if not is_builtin(scope[name], name))
     return frozenset({*own, *free})

@@ -5,6 +5,7 @@ A shadow acts as the original on anything that isn't being traced.
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 from collections.abc import Callable, Collection
@@ -120,3 +121,9 @@ def shadow_of(value: Any, used: Collection[str]) -> Any:
         is_needed = any(_shadow_of_member(vars(value).get(name)) for name in used)
         return _Module(value) if is_needed else None
     return _BUILTINS.get(id(value)) or _shadow_of_member(value)
+
+
+def is_builtin(value: object, name: str) -> bool:
+    """Whether a global's `value` is the builtin of that name, or our shadow for it."""
+    builtin = getattr(builtins, name)
+    return value is builtin or value is _BUILTINS.get(id(builtin), builtin)
