@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import torch
 
 from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
-from mmrewrite.onnx.builder import Builder, Value, constant, full, loop, maximum, sort
+from mmrewrite.onnx.builder import Builder, Value, constant, full, loop, maximum, sort, where
 from mmrewrite.onnx.builder.replacement import NodeBuilder
 from mmrewrite.onnx.graphs import attribute, find_nodes, insert, operands, scalar, substitute, tidy
 from mmrewrite.rules.graph import node_rule
-from mmrewrite.rules.operators.common import INF, at_least_1d, positions, translation
+from mmrewrite.rules.operators.common import INF, at_least_1d, is_float, positions, translation
 from mmrewrite.rules.operators.fourier import inverse_real_transform
 from mmrewrite.rules.operators.resizing import resample
 
@@ -72,6 +73,35 @@ def compare_with_infinity(g: NodeBuilder, x: Value) -> Any:
         g.replaced.attributes.get_int(f"detect_{s}", 1) for s in ("positive", "negative")
     )
     return (x.abs() if above and below else x if above else -x) == INF if above or below else None
+
+
+@node_rule("IsNaN", backend="openvino", order=950)
+def compare_with_itself(g: NodeBuilder, x: Value) -> Any:
+    """Its IsNaN can be true of every number once it is fused, as in `nan_to_num` of a product."""
+    return x != x
+
+
+@translation("erf.default", backend="openvino", when=is_float)
+def erf_near_zero(g: Builder, x: Value) -> Value:
+    """erf(x) = 2 (x - x³/3 + ...) / √π. Its kernel is off by up to 1e-7, however small x is."""
+    return where(x.abs() < 0.02, x * (1 - x * x / 3) * (2 / math.sqrt(math.pi)), g.stock(x))
+
+
+@node_rule("MaxPool", backend="openvino", order=950)
+def drop_windows_in_padding(g: NodeBuilder, x: Value) -> Any:
+    """With `ceil_mode`, it keeps a last window that starts beyond the input."""
+    node, kernel = g.replaced, attribute(g.replaced, "kernel_shape")
+    rank = len(kernel)
+    strides, pads = attribute(node, "strides", [1] * rank), attribute(node, "pads", [0] * 2 * rank)
+    axes = [i for i in range(rank) if pads[rank + i] + strides[i] > kernel[i]]
+    if not (axes and attribute(node, "ceil_mode")):
+        return None
+    x = x.shaped(x.dims or [None] * (rank + 2))
+    results = g.again(x, dtype=[x.dtype, torch.int64][: len(node.outputs)])
+    for i in axes:
+        count = (x.size(2 + i) + pads[i] + strides[i] - 1) // strides[i]
+        results = [each.slice(2 + i, 0, count) for each in results]
+    return results
 
 
 @node_rule("NonMaxSuppression", backend="openvino", order=950)
