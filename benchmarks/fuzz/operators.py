@@ -61,7 +61,10 @@ def overflows(call, inputs, results, bits):
         wide = call(*(x.double() if x.dtype is call.dtype else x for x in inputs))
     except (RuntimeError, IndexError, TypeError):
         wide = results
+    bits = min(bits, 54) if ".prod(" in str(call) else bits  # the runtime multiplies in float64
     for result, exact in zip(results, wide, strict=True):
+        if "gcd" in str(call) and (result < 0).any():  # PyTorch's `abs` of the least integer
+            return True
         if result.is_floating_point():
             if (exact.isfinite() & ~result.float().isfinite()).any():
                 return True

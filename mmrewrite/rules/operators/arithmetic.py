@@ -201,7 +201,10 @@ def euclid(g: Builder, a: Value, b: Value) -> Value:
     return loop(longest, step, a.expand_as(b), b.expand_as(a), until=lambda a, b: ~b.any())[0]
 
 
-@translation("relu.default round.default", when=lambda call: call.input.dtype is torch.int64)
+@translation(
+    "relu.default round.default floor.default ceil.default trunc.default",
+    when=lambda call: call.input.dtype is torch.int64,
+)
 def keep_whole_numbers(g: Builder, x: Value) -> Value:
     """ONNX Runtime has these for floats only, which lose the last digits."""
     return maximum(x, 0) if g.call.op is aten.relu.default else x

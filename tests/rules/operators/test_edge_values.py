@@ -60,7 +60,37 @@ def test_integer_powers(agrees, backend):
 
 def test_large_integers_keep_their_last_digits(agrees):
     large = torch.tensor([2**62 + 1, -(2**62) - 1])
-    agrees(lambda n: (n.relu(), n.round()), torch.arange(2), large, fires="keep_whole_numbers")
+
+    def whole(n):
+        return n.relu(), n.round(), n.floor(), n.ceil(), n.trunc()
+
+    agrees(whole, torch.arange(2), large, fires="keep_whole_numbers")
+
+
+@needs_openvino
+def test_openvino_finds_nan_in_a_product(agrees, edges):
+    def clean(x, y):
+        return (x * y).nan_to_num(0, 1, -1), (x + y).isnan()
+
+    examples = [(edges(n), edges(n)) for n in (5, 200)]
+    agrees(clean, *examples, fires="compare_with_itself", backend="openvino")
+
+
+@needs_openvino
+def test_openvino_keeps_the_digits_of_a_small_erf(agrees, edges):
+    examples = torch.randn(3), torch.logspace(-12, 1, 99), -torch.logspace(-3, 0, 99), edges(20)
+    agrees(torch.erf, *examples, fires="erf_near_zero", atol=0, backend="openvino")
+
+
+@in_both
+def test_max_pooling_drops_a_window_that_lies_in_the_padding(agrees, backend):
+    def pool(x):
+        padded = F.max_pool2d(x, 2, 2, 1, ceil_mode=True, return_indices=True)
+        return padded, F.max_pool2d(x, (1, 3), (3, 2), ceil_mode=True)
+
+    examples = [torch.randn(1, 2, *size) for size in ((5, 6), (6, 5), (3, 3), (7, 8))]
+    fires = "drop_windows_in_padding" * (backend == "openvino")
+    agrees(pool, *examples, fires=fires, backend=backend)
 
 
 @needs_openvino
