@@ -107,7 +107,7 @@ def test_executorch_computes_in_float_what_has_no_integer_kernel(tmp_path, deleg
     quantized = quantize(Assorted().eval(), images(12))
     result = deploy(quantized, tmp_path, "executorch", "int8")
     assert "7 of the 8 quantized layers" in " ".join(result.report.notes)
-    assert types_of(delegated, "Conv2d", "DepthwiseConv2d")[:4] == ["qint8"] * 4
+    assert sorted(types_of(delegated, "Conv2d", "DepthwiseConv2d")[:5]) == ["fp32", *["qint8"] * 4]
     assert error_of(tmp_path, quantized, images(1)[0][0]) < 5e-3
 
 

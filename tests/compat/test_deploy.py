@@ -132,4 +132,4 @@ def test_an_mmpretrain_classifier(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "site")])
     model = deploy("deploy.py", "classifier.py", (32, 32))
     x = torch.rand(2, 3, 64, 48)
-    torch.testing.assert_close(mmrewrite.load("out")(x), model(x), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(mmrewrite.load("out")(x), model(x).softmax(1), rtol=1e-4, atol=1e-4)
