@@ -75,6 +75,7 @@ def classifier(*steps, **dataset):
 @pytest.fixture(autouse=True)
 def photos(tmp_path, monkeypatch):
     china, flower = pytest.importorskip("sklearn.datasets").load_sample_images().images
+    torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     Image.fromarray(china[::4, ::4]).save("a.png")
     Image.fromarray(flower[::3, 200:450:3]).save("b.png")
