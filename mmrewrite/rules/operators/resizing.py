@@ -123,6 +123,8 @@ def _needs_own_taps(call: OperatorCall) -> bool:
     name, rank = call.op.name(), call.input.ndim - 2
     if "exact" in name or ("_aa" in name and call.align_corners):
         return True
+    if "nearest" in name and call.input.dtype is torch.float64:
+        return True
     counts, factors = _geometry(call.arguments, rank)
     axes = zip(call.input.shape[2:], counts or [None] * rank, factors, strict=True)
     return not all(_resize_agrees(name, *axis, name.endswith(".vec")) for axis in axes)
@@ -157,7 +159,12 @@ def _resampled(
         step = _step(n, count, factor, corners, torch.float32 if "nearest" in name else dtype)
         if "nearest" in name:
             vectorized = _is_vectorized(g.call.input, counts)
-            x = x.take(dim, _nearest(n, count, step, "exact" in name, vectorized))
+            index = _nearest(n, count, step, "exact" in name, vectorized)
+            if dtype is torch.float64:  # the plain kernel then rounds only the product to float32
+                centre = arange(count).double() + 0.5 * ("exact" in name)
+                place = (centre * _step(n, count, factor, corners, dtype)).to(torch.float32)
+                index = where(vectorized, index, minimum(place.long(), n - 1))
+            x = x.take(dim, index)
             continue
         if "_aa" in name:
             index, weights = _smoothing_taps(n, count, step, "cubic" in name)

@@ -34,8 +34,15 @@ def test_a_mean_that_has_elements_at_every_size_stays_one_node(agrees):
     assert not result.report.rules["mean_of_nothing"].calls
 
 
-@in_both
-def test_nearest_picks_pytorchs_elements(agrees, backend):
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("onnxruntime", torch.float32),
+        ("onnxruntime", torch.float64),
+        pytest.param("openvino", torch.float32, marks=needs_openvino),
+    ],
+)
+def test_nearest_picks_pytorchs_elements(agrees, backend, dtype):
     def resize(x, like):
         line, image = x[None, None], x[None, None, None]
         n, results = like.shape[0], []
@@ -45,7 +52,7 @@ def test_nearest_picks_pytorchs_elements(agrees, backend):
         return results
 
     sizes = [(8, 16), (2, 41), (2, 47), (2, 82), (2, 141), (14, 46), (90, 3), (170, 74), (26, 22)]
-    examples = [(torch.arange(float(n)), torch.zeros(count)) for n, count in sizes]
+    examples = [(torch.arange(n, dtype=dtype), torch.zeros(count)) for n, count in sizes]
     agrees(resize, *examples, fires="resample", rtol=0, atol=0, backend=backend)
 
 
