@@ -85,7 +85,8 @@ def shift_before_layer_norm(
     call: OperatorCall, x: torch.Tensor, shape: list[int], *args: Any, **kwargs: Any
 ) -> Any:
     """As `center_before_norm`. Among so few values, the first is near enough to the mean."""
-    return call.op(x - x[(..., *[slice(1)] * len(shape))], shape, *args, **kwargs)
+    first: Any = (..., *[slice(1)] * len(shape))
+    return call.op(x - x[first], shape, *args, **kwargs)
 
 
 def _is_viewed(node: Node) -> bool:
