@@ -13,7 +13,16 @@ from mmrewrite.graph.registry import GRAPH_REWRITERS, GraphRewriter
 from mmrewrite.onnx import lazy_ir as ir
 from mmrewrite.onnx.builder import Builder, Value, constant, full, loop, maximum, sort, where
 from mmrewrite.onnx.builder.replacement import NodeBuilder
-from mmrewrite.onnx.graphs import attribute, find_nodes, insert, operands, scalar, substitute, tidy
+from mmrewrite.onnx.graphs import (
+    attribute,
+    find_nodes,
+    insert,
+    made_by,
+    operands,
+    scalar,
+    substitute,
+    tidy,
+)
 from mmrewrite.rules.graph import node_rule
 from mmrewrite.rules.operators.common import INF, at_least_1d, is_float, positions, translation
 from mmrewrite.rules.operators.fourier import inverse_real_transform
@@ -78,7 +87,7 @@ def compare_with_infinity(g: NodeBuilder, x: Value) -> Any:
 @node_rule("IsNaN", backend="openvino", order=950)
 def compare_with_itself(g: NodeBuilder, x: Value) -> Any:
     """Its IsNaN can be true of every number once it is fused, as in `nan_to_num` of a product."""
-    return x != x
+    return None if made_by(x.onnx, "Softmax") else x != x  # attention is matched with its IsNaN
 
 
 @translation("erf.default", backend="openvino", when=is_float)
