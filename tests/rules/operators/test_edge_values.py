@@ -76,10 +76,10 @@ def test_large_integers_keep_their_last_digits(agrees):
 
 @needs_openvino
 def test_openvino_finds_nan_in_a_product(agrees, edges):
-    def clean(x, y):
-        return (x * y).nan_to_num(0, 1, -1), (x + y).isnan(), x.softmax(0).nan_to_num()
+    def clean(x, y, scores):
+        return (x * y).nan_to_num(0, 1, -1), (x + y).isnan(), scores.softmax(0).nan_to_num()
 
-    examples = [(torch.randn(5), torch.randn(5)), (torch.randn(200), edges(200))]
+    examples = [(edges(n), edges(n), torch.randn(n)) for n in (5, 200)]
     agrees(clean, *examples, fires="compare_with_itself", backend="openvino")
 
 
