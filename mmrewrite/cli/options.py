@@ -15,6 +15,7 @@ from mmrewrite.core.progress import report_progress
 from mmrewrite.deploy import sources
 from mmrewrite.deploy.sources import Example, SourcedModel
 from mmrewrite.errors import ConfigError, MismatchError
+from mmrewrite.runtime.tasks.loading import TASK_FILE
 
 
 def add_config_options(parser: argparse.ArgumentParser, positional: bool = False) -> None:
@@ -94,7 +95,7 @@ def model_from(args: argparse.Namespace, terminal: Terminal, config: DeployConfi
     )
     folder = getattr(args, "folder", None) or getattr(args, "target", None)
     has_task = getattr(args, "task", None) or config.raw.get("task_config")
-    has_task = has_task or (folder and os.path.isfile(folder / "task.json"))
+    has_task = has_task or (folder and os.path.isfile(folder / TASK_FILE))
     terminal.notes([x for x in model.notes if not (has_task and x.startswith("Without --task"))])
     return model
 
